@@ -1,0 +1,1 @@
+"""What is computed: tensors, problems, graphs and formulations. Imports no GPU library."""

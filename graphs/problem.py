@@ -1,0 +1,229 @@
+"""A problem: one convolution or matmul and the pointwise steps fused after it, with no names."""
+
+import hashlib
+from math import isfinite, prod
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import force_setattr, replace
+
+from graphs.errors import InputError
+from graphs.tensor import Shape, Tensor, channels_first, channels_last
+
+Op = Literal["conv_fprop", "conv_dgrad", "conv_wgrad", "matmul"]
+
+ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+_WITH_OPERAND = ("add", "mul")
+_WITH_VALUE = ("scale", "leaky_relu")
+
+
+class Conv(Struct, frozen=True):
+    """The geometry of a forward convolution, one entry for each spatial axis. Its gradients share it."""
+
+    pre_padding: Shape
+    post_padding: Shape
+    stride: Shape
+    dilation: Shape
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        if {len(self.pre_padding), len(self.post_padding), len(self.dilation)} != {len(self.stride)}:
+            raise InputError("padding, stride and dilation need one entry for each spatial axis")
+        for name, values, least in (
+            ("padding", self.pre_padding + self.post_padding, 0),
+            ("stride", self.stride, 1),
+            ("dilation", self.dilation, 1),
+            ("groups", (self.groups,), 1),
+        ):
+            if min(values, default=least) < least:
+                raise InputError(f"{name} must be at least {least}, not {min(values)}")
+
+    def output_shape(self, x: Shape, w: Shape) -> Shape:
+        """The shape of the forward result, checking that `x` and `w` go together."""
+        rank = len(self.stride) + 2
+        if not 3 <= rank <= 5 or len(x) != rank or len(w) != rank:
+            raise InputError(f"x {x} and w {w} must both have 3, 4 or 5 axes: N, C and the spatial ones")
+        if x[1] % self.groups or w[0] % self.groups:
+            raise InputError(
+                f"groups={self.groups} must divide the input channels ({x[1]}) and output channels ({w[0]})"
+            )
+        if w[1] * self.groups != x[1]:
+            raise InputError(
+                f"w {w} must have {x[1] // self.groups} channels on axis 1, as x {x} has {x[1]} "
+                f"and groups={self.groups}"
+            )
+        sizes = []
+        for axis, (size, taps) in enumerate(zip(x[2:], w[2:], strict=True)):
+            padded = size + self.pre_padding[axis] + self.post_padding[axis]
+            reach = (taps - 1) * self.dilation[axis] + 1
+            if reach > padded:
+                raise InputError(
+                    f"the filter w spans {reach} on spatial axis {axis}, more than the padded input's {padded}"
+                )
+            sizes.append((padded - reach) // self.stride[axis] + 1)
+        return (x[0], w[0], *sizes)
+
+
+class Step(Struct, frozen=True, omit_defaults=True):
+    """One pointwise step of an epilogue.
+
+    `add` and `mul` take an `operand` of the result's rank, whose size-1 axes broadcast. `scale`
+    multiplies by `value`, and `leaky_relu` has it as its slope.
+    """
+
+    kind: str
+    operand: Tensor | None = None
+    value: float | None = None
+
+    def __post_init__(self) -> None:
+        kinds = (*_WITH_OPERAND, "scale", *ACTIVATIONS)
+        if self.kind not in kinds:
+            raise InputError(f"unknown step {self.kind!r}; use one of {', '.join(kinds)}")
+        if (self.operand is not None) != (self.kind in _WITH_OPERAND):
+            raise InputError(f"only {' and '.join(_WITH_OPERAND)} take an operand, and they need one")
+        if (self.value is not None) != (self.kind in _WITH_VALUE):
+            raise InputError(f"only {' and '.join(_WITH_VALUE)} take a value, and they need one")
+        if self.value is not None:
+            if not isfinite(self.value):
+                raise InputError(f"the value of {self.kind} must be finite, not {self.value}")
+            force_setattr(self, "value", float(self.value))
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    """`out = epilogue(op(a, b))`. Equal problems compare equal: size-1 axes get canonical strides.
+
+    | op         | a            | b            | out          |
+    | conv_fprop | x            | w            | y            |
+    | conv_dgrad | dy           | w            | dx           |
+    | conv_wgrad | x            | dy           | dw           |
+    | matmul     | [..., m, k]  | [..., k, n]  | [..., m, n]  |
+
+    A transposed convolution is a `conv_dgrad`. All tensors have the same rank. `constants` holds the
+    positions in `inputs` of those whose contents do not change between runs.
+    """
+
+    op: Op
+    a: Tensor
+    b: Tensor
+    out: Tensor
+    conv: Conv | None = None
+    epilogue: tuple[Step, ...] = ()
+    constants: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        self._check()
+        order = self.layout
+        for name in ("a", "b", "out"):
+            force_setattr(self, name, getattr(self, name).canonical(order))
+        steps = (replace(s, operand=s.operand.canonical(order)) if s.operand else s for s in self.epilogue)
+        force_setattr(self, "epilogue", tuple(steps))
+        force_setattr(self, "constants", tuple(sorted(set(self.constants))))
+
+    def _check(self) -> None:
+        if (self.conv is None) != (self.op == "matmul"):
+            raise InputError(f"{self.op} must {'have' if self.conv is None else 'not have'} a conv geometry")
+        if self.a.dtype != self.b.dtype:
+            raise InputError(f"the operands must share a dtype, not {self.a.dtype} and {self.b.dtype}")
+        if self.conv:
+            name = "the output" if self.op == "conv_fprop" else "dy"
+            shape, expected = self.y.shape, self.conv.output_shape(self.x.shape, self.w.shape)
+        else:
+            name, shape, expected = "the output", self.out.shape, matmul_shape(self.a.shape, self.b.shape)
+        if shape != expected:
+            raise InputError(f"{name} has shape {shape}, but the other tensors give {expected}")
+        if self.out.overlaps:
+            raise InputError(f"the output's strides {self.out.strides} make its elements overlap")
+        for operand in self.inputs[2:]:
+            sizes = zip(operand.shape, self.out.shape, strict=False)
+            if operand.rank != self.out.rank or any(size not in (1, full) for size, full in sizes):
+                raise InputError(f"shape {operand.shape} does not broadcast to the output's {self.out.shape}")
+        if any(not 0 <= position < len(self.inputs) for position in self.constants):
+            raise InputError(f"constants {self.constants} must be positions among {len(self.inputs)} inputs")
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """`a`, `b` and the epilogue's operands."""
+        return (self.a, self.b, *(step.operand for step in self.epilogue if step.operand))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The inputs and then the output: the order in which pointers are passed everywhere."""
+        return (*self.inputs, self.out)
+
+    @property
+    def x(self) -> Tensor:
+        """A convolution's image, or its gradient."""
+        return self.out if self.op == "conv_dgrad" else self.a
+
+    @property
+    def w(self) -> Tensor:
+        """A convolution's filter, or its gradient."""
+        return self.out if self.op == "conv_wgrad" else self.b
+
+    @property
+    def y(self) -> Tensor:
+        """A convolution's forward result, or its gradient."""
+        return {"conv_dgrad": self.a, "conv_wgrad": self.b}.get(self.op, self.out)
+
+    @property
+    def dtype(self) -> str:
+        return self.a.dtype
+
+    @property
+    def layout(self) -> Shape:
+        """The order of axes that the tensors follow; channels-last where they fit both."""
+        first, last = channels_first(self.out.rank), channels_last(self.out.rank)
+        if not self.conv:
+            return first
+        for tensor in (self.x, self.y, self.w):
+            if tensor.is_ordered(first) != tensor.is_ordered(last):
+                return first if tensor.is_ordered(first) else last
+        return last
+
+    @property
+    def sum_length(self) -> int:
+        """The most products that are added up for one output element."""
+        if not self.conv:
+            return self.a.shape[-1]
+        if self.op == "conv_fprop":
+            return prod(self.w.shape[1:])
+        if self.op == "conv_wgrad":
+            return self.y.elements // self.y.shape[1]
+        taps = (-(-size // step) for size, step in zip(self.w.shape[2:], self.conv.stride, strict=True))
+        return self.w.shape[0] // self.conv.groups * prod(taps)
+
+    @property
+    def flops(self) -> int:
+        """Twice the multiply-adds."""
+        if self.conv:
+            return 2 * self.y.elements * prod(self.w.shape[1:])
+        return 2 * self.out.elements * self.sum_length
+
+    @property
+    def traffic_bytes(self) -> int:
+        """The least memory traffic: each element that matters read once, each output written once."""
+        total = sum(tensor.size_bytes for tensor in self.tensors)
+        if self.conv and self.op != "conv_dgrad":
+            # A stride longer than the filter skips part of the image.
+            axes = zip(self.x.shape[2:], self.y.shape[2:], self.w.shape[2:], strict=True)
+            read = prod(self.x.shape[:2]) * prod(min(size, steps * taps) for size, steps, taps in axes)
+            total -= self.x.size_bytes - read * self.x.item_bytes
+        return total
+
+    @property
+    def key(self) -> str:
+        """A digest that is the same for equal problems, in every process and release."""
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
+
+
+def matmul_shape(a: Shape, b: Shape) -> Shape:
+    """The shape of the product of two operands of equal rank, with their batch axes broadcast."""
+    if len(a) != len(b) or len(a) < 2:
+        raise InputError(f"a {a} and b {b} must have the same number of axes, and at least 2")
+    if a[-1] != b[-2]:
+        raise InputError(f"a {a} has {a[-1]} columns, but b {b} has {b[-2]} rows")
+    batch = list(zip(a[:-2], b[:-2], strict=True))
+    if any(left != right and 1 not in (left, right) for left, right in batch):
+        raise InputError(f"the batch axes of a {a} and b {b} do not broadcast")
+    return (*(right if left == 1 else left for left, right in batch), a[-2], b[-1])

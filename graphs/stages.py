@@ -1,0 +1,78 @@
+"""Formulations as data: the stages that compute a problem, and the buffers between them.
+
+Buffers are numbered: first the problem's `tensors` (inputs, then the output), then the scratch buffers.
+Every buffer starts at a multiple of `ALIGNMENT_BYTES`.
+"""
+
+from msgspec import Struct
+
+from graphs.problem import Problem, Step
+from graphs.tensor import Shape, Tensor
+
+ALIGNMENT_BYTES = 16
+AS_GIVEN = "as_given"
+
+
+class Ref(Struct, frozen=True, array_like=True):
+    """Where a stage's tensor starts."""
+
+    buffer: int
+    offset_bytes: int = 0
+
+
+class Contraction(Struct, frozen=True, tag="cudnn"):
+    """A problem run by cuDNN. `refs` follows `problem.tensors`, and each is aligned."""
+
+    problem: Problem
+    refs: tuple[Ref, ...]
+
+
+class Axis(Struct, frozen=True, array_like=True):
+    """How an index along one axis of a gather's target becomes variables.
+
+    `index + shift` is written in the mixed radix `split`, outermost digit first, and each digit is a
+    variable. Where `index + shift` is outside `range(prod(split))`, the sum is empty.
+    """
+
+    split: Shape
+    shift: int = 0
+
+
+class Coordinate(Struct, frozen=True, array_like=True):
+    """`offset + sum(factor * variables[number] for number, factor in terms)`."""
+
+    terms: tuple[tuple[int, int], ...]
+    offset: int = 0
+
+
+class Gather(Struct, frozen=True, tag="gather"):
+    """Our copy kernel: `target[i] = epilogue(sum(source[coordinates(variables)]))` for every index `i`.
+
+    The variables are the digits of `axes` (one Axis for each target axis), in order, followed by one
+    for each extent in `sums`, over which the sum runs in float32. There is one coordinate for each
+    source axis; a term with a coordinate outside the source's shape is zero. Epilogue operands have the
+    target's rank and are indexed by `i`. `refs` is the source, the epilogue's operands, then the target;
+    their offsets need only be multiples of the element size. The dtypes may differ.
+    """
+
+    source: Tensor
+    target: Tensor
+    axes: tuple[Axis, ...]
+    coordinates: tuple[Coordinate, ...]
+    refs: tuple[Ref, ...]
+    sums: Shape = ()
+    epilogue: tuple[Step, ...] = ()
+
+
+Stage = Contraction | Gather
+
+
+class Formulation(Struct, frozen=True):
+    """One way to compute a problem. Its name is unique among that problem's formulations.
+
+    A stage writes only through its last ref. No stage may rely on what a buffer held before the run.
+    """
+
+    name: str
+    stages: tuple[Stage, ...]
+    scratch_bytes: tuple[int, ...] = ()

@@ -1,0 +1,137 @@
+"""A tensor's shape, strides and dtype, and the layouts that strides can describe."""
+
+from collections.abc import Sequence
+from math import prod
+
+from msgspec import Struct
+
+from graphs.errors import InputError
+
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+Shape = tuple[int, ...]
+
+
+class Tensor(Struct, frozen=True):
+    """Sizes in logical order, with strides counted in elements."""
+
+    shape: Shape
+    strides: Shape
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if self.dtype not in ITEM_BYTES:
+            raise InputError(f"dtype {self.dtype!r} is not supported; use one of {', '.join(ITEM_BYTES)}")
+        if len(self.shape) != len(self.strides):
+            raise InputError(f"strides {self.strides} need one entry for each size in shape {self.shape}")
+        if any(size < 1 for size in self.shape):
+            raise InputError(f"shape {self.shape} has a size below 1")
+        if any(stride < 0 for stride in self.strides):
+            raise InputError(f"strides {self.strides} hold a negative value")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.elements * self.item_bytes
+
+    @property
+    def span_bytes(self) -> int:
+        """From the first element to the end of the last, gaps included."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.item_bytes
+
+    @property
+    def order(self) -> Shape:
+        """The axes from the outermost in memory to the innermost."""
+        return tuple(sorted(range(self.rank), key=lambda axis: (-self.strides[axis], self.shape[axis] == 1)))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.is_packed(self.order)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the axes fail to nest, so that two indices may share an element."""
+        reach = 1
+        for axis in reversed(self.order):
+            if self.shape[axis] > 1:
+                if self.strides[axis] < reach:
+                    return True
+                reach += (self.shape[axis] - 1) * self.strides[axis]
+        return False
+
+    def is_packed(self, order: Sequence[int]) -> bool:
+        """Whether the elements lie without gaps in this order of axes."""
+        return self.has_strides(packed_strides(self.shape, order))
+
+    def is_ordered(self, order: Sequence[int]) -> bool:
+        """Whether the strides fall along this order of axes, gaps or not."""
+        strides = [self.strides[axis] for axis in order if self.shape[axis] > 1]
+        return strides == sorted(strides, reverse=True)
+
+    def has_strides(self, strides: Sequence[int]) -> bool:
+        """Whether `strides` address the same elements: those of size-1 axes do not matter."""
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, strides, strict=True))
+
+    def canonical(self, order: Sequence[int]) -> "Tensor":
+        """Give size-1 axes the strides that they would have in `order`.
+
+        They address nothing, yet cuDNN reads them to decide which engines apply.
+        """
+        strides, reach = list(self.strides), 1
+        for axis in reversed(order):
+            if self.shape[axis] == 1:
+                strides[axis] = reach
+            reach = max(reach, strides[axis] * self.shape[axis])
+        return Tensor(self.shape, tuple(strides), self.dtype)
+
+    def permuted(self, axes: Sequence[int]) -> "Tensor":
+        return Tensor(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.dtype)
+
+    def merged(self, *groups: Sequence[int]) -> "Tensor | None":
+        """View each group of axes, outermost first, as one axis; None where the strides forbid it."""
+        shape, strides = [], []
+        for group in groups:
+            size, stride = 1, 1
+            for axis in reversed(group):
+                if size == 1:
+                    stride = self.strides[axis]
+                elif self.shape[axis] > 1 and self.strides[axis] != stride * size:
+                    return None
+                size *= self.shape[axis]
+            shape.append(size)
+            strides.append(stride)
+        return Tensor(tuple(shape), tuple(strides), self.dtype)
+
+
+def channels_first(rank: int) -> Shape:
+    """The order of axes in a row-major tensor."""
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def packed_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
+
+
+def packed(shape: Sequence[int], dtype: str, order: Sequence[int] | None = None) -> Tensor:
+    """A tensor without gaps; row-major unless `order` is given."""
+    return Tensor(tuple(shape), packed_strides(shape, order or channels_first(len(shape))), dtype)

@@ -1,0 +1,1 @@
+"""What can be chosen: engines, knobs, candidates and limits. Imports no GPU library."""

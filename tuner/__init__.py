@@ -1,0 +1,1 @@
+"""Tuned convolutions and matmuls on NVIDIA GPUs."""

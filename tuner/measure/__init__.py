@@ -1,0 +1,1 @@
+"""Measuring candidates: worker processes, verification, timing and replay."""
