@@ -1,0 +1,79 @@
+"""What a gather means, in plain NumPy. Buffers are arrays of uint8."""
+
+import math
+from itertools import product
+
+import ml_dtypes
+import numpy as np
+
+DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def view(buffers, ref, tensor):
+    """The tensor at `ref`, sharing the buffer's memory. NumPy refuses one that does not fit."""
+    strides = [stride * tensor.item_bytes for stride in tensor.strides]
+    return np.ndarray(tensor.shape, DTYPES[tensor.dtype], buffers[ref.buffer], ref.offset_bytes, strides)
+
+
+def apply_epilogue(x, epilogue, operands):
+    """Run the steps in float64, given an array for each step that has an operand."""
+    x, operands = np.asarray(x, np.float64), iter(operands)
+    with np.errstate(all="ignore"):
+        for step in epilogue:
+            match step.kind:
+                case "add":
+                    x = x + next(operands).astype(np.float64)
+                case "mul":
+                    x = x * next(operands).astype(np.float64)
+                case "scale":
+                    x = x * step.value
+                case "relu":
+                    x = np.maximum(x, 0)
+                case "leaky_relu":
+                    x = np.where(x > 0, x, x * step.value)
+                case "gelu":
+                    x = x / 2 * (1 + _erf(x / math.sqrt(2)))
+                case "gelu_tanh":
+                    x = x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+                case "silu":
+                    x = x / (1 + np.exp(-x))
+                case "sigmoid":
+                    x = 1 / (1 + np.exp(-x))
+                case "tanh":
+                    x = np.tanh(x)
+                case _:
+                    raise ValueError(f"unknown step {step.kind!r}")
+    return x
+
+
+def _terms(stage, source):
+    """For each choice of the summed variables, the term of every target element."""
+    shape = stage.target.shape
+    variables, in_split = [], np.ones(shape, bool)
+    for index, axis in zip(np.indices(shape, sparse=True), stage.axes, strict=True):
+        number = index + axis.shift
+        in_split &= (number >= 0) & (number < math.prod(axis.split))
+        for digit, radix in enumerate(axis.split):
+            variables.append(number // math.prod(axis.split[digit + 1 :]) % radix)
+    for summed in product(*map(range, stage.sums)):
+        values, inside, where = [*variables, *summed], in_split, []
+        for coordinate, size in zip(stage.coordinates, source.shape, strict=True):
+            position = coordinate.offset + sum(factor * values[number] for number, factor in coordinate.terms)
+            inside = inside & (position >= 0) & (position < size)
+            where.append(np.clip(position, 0, size - 1))
+        yield np.where(inside, source[tuple(where)], np.zeros((), source.dtype))
+
+
+def run_gather(stage, buffers):
+    source = view(buffers, stage.refs[0], stage.source)
+    target = view(buffers, stage.refs[-1], stage.target)
+    if not stage.sums and not stage.epilogue and source.dtype == target.dtype:
+        (target[...],) = _terms(stage, source)
+        return
+    tensors = [step.operand for step in stage.epilogue if step.operand]
+    operands = [view(buffers, ref, tensor) for ref, tensor in zip(stage.refs[1:-1], tensors, strict=True)]
+    with np.errstate(all="ignore"):
+        total = sum(term.astype(np.float64) for term in _terms(stage, source))
+        target[...] = apply_epilogue(total, stage.epilogue, operands).astype(np.float32)
