@@ -13,6 +13,9 @@ class Candidate(Struct, frozen=True, order=True):
     formulation: str
     configs: tuple[EngineConfig, ...]
 
+    def __str__(self) -> str:
+        return f"{self.formulation}: {' | '.join(map(str, self.configs))}"
+
 
 class Outcome(StrEnum):
     TIMED = "timed"
