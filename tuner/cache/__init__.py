@@ -1,0 +1,6 @@
+"""The cache: one file for each winner, found by its key."""
+
+from tuner.cache.entry import Entry, Key, Summary
+from tuner.cache.store import Cache
+
+__all__ = ["Cache", "Entry", "Key", "Summary"]

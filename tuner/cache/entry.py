@@ -1,0 +1,72 @@
+"""What the cache holds: keys, and the winners that they map to."""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import force_setattr
+
+from graphs.problem import Problem
+from graphs.stages import ALIGNMENT_BYTES
+from knob_spaces.limits import Limits
+from knob_spaces.platform import Platform
+from knob_spaces.trials import Outcome, Trial
+from tuner.program import Program
+
+
+class Key(Struct, frozen=True, omit_defaults=True):
+    """All that a winner depends on. Defaults are omitted, so that a new field leaves old digests valid."""
+
+    problem: Problem
+    platform: Platform
+    limits: Limits
+    alignment_bytes: int = ALIGNMENT_BYTES
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:32]
+
+
+class Summary(Struct, frozen=True):
+    """The part of an entry that lists and reports need. It is read without the code and the trials."""
+
+    key: Key
+    name: str
+    count: int
+    winner: Trial
+    baseline: Trial
+    outcomes: dict[str, int]
+    elapsed_s: float
+    created_s: float
+
+
+class Entry(Struct, frozen=True):
+    """A winner, how to build it, and the search that found it.
+
+    Unsupported trials are most of a search and tell the least, so they are counted in `outcomes` and left
+    out of `trials`.
+    """
+
+    key: Key
+    name: str
+    count: int
+    program: Program
+    winner: Trial
+    baseline: Trial
+    trials: Sequence[Trial] = ()
+    elapsed_s: float = 0.0  # how long the search took
+    outcomes: dict[str, int] = {}  # counted from `trials` unless given
+    created_s: float = field(default_factory=time.time)  # since the Unix epoch
+
+    def __post_init__(self) -> None:
+        if not self.outcomes:
+            force_setattr(self, "outcomes", dict(Counter(trial.outcome.value for trial in self.trials)))
+            kept = tuple(trial for trial in self.trials if trial.outcome is not Outcome.UNSUPPORTED)
+            force_setattr(self, "trials", kept)
+
+    @property
+    def summary(self) -> Summary:
+        return Summary(*(getattr(self, name) for name in Summary.__struct_fields__))

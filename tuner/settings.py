@@ -1,0 +1,178 @@
+"""The process-wide settings, and the checks on what users put in them."""
+
+import functools
+import inspect
+import math
+import numbers
+import os
+import re
+import threading
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, ParamSpec
+
+import platformdirs
+from msgspec import Struct
+
+from knob_spaces.limits import Limits
+from tuner.errors import InputError
+
+CACHE_VARIABLE = "CUDNN_TUNER_CACHE"
+ON_MISS = ("tune", "heuristic", "error")
+
+_SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*([a-z]*)")
+_UNIT_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_MOST_BYTES = 2**63 - 1  # cuDNN counts bytes in an int64
+
+_P = ParamSpec("_P")
+
+
+class Settings(Struct, frozen=True):
+    cache: Path
+    on_miss: str
+    budget_s: float
+    limits: Limits
+
+
+_lock = threading.RLock()
+_chosen: dict[str, Any] = {}  # the arguments that `configure` has been given so far
+_current: Settings | None = None
+
+
+def _remembering(function: Callable[_P, None]) -> Callable[_P, None]:
+    """Fill in omitted arguments from earlier calls, so that the signature can show the real defaults."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        global _chosen
+        given = signature.bind(*args, **kwargs).arguments
+        if given.get("cache") is not None:
+            given["cache"] = _folder(given["cache"])  # before the working directory can change
+        with _lock:
+            chosen: Any = given if _flag("reset", given.pop("reset", False)) else _chosen | given
+            function(*(), **chosen)
+            _chosen = chosen
+
+    return call
+
+
+@_remembering
+def configure(
+    cache: str | os.PathLike[str] | None = None,
+    on_miss: str = "tune",
+    budget: float = 2.0,
+    max_workspace: int | str | None = None,
+    max_shared_memory: int | str | None = None,
+    deterministic: bool = False,
+    allow_tf32: bool = False,
+    *,
+    reset: bool = False,
+) -> None:
+    """Change this process's settings. An argument that is left out keeps the value it has.
+
+    A call with an invalid argument changes nothing.
+
+    Args:
+        cache: The cache folder. None means `CUDNN_TUNER_CACHE`, else the user's cache directory.
+        on_miss: What to do about a problem that is not cached: "tune", "heuristic" or "error".
+        budget: The seconds that the search may spend on one problem.
+        max_workspace: Bytes, or text such as "256MiB". None means a share of the free memory.
+        max_shared_memory: Bytes for one block, or text such as "96KiB". None means the device's limit.
+        deterministic: Accept only candidates whose results repeat bit for bit.
+        allow_tf32: Let float32 problems be computed in TF32.
+        reset: Return every argument that is left out to its default.
+    """
+    global _current
+    _current = _checked(cache, on_miss, budget, max_workspace, max_shared_memory, deterministic, allow_tf32)
+
+
+def current() -> Settings:
+    """The settings in force. Each `configure` makes a new object, so identity shows a change."""
+    if _current is None:
+        configure()
+    assert _current is not None
+    return _current
+
+
+def resolve(**overrides: Any) -> Settings:
+    """The settings for one call: `configure`'s arguments over those in force. None overrides nothing."""
+    settings = current()
+    arguments: dict[str, Any] = {
+        "cache": settings.cache,
+        "on_miss": settings.on_miss,
+        "budget": settings.budget_s,
+        "max_workspace": settings.limits.max_workspace_bytes,
+        "max_shared_memory": settings.limits.max_shared_memory_bytes,
+        "deterministic": settings.limits.deterministic,
+        "allow_tf32": settings.limits.allow_tf32,
+    }
+    if unknown := sorted(overrides.keys() - arguments.keys()):
+        raise InputError(f"unknown setting {unknown[0]!r}; use one of {', '.join(arguments)}")
+    given = {name: value for name, value in overrides.items() if value is not None}
+    return _checked(**arguments | given) if given else settings
+
+
+def parse_bytes(size: int | str, name: str = "a size") -> int:
+    """A count of bytes from a number, or from text: KiB and K are 1024 bytes, and KB is 1000."""
+    count: Any = size
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(size.strip().lower())
+        if match and match[2] in _UNIT_BYTES:
+            exact = Fraction(match[1]) * _UNIT_BYTES[match[2]]
+            count = int(exact) if _UNIT_BYTES[match[2]] > 1 else exact
+    if not _is_number(count) or not 0 <= count <= _MOST_BYTES or count != int(count):
+        raise InputError(
+            f"{name} must be a whole number of bytes from 0 to 2^63, or text such as '256MiB' "
+            f"(B, KiB, MiB, GiB, KB, MB, GB), not {size!r}"
+        )
+    return int(count)
+
+
+def _checked(
+    cache: Any,
+    on_miss: Any,
+    budget: Any,
+    max_workspace: Any,
+    max_shared_memory: Any,
+    deterministic: Any,
+    allow_tf32: Any,
+) -> Settings:
+    if not isinstance(on_miss, str) or on_miss not in ON_MISS:
+        raise InputError(f"on_miss must be one of {', '.join(map(repr, ON_MISS))}, not {on_miss!r}")
+    if not _is_number(budget) or not 0 < budget < math.inf:
+        raise InputError(f"budget must be a finite number of seconds above 0, not {budget!r}")
+    limits = Limits(
+        None if max_workspace is None else parse_bytes(max_workspace, "max_workspace"),
+        None if max_shared_memory is None else parse_bytes(max_shared_memory, "max_shared_memory"),
+        _flag("deterministic", deterministic),
+        _flag("allow_tf32", allow_tf32),
+    )
+    if cache is None:
+        cache = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("cudnn-tuner", appauthor=False)
+    return Settings(_folder(cache), on_miss, float(budget), limits)
+
+
+def _folder(value: Any) -> Path:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InputError(f"cache must be the path of a folder, or None for the default, not {value!r}")
+    folder = Path(os.path.expanduser(text)).absolute()
+    if os.path.isfile(folder):
+        raise InputError(f"cache must be a folder, but {folder} is a file")
+    return folder
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
