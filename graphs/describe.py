@@ -1,0 +1,65 @@
+"""Short labels for problems, for tables and messages."""
+
+from collections.abc import Iterable
+
+from graphs.operations import bias_axis
+from graphs.problem import Conv, Problem, Step
+from graphs.tensor import Tensor, channels_first
+
+_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+_OPS = {"conv_fprop": "conv", "conv_dgrad": "dgrad", "conv_wgrad": "wgrad"}
+_SPATIAL_AXES = {3: "w", 4: "hw", 5: "dhw"}
+
+
+def describe(problem: Problem) -> str:
+    """Such as "conv 32x64x56x56 k64 3x3 p1 fp16 nhwc +bias +relu", or "matmul m64 n32 k16 nt bf16"."""
+    words = _conv_words(problem, problem.conv) if problem.conv else _matmul_words(problem)
+    return " ".join([*words, *(f"+{_step_word(problem, step)}" for step in problem.epilogue)])
+
+
+def _conv_words(problem: Problem, conv: Conv) -> list[str]:
+    x, w = problem.x, problem.w
+    words = [_OPS[problem.op], _joined(x.shape), f"k{w.shape[0]}", _joined(w.shape[2:])]
+    padding = [a if a == b else f"{a}:{b}" for a, b in zip(conv.pre_padding, conv.post_padding, strict=True)]
+    for letter, values, usual in (
+        ("s", conv.stride, 1),
+        ("p", padding, 0),
+        ("d", conv.dilation, 1),
+        ("g", [conv.groups], 1),
+    ):
+        if set(values) != {usual}:
+            words.append(letter + _joined(values if len(set(values)) > 1 else values[:1]))
+    spatial, order = _SPATIAL_AXES[x.rank], problem.layout
+    if all(tensor.is_packed(order) for tensor in (x, w, problem.y)):
+        layout = f"nc{spatial}" if order == channels_first(x.rank) else f"n{spatial}c"
+    else:
+        layout = "mixed" if all(tensor.is_dense for tensor in (x, w, problem.y)) else "strided"
+    return [*words, _DTYPES[problem.dtype], layout]
+
+
+def _matmul_words(problem: Problem) -> list[str]:
+    *batch, m, n = problem.out.shape
+    words = ["matmul", *([f"b{_joined(batch)}"] if batch else []), f"m{m}", f"n{n}", f"k{problem.sum_length}"]
+    words += [_transpose_letter(problem.a) + _transpose_letter(problem.b), _DTYPES[problem.dtype]]
+    if problem.a.shape[:-2] != problem.b.shape[:-2]:
+        words.append("broadcast")
+    if not all(tensor.is_dense for tensor in (problem.a, problem.b, problem.out)):
+        words.append("strided")
+    return words
+
+
+def _transpose_letter(tensor: Tensor) -> str:
+    return "n" if tensor.is_ordered((tensor.rank - 2, tensor.rank - 1)) else "t"
+
+
+def _step_word(problem: Problem, step: Step) -> str:
+    if step.kind == "add" and step.operand:
+        if step.operand.elements == step.operand.shape[bias_axis(problem)]:
+            return "bias"
+        if step.operand.shape == problem.out.shape:
+            return "residual"
+    return step.kind
+
+
+def _joined(values: Iterable[object]) -> str:
+    return "x".join(map(str, values))

@@ -1,0 +1,79 @@
+"""A workload is a list of items: distinct problems, each with a name and a number of repeats."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import force_setattr, replace
+
+from graphs.arguments import choice, dtype_name, integer, layout_name
+from graphs.errors import InputError
+from graphs.problem import Problem
+from graphs.tensor import Tensor
+
+DIRECTIONS = ("fprop", "dgrad", "wgrad")
+
+
+class Item(Struct, frozen=True):
+    name: str
+    problem: Problem
+    count: int = 1
+
+
+class Defaults(Struct, frozen=True):
+    """What fills in whatever a workload leaves unsaid. With no `batch`, a network uses its own."""
+
+    dtype: str = "float16"
+    layout: str = "nhwc"
+    batch: int | None = None
+    direction: str = "fprop"
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "dtype", dtype_name(self.dtype))
+        force_setattr(self, "direction", choice("direction", self.direction, (*DIRECTIONS, "all")))
+        if layout_name(self.layout) == "column_major":
+            raise InputError("layout 'column_major' is not one of a convolution; use nhwc or nchw")
+        if self.batch is not None:
+            integer("batch", self.batch, least=1)
+
+
+def merged(items: Iterable[Item]) -> list[Item]:
+    """One item for each distinct problem, under its first name and with the counts added up."""
+    distinct: dict[Problem, Item] = {}
+    for item in items:
+        first = distinct.get(item.problem)
+        distinct[item.problem] = replace(first, count=first.count + item.count) if first else item
+    return list(distinct.values())
+
+
+def in_direction(layer: Item, direction: str) -> list[Item]:
+    """A layer's forward problem, one of its gradients, or all three. Gradients have no epilogue."""
+    return [
+        layer
+        if each == "fprop"
+        else Item(f"{layer.name}/{each}", _gradient(layer.problem, each), layer.count)
+        for each in (DIRECTIONS if direction == "all" else (direction,))
+    ]
+
+
+def _gradient(forward: Problem, direction: str) -> Problem:
+    if forward.op == "matmul":
+        a, b, out = forward.a, forward.b, forward.out
+        return _product(out, _transposed(b), a) if direction == "dgrad" else _product(_transposed(a), out, b)
+    x, w, y = forward.x, forward.w, forward.y
+    if direction == "wgrad":
+        return Problem("conv_wgrad", x, y, w, forward.conv)
+    if forward.op == "conv_dgrad":
+        # The data gradient of a transposed convolution is a forward one.
+        return Problem("conv_fprop", x, w, y, forward.conv)
+    return Problem("conv_dgrad", y, w, x, forward.conv)
+
+
+def _product(a: Tensor, b: Tensor, out: Tensor) -> Problem:
+    """`out = a @ b`, turned over where `out` is stored transposed, as frameworks run it."""
+    if out.is_ordered(range(out.rank)):
+        return Problem("matmul", a, b, out)
+    return Problem("matmul", _transposed(b), _transposed(a), _transposed(out))
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    return tensor.permuted((*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2))
