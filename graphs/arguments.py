@@ -100,7 +100,7 @@ def per_axis(name: str, value: Any, axes: int) -> list[Any]:
     entries = list(value) if is_sequence(value) else [value]
     if len(entries) not in (1, axes):
         raise InputError(
-            f"{name} {value!r} has {len(entries)} entries; give one, or one for each of the {axes} spatial axes"
+            f"{name} {value!r} has {len(entries)} entries; give one, or one for each of {axes} spatial axes"
         )
     return entries * (axes // len(entries))
 

@@ -48,7 +48,7 @@ class Graph:
         self._outputs: dict[str, tuple[Value, Tensor]] = {}
 
     def __repr__(self) -> str:
-        return f"<Graph: inputs {list(self._inputs)}, {len(self._nodes)} operations, outputs {list(self._outputs)}>"
+        return f"<Graph {list(self._inputs)} -> {list(self._outputs)}, {len(self._nodes)} operations>"
 
     def input(
         self,
@@ -157,7 +157,7 @@ class Graph:
         return self._product(operations.matmul_problem(self._tensor("a", a), self._tensor("b", b)), a, b)
 
     def bias(self, x: Value, bias: Value, axis: int | None = None) -> Value:
-        """Add `bias`. A 1-D one is per channel after a convolution, per column after a matmul, or along `axis`."""
+        """Add `bias`. A 1-D one goes along `axis`: by default a convolution's channels, a matmul's columns."""
         return self._per_channel(nodes.Add, x, "bias", bias, axis)
 
     def scale(self, x: Value, factor: Value | float, axis: int | None = None) -> Value:

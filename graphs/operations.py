@@ -225,7 +225,7 @@ def _transposed_axis(conv: Conv, axis: int, size: int, taps: int, extra: int) ->
     surplus = max(0, extra - stride + 1)
     if surplus > after:
         raise InputError(
-            f"output_padding {extra} must be below stride + padding ({stride + after}) on spatial axis {axis}: "
+            f"output_padding {extra} must be below stride + padding ({stride + after}) on axis {axis + 2}: "
             "no input reaches the elements beyond that, so use less and pad the result"
         )
     return result, after - surplus
