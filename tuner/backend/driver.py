@@ -1,0 +1,120 @@
+"""The few CUDA driver calls that plans need. They spare PyTorch users the import of CuPy."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from tuner.backend.library import DOCTOR
+from tuner.errors import CudaError, InputError, OutOfMemoryError, UnavailableError
+
+
+@cache
+def driver() -> Any:
+    """The driver's bindings, initialised."""
+    try:
+        from cuda.bindings import driver as bindings
+    except ImportError as error:
+        raise UnavailableError(f"cuda-bindings does not import ({error}). {DOCTOR}") from error
+    try:
+        (status,) = bindings.cuInit(0)
+    except RuntimeError as error:
+        raise UnavailableError(f"No usable GPU: the NVIDIA driver is not installed. {DOCTOR}") from error
+    if status:
+        raise UnavailableError(f"No usable GPU: cuInit gave {status.name}. {DOCTOR}")
+    return bindings
+
+
+def failure(name: str, status: Any) -> CudaError:
+    return (OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else CudaError)(name, status.name)
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Call a driver function, and give its one result or a list of them."""
+    status, *results = getattr(driver(), name)(*arguments)
+    if status:
+        raise failure(name, status)
+    return results[0] if len(results) == 1 else results
+
+
+@cache
+def device_handle(ordinal: int) -> Any:
+    count = call("cuDeviceGetCount")
+    if not 0 <= ordinal < count:
+        raise InputError(f"there is no GPU {ordinal}; the visible ones are 0 to {count - 1}")
+    return call("cuDeviceGet", ordinal)
+
+
+@cache
+def primary_context(ordinal: int) -> Any:
+    """The context that CuPy, PyTorch and cuDNN all use for a device."""
+    return call("cuDevicePrimaryCtxRetain", device_handle(ordinal))
+
+
+@contextmanager
+def on_device(ordinal: int) -> Iterator[None]:
+    """Make a device current for the block, and let set-up calls pass while a stream is capturing."""
+    call("cuCtxPushCurrent", primary_context(ordinal))
+    mode = call("cuThreadExchangeStreamCaptureMode", _relaxed())
+    try:
+        yield
+    finally:
+        driver().cuThreadExchangeStreamCaptureMode(mode)
+        driver().cuCtxPopCurrent()
+
+
+def _relaxed() -> Any:
+    return driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(call("cuStreamIsCapturing", stream))
+
+
+class CapturedGraph:
+    """Work captured from a stream, to inspect and replay."""
+
+    _graph = _executable = None
+
+    def __init__(self, stream: int, work: Callable[[], object]) -> None:
+        self._driver = driver()
+        call("cuStreamBeginCapture", stream, _relaxed())
+        try:
+            work()
+        finally:
+            status, graph = self._driver.cuStreamEndCapture(stream)
+            self._graph = None if status else graph
+        if status:
+            raise failure("cuStreamEndCapture", status)
+
+    def launch(self, stream: int) -> None:
+        if self._executable is None:
+            self._executable = call("cuGraphInstantiate", self._graph, 0)
+        (status,) = self._driver.cuGraphLaunch(self._executable, stream)
+        if status:
+            raise failure("cuGraphLaunch", status)
+
+    def shared_memory_bytes(self) -> int:
+        """The most that a block of any kernel uses. cuDNN itself reports this for few engines."""
+        return max(_shared_memory_bytes(self._graph), default=0)
+
+    def __del__(self) -> None:
+        # The driver defers both until launches in flight have ended.
+        if self._executable is not None:
+            self._driver.cuGraphExecDestroy(self._executable)
+        if self._graph is not None:
+            self._driver.cuGraphDestroy(self._graph)
+
+
+def _shared_memory_bytes(graph: Any) -> Iterator[int]:
+    kinds = driver().CUgraphNodeType
+    static = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+    _, count = call("cuGraphGetNodes", graph)
+    for node in call("cuGraphGetNodes", graph, count)[0] if count else ():
+        kind = call("cuGraphNodeGetType", node)
+        if kind == kinds.CU_GRAPH_NODE_TYPE_GRAPH:
+            yield from _shared_memory_bytes(call("cuGraphChildGraphNodeGetGraph", node))
+        elif kind == kinds.CU_GRAPH_NODE_TYPE_KERNEL:
+            launch = call("cuGraphKernelNodeGetParams", node)
+            function = launch.func if int(launch.func) else call("cuKernelGetFunction", launch.kern)
+            yield launch.sharedMemBytes + call("cuFuncGetAttribute", static, function)
