@@ -157,7 +157,7 @@ class Graph:
         return self._product(operations.matmul_problem(self._tensor("a", a), self._tensor("b", b)), a, b)
 
     def bias(self, x: Value, bias: Value, axis: int | None = None) -> Value:
-        """Add `bias`. A 1-D one goes along `axis`: by default a convolution's channels, a matmul's columns."""
+        """Add `bias`. A 1-D one goes along `axis`: by default channels, or a matmul's columns."""
         return self._per_channel(nodes.Add, x, "bias", bias, axis)
 
     def scale(self, x: Value, factor: Value | float, axis: int | None = None) -> Value:

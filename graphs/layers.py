@@ -29,7 +29,7 @@ def conv_layer(
     channels, order = x_shape[1], layout_order(layout, len(x_shape))
     if channels % groups or out_channels % groups:
         raise InputError(
-            f"groups={groups} must divide the input channels ({channels}) and output channels ({out_channels})"
+            f"groups={groups} must divide the channels in (c={channels}) and out (k={out_channels})"
         )
     x = packed(x_shape, dtype, order)
     if transposed:
