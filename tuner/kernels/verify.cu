@@ -1,0 +1,190 @@
+// Random data, comparison and hashing. Follows common.cuh.
+//
+// Shapes and dtypes are arguments, so that this is compiled once. Each kernel runs in any number of blocks
+// of THREADS threads, and takes one struct of 8-byte fields that tuner/measure packs in the same order.
+
+constexpr int THREADS = 256;
+constexpr int MAX_RANK = 8;
+constexpr unsigned char POISON = 0xff;
+
+enum Dtype : i64 { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
+
+struct Array {
+    void* data;
+    Dtype dtype;
+};
+
+// Axes from the innermost outwards.
+struct Layout {
+    i64 rank, size[MAX_RANK], stride[MAX_RANK];
+};
+
+#define FOR_EACH(index, count) \
+    for (i64 index = (i64)blockIdx.x * THREADS + threadIdx.x; index < (count); index += (i64)gridDim.x * THREADS)
+
+DEVICE float load_operand(const Array& array, i64 offset) {
+    if (array.dtype == FLOAT32) return ((const float*)array.data)[offset];
+    const u16 bits = ((const u16*)array.data)[offset];
+    return array.dtype == FLOAT16 ? to_float(float16{bits}) : to_float(bfloat16{bits});
+}
+
+DEVICE i64 offset_of(const Layout& layout, u64 index) {
+    i64 offset = 0;
+#pragma unroll 1
+    for (int axis = 0; axis < layout.rank; ++axis) {
+        const u64 rest = index / layout.size[axis];
+        offset += (index - rest * layout.size[axis]) * layout.stride[axis];
+        index = rest;
+    }
+    return offset;
+}
+
+// The inverse of `offset_of` for axes that nest; -1 in a gap.
+DEVICE i64 index_at(const Layout& layout, u64 offset) {
+    if (layout.rank == 1 && layout.stride[0] == 1) return offset;
+    i64 index = 0;
+#pragma unroll 1
+    for (int axis = layout.rank - 1; axis >= 0; --axis) {
+        const i64 digit = offset / layout.stride[axis];
+        if (digit >= layout.size[axis]) return -1;
+        offset -= digit * layout.stride[axis];
+        index = index * layout.size[axis] + digit;
+    }
+    return offset ? -1 : index;
+}
+
+// SplitMix64's finaliser: a bijection in which each bit stirs all others.
+DEVICE u64 mix(u64 x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+    return x ^ x >> 31;
+}
+
+DEVICE u64 draw(u64 seed, u64 counter) { return mix(mix(seed) + (counter + 1) * 0x9e3779b97f4a7c15ull); }
+
+// Every thread of the block must call this.
+template <class T> DEVICE void add_up(T* total, T value) {
+    __shared__ T partial[THREADS];
+    partial[threadIdx.x] = value;
+#pragma unroll 1
+    for (u32 half = THREADS / 2; half; half /= 2) {
+        __syncthreads();
+        if (threadIdx.x < half) partial[threadIdx.x] += partial[threadIdx.x + half];
+    }
+    if (threadIdx.x == 0) atomicAdd(total, partial[0]);
+    __syncthreads();
+}
+
+struct Fill {
+    Array array;
+    i64 count;
+    u64 seed;
+    double bound;
+    Layout layout;
+};
+
+// A value depends on its offset alone, so indices that share an element agree on it.
+extern "C" __global__ void fill_random(const Fill job) {
+    FOR_EACH(index, job.count) {
+        const i64 offset = offset_of(job.layout, index);
+        const float value = (double)(i64)draw(job.seed, offset) * 0x1p-63 * job.bound;
+        if (job.array.dtype == FLOAT32)
+            ((float*)job.array.data)[offset] = value;
+        else
+            ((u16*)job.array.data)[offset] = job.array.dtype == FLOAT16 ? float16_bits(value) : bfloat16_bits(value);
+    }
+}
+
+struct Hash {
+    u64* total;
+    const u64* words;
+    i64 count;
+    u64 seed;
+};
+
+extern "C" __global__ void hash_words(const Hash job) {
+    u64 sum = 0;
+    FOR_EACH(index, job.count) sum += mix(job.words[index] ^ draw(job.seed, index));
+    add_up(job.total, sum);
+}
+
+struct Measure {
+    double* totals;  // the sum of squares, and how many values are not zero
+    Array array;
+    i64 count;
+};
+
+extern "C" __global__ void measure(const Measure job) {
+    double squares = 0, nonzero = 0;
+    FOR_EACH(index, job.count) {
+        const double value =
+            job.array.dtype == FLOAT64 ? ((const double*)job.array.data)[index] : load_operand(job.array, index);
+        squares += value * value;
+        nonzero += value != 0;
+    }
+    add_up(job.totals, squares);
+    add_up(job.totals + 1, nonzero);
+}
+
+struct Findings {
+    double squares, not_finite, wrong, gaps, output_guards, workspace_guards;
+};
+
+struct Guarded {
+    const unsigned char* data;
+    i64 size_bytes;
+};
+
+struct Compare {
+    Findings* findings;
+    Array output;
+    i64 span;
+    const double* values;
+    const float* scales;  // null where `unit` serves for every element
+    double unit, bound, smallest, largest;
+    Layout layout;
+    i64 guard_bytes;
+    Guarded output_bytes, workspace;
+};
+
+DEVICE void count(double* total, i64 found) {
+    if (found) atomicAdd(total, (double)found);
+}
+
+DEVICE i64 touched(const Guarded& buffer, i64 guard_bytes) {
+    i64 found = 0;
+    FOR_EACH(index, guard_bytes)
+        found += (buffer.data[-1 - index] != POISON) + (buffer.data[buffer.size_bytes + index] != POISON);
+    return found;
+}
+
+extern "C" __global__ void compare(const Compare job) {
+    double squares = 0;
+    i64 not_finite = 0, wrong = 0, gaps = 0;
+    FOR_EACH(offset, job.span) {
+        const i64 index = index_at(job.layout, offset);
+        if (index < 0) {
+            gaps += job.output.dtype == FLOAT32 ? ((const u32*)job.output.data)[offset] != 0xffffffffu
+                                                : ((const u16*)job.output.data)[offset] != 0xffffu;
+            continue;
+        }
+        const double value = job.values[index], found = load_operand(job.output, offset);
+        const double allowed = job.bound * (fabs(value) + (job.scales ? job.scales[index] : job.unit));
+        // Infinity stands for everything past the dtype's range, and underflow loses its smallest step.
+        const bool overflowed = fabs(found) > job.largest;
+        const double meant = overflowed ? copysign(fmax(fabs(value), job.largest), found) : found;
+        const double distance = fabs(meant - value) - job.smallest;
+        if (distance != distance || (overflowed && distance > allowed)) {
+            ++not_finite;
+        } else if (distance > 0) {
+            squares += distance * distance;
+            wrong += distance > allowed;
+        }
+    }
+    add_up(&job.findings->squares, squares);
+    count(&job.findings->not_finite, not_finite);
+    count(&job.findings->wrong, wrong);
+    count(&job.findings->gaps, gaps);
+    count(&job.findings->output_guards, touched(job.output_bytes, job.guard_bytes));
+    count(&job.findings->workspace_guards, touched(job.workspace, job.guard_bytes));
+}

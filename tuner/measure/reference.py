@@ -1,0 +1,204 @@
+"""A problem's output in float64, from kernels of ours that share nothing with cuDNN."""
+
+from collections.abc import Sequence
+from math import prod, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from graphs.errors import InputError
+from graphs.problem import Problem
+from graphs.tensor import Shape, packed_strides
+from tuner.measure.data import GuardedBuffer, guarded_bytes
+from tuner.measure.launch import (
+    DTYPE_CODES,
+    THREADS,
+    blocks_for,
+    download,
+    launch,
+    pack,
+    pack_layout,
+    set_bytes,
+)
+
+# As in reference.cu.
+_TILE = 64
+_MAX_AXES = 6
+_SPATIAL = 3
+_FIELDS = 3 + _SPATIAL
+_IN_A, _IN_B, _IN_C = range(3)
+_KINDS = ("add", "mul", "scale", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+
+_ENOUGH_TASKS = 2048  # with fewer tiles than this, blocks share a tile's sum
+_MAX_BLOCKS = 2**20
+
+# A few values can all be near zero by chance, while their errors are not. So sizes are measured as if there
+# were this many more elements of the expected size.
+_EXTRA_ELEMENTS = 8
+
+
+class Reference:
+    """The expected output, with the sizes that errors are measured against.
+
+    `values` holds float64 without gaps, in the output's order of axes. An element's scale is what
+    its honest error grows with: `unit`, or after an epilogue its float32 in `scales`. `norm` is the
+    denominator of the relative L2 error.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self.buffers = [GuardedBuffer(size) for size in _buffer_bytes(problem)]
+        self.values = self.buffers[0].pointer
+        self.scales = self.buffers[1].pointer if problem.epilogue else 0
+        self._totals = GuardedBuffer(16)
+        self.unit = self.norm = 0.0
+
+    def compute(self, inputs: Sequence[int], bound: float) -> None:
+        """Evaluate the problem. `bound` is the relative error that one element may have."""
+        problem, out = self._problem, self._problem.out
+        set_bytes(self.values, 0, out.elements * 8)
+        _contract(problem, inputs[0], inputs[1], self.values)
+        squares, nonzero = self._measure(self.values, "float64")
+        # The inputs are drawn so that the expected size is 1.
+        self.unit = sqrt((squares + _EXTRA_ELEMENTS) / (nonzero + _EXTRA_ELEMENTS))
+        typical = self.unit**2
+        if problem.epilogue:
+            self._apply_epilogue(inputs[2:], bound)
+            scale_squares, nonzero = self._measure(self.scales, "float32")
+            squares = max(self._measure(self.values, "float64")[0], scale_squares)
+            typical = scale_squares / max(nonzero, 1)
+        self.norm = sqrt(squares + _EXTRA_ELEMENTS * typical)
+
+    def _apply_epilogue(self, operands: Sequence[int], bound: float) -> None:
+        out, pointers = self._problem.out, iter(operands)
+        for position, step in enumerate(self._problem.epilogue):
+            job = pack(self.values, self.scales, out.elements, 0.0 if position else self.unit, bound)
+            job += pack(_KINDS.index(step.kind), step.value or 0.0)
+            if step.operand:
+                job += pack(next(pointers), DTYPE_CODES[step.operand.dtype])
+                job += pack_layout(out.shape, _broadcast(step.operand.shape, step.operand.strides), out.order)
+            else:
+                job += pack(0, 0) + pack_layout((), (), ())
+            launch("apply_step", blocks_for(out.elements), job)
+
+    def _measure(self, pointer: int, dtype: str) -> list[float]:
+        """The sum of squares, and how many values are not zero."""
+        count, totals = self._problem.out.elements, self._totals.pointer
+        set_bytes(totals, 0, 16)
+        launch("measure", blocks_for(count), pack(totals, pointer, DTYPE_CODES[dtype], count))
+        return download(totals, 2, np.float64).tolist()
+
+
+def reference_bytes(problem: Problem) -> int:
+    """The device memory that a `Reference` takes."""
+    return sum(guarded_bytes(size) for size in (*_buffer_bytes(problem), 16))
+
+
+def _buffer_bytes(problem: Problem) -> list[int]:
+    return [problem.out.elements * item_bytes for item_bytes in ((8, 4) if problem.epilogue else (8,))]
+
+
+class _Axis(NamedTuple):
+    """One loop of a contraction, and how far a turn of it moves in A, B, C and the image."""
+
+    size: int
+    steps: Shape
+
+
+class _Loops(NamedTuple):
+    """A problem as `C[group, row, column] += A[group, row, term] * B[group, term, column]`."""
+
+    groups: list[_Axis]
+    rows: list[_Axis]
+    columns: list[_Axis]
+    terms: list[_Axis]
+    corner: Shape = (0,) * _FIELDS
+    extent: Shape = (1,) * _SPATIAL
+
+
+def _broadcast(shape: Shape, strides: Shape) -> Shape:
+    return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+
+
+def _matmul_loops(problem: Problem, c: Shape) -> _Loops:
+    a, b = (_broadcast(tensor.shape, tensor.strides) for tensor in (problem.a, problem.b))
+    *batch, m, n = problem.out.shape
+
+    def axis(size: int, *offsets: int) -> _Axis:
+        return _Axis(size, offsets + (0,) * _SPATIAL)
+
+    return _Loops(
+        [axis(size, a[i], b[i], c[i]) for i, size in enumerate(batch)],
+        [axis(m, a[-2], 0, c[-2])],
+        [axis(n, 0, b[-1], c[-1])],
+        [axis(problem.sum_length, a[-1], b[-2], 0)],
+    )
+
+
+def _conv_loops(problem: Problem, c: Shape) -> _Loops:
+    """All three directions run the same loops. They differ in which tensor is the result."""
+    conv = problem.conv
+    assert conv is not None
+    roles = {"conv_fprop": "xwy", "conv_dgrad": "ywx", "conv_wgrad": "xyw"}[problem.op]
+    strides = dict(zip(roles, (problem.a.strides, problem.b.strides, c), strict=True))
+    x, w, y = (strides[role] for role in "xwy")
+
+    def axis(size: int, spatial: int = 0, move: int = 0, **offsets: int) -> _Axis:
+        position = (move * (i == spatial) for i in range(_SPATIAL))
+        return _Axis(size, (*(offsets.get(role, 0) for role in roles), *position))
+
+    filters, channels = problem.w.shape[0] // conv.groups, problem.w.shape[1]
+    groups = [axis(conv.groups, x=channels * x[1], w=filters * w[0], y=filters * y[1])]
+    outputs = [axis(filters, w=w[0], y=y[1])]
+    pixels = [axis(problem.x.shape[0], x=x[0], y=y[0])]
+    taps = [axis(channels, x=x[1], w=w[1])]
+    for i, (stride, dilation) in enumerate(zip(conv.stride, conv.dilation, strict=True)):
+        pixels.append(axis(problem.y.shape[2 + i], i, stride, x=stride * x[2 + i], y=y[2 + i]))
+        taps.append(axis(problem.w.shape[2 + i], i, dilation, x=dilation * x[2 + i], w=w[2 + i]))
+
+    start = -sum(pad * stride for pad, stride in zip(conv.pre_padding, x[2:], strict=True))
+    unused = _SPATIAL - len(conv.stride)
+    corner = (*(start * (role == "x") for role in roles), *(-pad for pad in conv.pre_padding), *(0,) * unused)
+    rows, columns, terms = {
+        "conv_fprop": (pixels, outputs, taps),
+        "conv_dgrad": (pixels, taps, outputs),
+        "conv_wgrad": (taps, outputs, pixels),
+    }[problem.op]
+    return _Loops(groups, rows, columns, terms, corner, problem.x.shape[2:] + (1,) * unused)
+
+
+def _count(axes: list[_Axis]) -> int:
+    return prod(axis.size for axis in axes)
+
+
+def _pack_space(axes: list[_Axis], field: int) -> bytes:
+    """A `Space` whose neighbouring indices lie close together in the tensor `field`."""
+    axes = sorted((axis for axis in axes if axis.size > 1), key=lambda axis: axis.steps[field])
+    if len(axes) > _MAX_AXES:
+        raise InputError(f"a matmul may have {_MAX_AXES} batch axes, not {len(axes)}; merge some of them")
+    unused = (0,) * ((_MAX_AXES - len(axes)) * (1 + _FIELDS))
+    return pack(_count(axes), len(axes), *(n for axis in axes for n in (axis.size, *axis.steps)), *unused)
+
+
+def _least_step(axes: list[_Axis], field: int) -> float:
+    return min((axis.steps[field] for axis in axes if axis.size > 1), default=np.inf)
+
+
+def _contract(problem: Problem, a: int, b: int, c: int) -> None:
+    strides = packed_strides(problem.out.shape, problem.out.order)
+    groups, rows, columns, terms, corner, extent = (_conv_loops if problem.conv else _matmul_loops)(
+        problem, strides
+    )
+    row_tiles, column_tiles = -(-_count(rows) // _TILE), -(-_count(columns) // _TILE)
+    tiles = _count(groups) * row_tiles * column_tiles
+    chunk = -(-_count(terms) // (max(_ENOUGH_TASKS // tiles, 1) * THREADS)) * THREADS
+    tasks = tiles * -(-_count(terms) // chunk)
+
+    job = pack(a, DTYPE_CODES[problem.dtype], b, DTYPE_CODES[problem.dtype], c)
+    job += _pack_space(groups, _IN_A) + _pack_space(rows, _IN_A)
+    job += _pack_space(columns, _IN_B) + _pack_space(terms, _IN_A)
+    job += pack(_IN_C if problem.op == "conv_dgrad" else _IN_A, *corner, *extent)
+    job += pack(_least_step(terms, _IN_A) < _least_step(rows, _IN_A))
+    job += pack(_least_step(terms, _IN_B) < _least_step(columns, _IN_B))
+    job += pack(row_tiles, column_tiles, chunk, tasks)
+    launch("contract", min(tasks, _MAX_BLOCKS), job)
