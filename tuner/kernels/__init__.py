@@ -1,1 +1,23 @@
-"""Our CUDA kernels."""
+"""Our CUDA kernels: their knob spaces, their code and their compiler. None of it needs a GPU."""
+
+from graphs.stages import Gather, Stage
+from knob_spaces.engines import EngineConfig
+from knob_spaces.space import KnobSpace
+from tuner.kernels.compiler import KernelSource, compile_cubin, compile_kernel
+from tuner.kernels.gather import gather_source, gather_space
+
+__all__ = ["KernelSource", "compile_cubin", "compile_kernel", "kernel_source", "kernel_space"]
+
+
+def kernel_space(stage: Stage) -> KnobSpace:
+    """The engines and knobs of a stage that is one of our kernels. The first heuristic is the default."""
+    if isinstance(stage, Gather):
+        return gather_space(stage)
+    raise TypeError(f"a {type(stage).__name__} stage is not one of our kernels")
+
+
+def kernel_source(stage: Stage, config: EngineConfig) -> KernelSource | None:
+    """None where the config does not apply. A knob that is left out keeps its default."""
+    if isinstance(stage, Gather):
+        return gather_source(stage, config)
+    raise TypeError(f"a {type(stage).__name__} stage is not one of our kernels")

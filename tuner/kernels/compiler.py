@@ -38,7 +38,8 @@ def compile_cubin(code: str, architecture: int) -> bytes:
     program = nvrtc.createProgram(code, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{architecture}", "--std=c++17"])
-        return bytes(nvrtc.getCUBIN(program))
+        # CuPy drops the last byte, a zero, as if the cubin were a C string.
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"
     except nvrtc.NVRTCError as error:
         raise CudaError("nvrtcCompileProgram", f"{error}\n{nvrtc.getProgramLog(program)}") from error
     finally:
