@@ -51,9 +51,13 @@ def field_names(words: Iterable[str], what: str) -> list[str]:
 
 
 def items_from_fields(given: Mapping[str, str], defaults: Defaults, name: str | None = None) -> list[Item]:
-    """One item for each direction of the layer that `given` describes. An empty field is left unsaid."""
-    fields = _Fields({key: text.strip() for key, text in given.items() if text.strip()})
-    op = choice("op", fields.get("op", "matmul" if "m" in fields else "conv"), OPS)
+    """One item for each direction of the layer that `given` describes.
+
+    An empty field is left unsaid, unless it is part of this convolution's shape.
+    """
+    fields = _Fields(given)
+    is_matmul = "m" in fields or ("m" in fields.empty and "c" not in fields)
+    op = choice("op", fields.get("op", "matmul" if is_matmul else "conv"), OPS)
     dtype = dtype_name(fields.get("dtype", defaults.dtype))
     plain = _matmul(fields, dtype) if op in ("matmul", "gemm") else _conv(fields, op, dtype, defaults)
     forward = _with_epilogue(fields, plain)
@@ -65,6 +69,10 @@ def items_from_fields(given: Mapping[str, str], defaults: Defaults, name: str | 
 
 
 class _Fields(dict[str, str]):
+    def __init__(self, given: Mapping[str, str]) -> None:
+        super().__init__({name: text.strip() for name, text in given.items() if text.strip()})
+        self.empty = given.keys() - self.keys()
+
     def keep_to(self, known: Collection[str], what: str) -> None:
         if extra := [name for name in self if name not in known]:
             way_out = "its batch size is n" if extra[0] == "batch" else "leave it out"
@@ -128,6 +136,9 @@ def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> Problem:
     absent = {f"{name}_{axis}" for name in _PER_AXIS for axis in _TAPS if axis not in axes}
     fields.keep_to(set(_CONV) - absent, what)
     fields.require(["c", *axes, "k", *taps], what)
+    for name in ("n", *(f"{name}_{axis}" for name in ("pad", "stride") for axis in axes)):
+        if name in fields.empty and name.partition("_")[0] not in fields:
+            raise InputError(f"{name} is empty; fill it in, or take the column out to use the default")
     transposed = fields.flag("transposed") or op == "conv_transpose"
     output_padding = fields.numbers("output_padding", axes, least=0)
     if any(output_padding) and not transposed:

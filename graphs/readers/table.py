@@ -55,10 +55,21 @@ def _header(cells: list[str]) -> list[str]:
         cells = cells[:-1]
     if all(cell.strip().isdigit() for cell in cells):
         raise InputError("the table has no header; start it with the columns' names, such as m,n,k")
-    return field_names(cells, "column")
+    columns = field_names(cells, "column")
+    for name in ("pad", "stride", "dilation"):
+        own = [f"{name}_{axis}" for axis in "dhw" if axis in columns]
+        missing = [column for column in own if column not in columns]
+        if 0 < len(missing) < len(own) and name not in columns:
+            raise InputError(
+                f"the column {missing[0]} is missing; give {', '.join(own)}, or {name} for all axes"
+            )
+    return columns
 
 
 def _fields(columns: list[str], cells: list[str]) -> dict[str, str]:
     if len(cells) < len(columns) or any(cell.strip() for cell in cells[len(columns) :]):
         raise InputError(f"the row has {len(cells)} cells, but the header has {len(columns)}")
-    return dict(zip(columns, cells, strict=False))
+    fields = dict(zip(columns, cells, strict=False))
+    if fields.get("name", "").strip().lower() in ("total", "totals", "grand total"):
+        raise InputError("this looks like a row of totals, not a problem; delete it or give it another name")
+    return fields
