@@ -108,7 +108,11 @@ class Catalogue:
 
     def _contraction(self, lowered: Lowered) -> Descriptor:
         kind, geometry, a, b, product = _CONTRACTIONS[lowered.problem.op]
-        operands = self._tensor(a, lowered.a), self._tensor(b, lowered.b), self._tensor(product, lowered.product)
+        operands = (
+            self._tensor(a, lowered.a),
+            self._tensor(b, lowered.b),
+            self._tensor(product, lowered.product),
+        )
         conv = lowered.problem.conv
         if conv is None:
             matmul = Descriptor(Kind.MATMUL, (1500, Type.DATA_TYPE, _DATA_TYPES["float32"]))

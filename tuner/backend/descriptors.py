@@ -73,7 +73,9 @@ def _call(name: str, *arguments: Any) -> None:
     status = getattr(_library(), name)(*arguments)
     if status:
         declined = status // 1000 in (2, 3)  # the BAD_PARAM and NOT_SUPPORTED families
-        raise (UnsupportedError if declined else CudaError)(name, _library().cudnnGetErrorString(status).decode())
+        raise (UnsupportedError if declined else CudaError)(
+            name, _library().cudnnGetErrorString(status).decode()
+        )
 
 
 class Descriptor:

@@ -87,9 +87,13 @@ class CapturedGraph:
         if status:
             raise failure("cuStreamEndCapture", status)
 
+    def instantiate(self, stream: int) -> "CapturedGraph":
+        """Make it ready to launch, so that the first launch costs what the others do."""
+        self._executable = call("cuGraphInstantiate", self._graph, 0)
+        call("cuGraphUpload", self._executable, stream)
+        return self
+
     def launch(self, stream: int) -> None:
-        if self._executable is None:
-            self._executable = call("cuGraphInstantiate", self._graph, 0)
         (status,) = self._driver.cuGraphLaunch(self._executable, stream)
         if status:
             raise failure("cuGraphLaunch", status)

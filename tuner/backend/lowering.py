@@ -71,7 +71,9 @@ def empty_graph(**target: Any) -> Any:
     """The frontend's compiled graph class. Its Python wrapper triples the host time of a call."""
     cudnn = frontend()
     single = cudnn.data_type.FLOAT
-    return cudnn._pybind_module.backend_graph(intermediate_data_type=single, compute_data_type=single, **target)
+    return cudnn._pybind_module.backend_graph(
+        intermediate_data_type=single, compute_data_type=single, **target
+    )
 
 
 def frontend_graph(lowered: Lowered, **target: Any) -> Any:
@@ -83,7 +85,11 @@ def frontend_graph(lowered: Lowered, **target: Any) -> Any:
     def given(operand: Operand) -> Any:
         tensor = operand.tensor
         return graph.tensor(
-            tensor.shape, tensor.strides, data_type(tensor), is_pass_by_value=operand.by_value, uid=operand.uid
+            tensor.shape,
+            tensor.strides,
+            data_type(tensor),
+            is_pass_by_value=operand.by_value,
+            uid=operand.uid,
         )
 
     def made(value: Any, operand: Operand) -> Any:
@@ -98,7 +104,9 @@ def frontend_graph(lowered: Lowered, **target: Any) -> Any:
         if problem.conv:
             names = ("pre_padding", "post_padding", "stride", "dilation")
             geometry = {name: getattr(problem.conv, name) for name in names}
-        value = made(getattr(graph, problem.op)(given(lowered.a), given(lowered.b), **geometry), lowered.product)
+        value = made(
+            getattr(graph, problem.op)(given(lowered.a), given(lowered.b), **geometry), lowered.product
+        )
         for step in lowered.pointwise:
             extra = [given(step.operand)] if step.operand else [] if step.slope is None else [step.slope]
             value = made(getattr(graph, step.method)(value, *extra), step.result)

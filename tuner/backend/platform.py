@@ -31,7 +31,9 @@ def libraries() -> Libraries:
         return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
     cudnn = frontend()
-    return Libraries(dotted(cudnn.backend_version()), dotted(cublaslt().cublasLtGetVersion()), cudnn.__version__)
+    return Libraries(
+        dotted(cudnn.backend_version()), dotted(cublaslt().cublasLtGetVersion()), cudnn.__version__
+    )
 
 
 def current_ordinal() -> int:

@@ -1,0 +1,91 @@
+"""Rules that keep the operation, and change only where its tensors lie and what is fused with it."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from graphs.formulations.sketch import Indices, Place, Sketch
+from graphs.problem import Problem
+from graphs.stages import AS_GIVEN, Formulation
+from graphs.tensor import channels_first, channels_last
+
+
+def as_given(problem: Problem) -> Formulation:
+    sketch = Sketch(problem)
+    sketch.contract(problem.op, sketch.a, sketch.b, sketch.out, problem.conv, sketch.epilogue)
+    return sketch.formulation(AS_GIVEN)
+
+
+def unfused(problem: Problem) -> Iterator[Formulation]:
+    """The epilogue as one kernel of its own, in place."""
+    if problem.epilogue:
+        sketch = Sketch(problem)
+        sketch.contract(problem.op, sketch.a, sketch.b, sketch.out, problem.conv)
+        sketch.copy(sketch.out, sketch.out, sketch.epilogue)
+        yield sketch.formulation("unfused")
+
+
+def relayout(problem: Problem) -> Iterator[Formulation]:
+    """A convolution on packed copies in one layout, with symmetric padding. cuDNN serves every such one."""
+    conv = problem.conv
+    if conv is None:
+        return
+    rank = problem.out.rank
+    # The image takes on the padding by which one side exceeds the other.
+    shared = tuple(map(min, conv.pre_padding, conv.post_padding))
+    before = [0, 0, *(pad - both for pad, both in zip(conv.pre_padding, shared, strict=True))]
+    after = [0, 0, *(pad - both for pad, both in zip(conv.post_padding, shared, strict=True))]
+    padded = tuple(map(sum, zip(problem.x.shape, before, after, strict=True)))
+    symmetric = replace(conv, pre_padding=shared, post_padding=shared)
+
+    for name, order in (("channels_last", channels_last(rank)), ("channels_first", channels_first(rank))):
+        sketch = Sketch(problem)
+        is_dgrad = problem.op == "conv_dgrad"
+        a = _packed(sketch, sketch.a, order, *(() if is_dgrad else (padded, [-by for by in before])))
+        b = _packed(sketch, sketch.b, order)
+        shape = padded if is_dgrad else problem.out.shape
+        direct = shape == problem.out.shape and problem.out.is_packed(order)
+        out = sketch.out if direct else sketch.scratch(shape, order)
+        sketch.contract(problem.op, a, b, out, symmetric)
+        if not direct or problem.epilogue:
+            sketch.copy(sketch.out, out, sketch.epilogue, before if is_dgrad else ())
+        if (a, b, out) != (sketch.a, sketch.b, sketch.out):
+            yield sketch.formulation(name)
+
+
+def repacked(problem: Problem) -> Iterator[Formulation]:
+    """A matmul on packed copies with one batch axis. cuDNN serves every such one."""
+    if problem.conv:
+        return
+    sketch = Sketch(problem)
+    *batch, rows, columns = range(problem.out.rank)
+    full = problem.out.shape[:-2]
+
+    def flat(place: Place) -> Place:
+        whole = place.shape[:-2] == full or all(size == 1 for size in place.shape[:-2])
+        view = place.merged(batch, [rows], [columns]) if whole else None
+        if view and (view.tensor.is_packed((0, 1, 2)) or view.tensor.is_packed((0, 2, 1))):
+            return view
+        indices = Indices()
+        shape = (*(place.shape[:-2] if whole else full), *place.shape[-2:])
+        at = [indices.axis(size) * (own > 1) for size, own in zip(shape, place.shape, strict=True)]
+        return flat(sketch.gather(sketch.scratch(shape), indices, place, at))
+
+    a, b = flat(sketch.a), flat(sketch.b)
+    out = sketch.out if problem.out.is_packed(range(problem.out.rank)) else sketch.scratch(problem.out.shape)
+    sketch.contract("matmul", a, b, flat(out))
+    if out != sketch.out or problem.epilogue:
+        sketch.copy(sketch.out, out, sketch.epilogue)
+    formulation = sketch.formulation("repacked")
+    if formulation.scratch_bytes:
+        yield formulation
+
+
+def _packed(
+    sketch: Sketch, place: Place, order: Sequence[int], shape: Sequence[int] = (), shifts: Sequence[int] = ()
+) -> Place:
+    """`place` itself if it is packed in `order` and has `shape`, else a copy that is."""
+    shape = tuple(shape or place.shape)
+    if shape == place.shape and place.tensor.is_packed(order):
+        return place
+    return sketch.copy(sketch.scratch(shape, order), place, shifts=shifts)

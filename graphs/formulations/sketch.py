@@ -1,0 +1,179 @@
+"""The tools that rules write formulations with."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from graphs.formulations.views import viewed_epilogue
+from graphs.problem import Conv, Op, Problem, Step
+from graphs.stages import Axis, Contraction, Coordinate, Formulation, Gather, Ref, Stage
+from graphs.tensor import Tensor, packed
+
+
+class Affine:
+    """A sum of a gather's variables, each times an integer, plus an integer."""
+
+    def __init__(self, terms: dict[int, int], offset: int = 0) -> None:
+        self.terms, self.offset = terms, offset
+
+    def __add__(self, other: "Affine | int") -> "Affine":
+        if isinstance(other, int):
+            return Affine(self.terms, self.offset + other)
+        terms = {n: self.terms.get(n, 0) + other.terms.get(n, 0) for n in self.terms | other.terms}
+        return Affine(terms, self.offset + other.offset)
+
+    def __mul__(self, factor: int) -> "Affine":
+        return Affine({n: value * factor for n, value in self.terms.items()}, self.offset * factor)
+
+    def __sub__(self, other: "Affine | int") -> "Affine":
+        return self + other * -1
+
+
+class Indices:
+    """The variables of one gather. Declare the target's axes in order, and then the sums."""
+
+    def __init__(self) -> None:
+        self.axes: list[Axis] = []
+        self.sums: list[int] = []
+        self._count = 0
+
+    def axis(self, size: int, shift: int = 0) -> Affine:
+        return self.split(size, shift=shift)[0]
+
+    def split(self, *sizes: int, shift: int = 0) -> list[Affine]:
+        self.axes.append(Axis(sizes, shift))
+        return [self._variable() for _ in sizes]
+
+    def sum(self, size: int) -> Affine:
+        self.sums.append(size)
+        return self._variable()
+
+    def _variable(self) -> Affine:
+        self._count += 1
+        return Affine({self._count - 1: 1})
+
+
+class Place(NamedTuple):
+    """A tensor in a buffer."""
+
+    tensor: Tensor
+    ref: Ref
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    def permuted(self, *axes: int) -> "Place":
+        return Place(self.tensor.permuted(axes), self.ref)
+
+    def merged(self, *groups: Sequence[int]) -> "Place | None":
+        tensor = self.tensor.merged(*groups)
+        return Place(tensor, self.ref) if tensor else None
+
+    def sliced(self, axis: int, start: int, size: int, step: int = 1) -> "Place":
+        shape, strides = list(self.shape), list(self.tensor.strides)
+        offset = self.ref.offset_bytes + start * strides[axis] * self.tensor.item_bytes
+        shape[axis], strides[axis] = size, strides[axis] * step
+        return Place(Tensor(tuple(shape), tuple(strides), self.tensor.dtype), Ref(self.ref.buffer, offset))
+
+    def divided(self, axis: int, *sizes: int) -> "Place":
+        """View one axis as several, outermost first."""
+        shape, strides = list(self.shape), list(self.tensor.strides)
+        shape[axis : axis + 1] = sizes
+        strides[axis : axis + 1] = [strides[axis] * step for step in packed(sizes, "float32").strides]
+        return Place(Tensor(tuple(shape), tuple(strides), self.tensor.dtype), self.ref)
+
+
+class Epilogue(NamedTuple):
+    """Steps, with the refs of their operands."""
+
+    steps: tuple[Step, ...] = ()
+    refs: tuple[Ref, ...] = ()
+
+    def viewed(self, view: Callable[[Tensor], Tensor | None]) -> "Epilogue | None":
+        steps = viewed_epilogue(self.steps, view)
+        return None if steps is None else Epilogue(steps, self.refs)
+
+    def sliced(self, axis: int, start: int, size: int) -> "Epilogue":
+        steps, refs, given = [], [], iter(self.refs)
+        for step in self.steps:
+            if step.operand:
+                place = Place(step.operand, next(given))
+                if place.shape[axis] > 1:
+                    place = place.sliced(axis, start, size)
+                step = replace(step, operand=place.tensor)
+                refs.append(place.ref)
+            steps.append(step)
+        return Epilogue(tuple(steps), tuple(refs))
+
+
+NO_EPILOGUE = Epilogue()
+
+
+class Sketch:
+    """A formulation of `problem` in the making."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.a, self.b, *operands, self.out = (Place(t, Ref(n)) for n, t in enumerate(problem.tensors))
+        self.epilogue = Epilogue(problem.epilogue, tuple(place.ref for place in operands))
+        self._stages: list[Stage] = []
+        self._scratch_bytes: list[int] = []
+
+    def scratch(self, shape: Sequence[int], order: Sequence[int] | None = None, dtype: str = "") -> Place:
+        tensor = packed(shape, dtype or self.problem.dtype, order)
+        return Place(tensor, self._buffer(tensor.size_bytes))
+
+    def contract(
+        self,
+        op: Op,
+        a: Place,
+        b: Place,
+        out: Place,
+        conv: Conv | None = None,
+        epilogue: Epilogue = NO_EPILOGUE,
+    ) -> None:
+        problem = Problem(op, a.tensor, b.tensor, out.tensor, conv, epilogue.steps)
+        self.add(Contraction(problem, (a.ref, b.ref, *epilogue.refs, out.ref)))
+
+    def gather(
+        self,
+        target: Place,
+        indices: Indices,
+        source: Place,
+        coordinates: Sequence[Affine | int],
+        epilogue: Epilogue = NO_EPILOGUE,
+    ) -> Place:
+        """`target[indices] = epilogue(sum(source[coordinates]))`."""
+        sums = (Affine({}) + coordinate for coordinate in coordinates)
+        written = tuple(Coordinate(tuple(sorted(each.terms.items())), each.offset) for each in sums)
+        refs = (source.ref, *epilogue.refs, target.ref)
+        axes, extents = tuple(indices.axes), tuple(indices.sums)
+        self.add(Gather(source.tensor, target.tensor, axes, written, refs, extents, epilogue.steps))
+        return target
+
+    def copy(
+        self, target: Place, source: Place, epilogue: Epilogue = NO_EPILOGUE, shifts: Sequence[int] = ()
+    ) -> Place:
+        """`target[i] = epilogue(source[i + shifts])`, cropping or padding with zeros where sizes differ."""
+        indices = Indices()
+        moved = zip(target.shape, shifts or [0] * target.tensor.rank, strict=True)
+        return self.gather(target, indices, source, [indices.axis(n) + by for n, by in moved], epilogue)
+
+    def add(self, stage: Stage) -> None:
+        self._stages.append(stage)
+
+    def include(self, inner: Formulation, refs: Sequence[Ref]) -> None:
+        """Add the stages of another problem's formulation, whose tensors lie at `refs`."""
+        bases = [*refs, *(self._buffer(size) for size in inner.scratch_bytes)]
+        for stage in inner.stages:
+            moved = ((bases[ref.buffer], ref.offset_bytes) for ref in stage.refs)
+            self.add(replace(stage, refs=tuple(Ref(at.buffer, at.offset_bytes + by) for at, by in moved)))
+
+    def formulation(self, name: str) -> Formulation:
+        return Formulation(name, tuple(self._stages), tuple(self._scratch_bytes))
+
+    def _buffer(self, size_bytes: int) -> Ref:
+        self._scratch_bytes.append(size_bytes)
+        return Ref(len(self.problem.tensors) + len(self._scratch_bytes) - 1)

@@ -1,0 +1,247 @@
+"""The runner that measures on a real GPU, through a worker that is restarted when a candidate kills it."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from graphs.formulations import formulations
+from graphs.problem import Problem
+from graphs.stages import Contraction, Formulation, Stage
+from knob_spaces.engines import EngineConfig
+from knob_spaces.limits import Limits
+from knob_spaces.space import KnobSpace
+from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.backend.platform import live_platform, live_profile
+from tuner.errors import CudaError, WorkerError
+from tuner.kernels import kernel_source, kernel_space
+from tuner.measure.compiling import Compiled, CompilePool
+from tuner.measure.turns import Turns
+from tuner.measure.worker import Worker, WorkerTimeoutError
+from tuner.program import Binary, Program
+from tuner.runtime.memory_plan import memory_plan
+
+_TIMEOUT_S = 15.0
+_SLOWEST_FLOPS = 1e11  # a second; a candidate slower than this counts as hung
+_OPEN_TIMEOUT_S = 300.0
+_IDLE_S = 60.0
+
+
+class GpuRunner:
+    def __init__(self, ordinal: int, service: str = "tuner.measure.measurer:Measurer") -> None:
+        self.platform = live_platform(ordinal)
+        self._worker = Worker(service, ordinal)
+        self._pool = CompilePool(live_profile(ordinal), self.platform.device.architecture)
+        self._turns = Turns(ordinal)
+        self._starting_s = 0.0
+        self.compile_slots = self._pool.slots
+        self.timeout_s = _TIMEOUT_S
+
+    def now_s(self) -> float:
+        """Starting a worker and waiting for the GPU are not the search's doing, so the clock stops for them."""
+        return time.perf_counter() - self._starting_s - self._turns.waited_s
+
+    def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
+        self._pool.forget()
+        self._problem, self._limits = problem, limits
+        self._formulations = {each.name: each for each in formulations(problem)}
+        self._scratch_bytes: dict[str, int] = {}
+        self._spaces: dict[Problem | Stage, KnobSpace] = {}
+        self._screened: dict[tuple[Problem | Stage, EngineConfig], int | str] = {}
+        self._open_in_worker()
+        return tuple(self._formulations.values())
+
+    def spaces(self, formulation: str) -> tuple[KnobSpace, ...]:
+        return tuple(self._space(stage) for stage in self._formulations[formulation].stages)
+
+    def screen(self, candidate: Candidate) -> Trial | None:
+        start_s = self.now_s()
+        needed = 0
+        try:
+            for stage, config in self._parts(candidate):
+                answer = self._screen(stage, config)
+                if isinstance(answer, str):
+                    return Trial(candidate, Outcome.UNSUPPORTED, answer, cost_s=self.now_s() - start_s)
+                needed = max(needed, answer)
+        except WorkerError as error:
+            return self._fatal(candidate, error)
+        needed += self._scratch(candidate.formulation)
+        if needed <= self._max_workspace_bytes:
+            return None
+        reason = f"needs {needed} bytes of workspace; the limit is {self._max_workspace_bytes}"
+        return Trial(
+            candidate, Outcome.OVER_WORKSPACE, reason, workspace_bytes=needed, cost_s=self.now_s() - start_s
+        )
+
+    def ready(self, candidates: Sequence[Candidate], wait_s: float = 0.0) -> list[Candidate]:
+        deadline_s = time.perf_counter() + wait_s
+        compiles = [[future for future in self._compiles(candidate) if future] for candidate in candidates]
+        while True:
+            pending = [[future for future in each if not future.done()] for each in compiles]
+            done = [candidate for candidate, left in zip(candidates, pending, strict=True) if not left]
+            left_s = deadline_s - time.perf_counter()
+            if done or not candidates or left_s <= 0:
+                return done
+            wait({future for each in pending for future in each}, min(left_s, _TIMEOUT_S), FIRST_COMPLETED)
+
+    def run(self, candidate: Candidate, cutoff_us: float | None = None) -> Trial:
+        start_s = self.now_s()
+        trial = self.screen(candidate) or self._run(candidate, cutoff_us)
+        return replace(trial, cost_s=self.now_s() - start_s)
+
+    def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:
+        start_s = self.now_s()
+        try:
+            trials = self._measure(
+                "finals", [self.program(each) for each in candidates], seed, returns=list[Trial]
+            )
+        except (WorkerError, CudaError) as error:
+            if len(candidates) == 1:
+                return [self._fatal(candidates[0], error)]
+            # Find out alone which of them is to blame, and compare the rest.
+            self._worker.stop()
+            trials = [self.finals([candidate], seed)[0] for candidate in candidates]
+            sound = [trial.candidate for trial in trials if trial.outcome is Outcome.TIMED]
+            if 1 < len(sound) < len(candidates):
+                again = dict(zip(sound, self.finals(sound, seed), strict=True))
+                trials = [again.get(trial.candidate, trial) for trial in trials]
+        return [replace(trial, cost_s=(self.now_s() - start_s) / len(trials)) for trial in trials]
+
+    def program(self, candidate: Candidate) -> Program:
+        """Waits for what is still compiling. Raises CudaError if a stage does not build."""
+        binaries: list[Binary | None] = []
+        for future in self._compiles(candidate):
+            binary = future.result() if future else None
+            if isinstance(binary, str):
+                raise CudaError("compiling", binary)
+            binaries.append(binary)
+        return Program(self._formulations[candidate.formulation], candidate.configs, tuple(binaries))
+
+    def close(self) -> None:
+        self._pool.forget()
+        if self._worker.alive:
+            try:
+                self._worker.call("close", timeout_s=_TIMEOUT_S)
+            except (WorkerError, CudaError):
+                self._worker.stop()
+
+    def stop(self) -> None:
+        """End every process, which frees their memory. They start again when needed."""
+        self._pool.stop()
+        self._worker.kill()
+
+    def _run(self, candidate: Candidate, cutoff_us: float | None) -> Trial:
+        try:
+            program = self.program(candidate)
+        except CudaError as error:
+            return Trial(candidate, Outcome.UNSUPPORTED, error.status)
+        try:
+            return self._measure("run", program, cutoff_us, returns=Trial)
+        except (WorkerError, CudaError) as error:
+            return self._fatal(candidate, error)
+
+    def _fatal(self, candidate: Candidate, error: Exception) -> Trial:
+        self._worker.stop()
+        self._open_in_worker()  # raises if the fault is the worker's and not the candidate's
+        outcome = Outcome.TIMED_OUT if isinstance(error, WorkerTimeoutError) else Outcome.CRASHED
+        return Trial(candidate, outcome, str(error))
+
+    def _open_in_worker(self) -> None:
+        start_s = time.perf_counter()
+        self._worker.start()
+        self._starting_s += time.perf_counter() - start_s
+        try:
+            with self._turns.take():
+                self._max_workspace_bytes: int = self._worker.call(
+                    "open", self._problem, self._limits, returns=int, timeout_s=_OPEN_TIMEOUT_S
+                )
+        except (WorkerError, CudaError):
+            self._worker.stop()  # the next problem gets a sound context
+            raise
+
+    def _ask(self, method: str, *arguments: Any, returns: Any) -> Any:
+        if not self._worker.alive:
+            self._open_in_worker()
+        timeout_s = self.timeout_s + self._problem.flops / _SLOWEST_FLOPS
+        return self._worker.call(method, *arguments, returns=returns, timeout_s=timeout_s)
+
+    def _measure(self, method: str, *arguments: Any, returns: Any) -> Any:
+        if not self._worker.alive:
+            self._open_in_worker()  # before our turn: the lock does not nest
+        with self._turns.take():
+            return self._ask(method, *arguments, returns=returns)
+
+    def _parts(self, candidate: Candidate) -> Iterator[tuple[Stage, EngineConfig]]:
+        return zip(self._formulations[candidate.formulation].stages, candidate.configs, strict=True)
+
+    def _space(self, stage: Stage) -> KnobSpace:
+        key = stage.problem if isinstance(stage, Contraction) else stage
+        if key not in self._spaces:
+            is_ours = not isinstance(key, Problem)
+            self._spaces[key] = kernel_space(stage) if is_ours else self._ask("space", key, returns=KnobSpace)
+        return self._spaces[key]
+
+    def _screen(self, stage: Stage, config: EngineConfig) -> int | str:
+        key = stage.problem if isinstance(stage, Contraction) else stage
+        if (key, config) not in self._screened:
+            if isinstance(key, Problem):
+                answer = self._ask("screen", key, config, returns=int | str)
+            else:
+                answer = 0 if kernel_source(stage, config) else f"{config} does not apply"
+            self._screened[key, config] = answer
+        return self._screened[key, config]
+
+    def _scratch(self, formulation: str) -> int:
+        if formulation not in self._scratch_bytes:
+            memory = memory_plan(self._problem, self._formulations[formulation])
+            self._scratch_bytes[formulation] = memory.scratch_bytes + memory.constant_bytes
+        return self._scratch_bytes[formulation]
+
+    def _compiles(self, candidate: Candidate) -> "Iterator[Future[Compiled] | None]":
+        """For each stage, its compilation, started if need be; None if its engine is precompiled."""
+        for stage, config in self._parts(candidate):
+            compiled = not isinstance(stage, Contraction) or any(
+                engine.id == config.engine and engine.runtime_compiled
+                for engine in self._space(stage).engines
+            )
+            yield self._pool.submit(stage, config) if compiled else None
+
+
+class _Shared:
+    def __init__(self, ordinal: int) -> None:
+        self.runner = GpuRunner(ordinal)
+        self.lock = threading.RLock()
+        self.idle: threading.Timer | None = None
+
+    def stop_if_idle(self) -> None:
+        if self.lock.acquire(blocking=False):
+            self.runner.stop()
+            self.lock.release()
+
+
+_shared: dict[int, _Shared] = {}
+os.register_at_fork(after_in_child=_shared.clear)
+
+
+@contextmanager
+def shared_runner(ordinal: int) -> Iterator[GpuRunner]:
+    """This process's runner for a device, for one thread at a time. Its processes end after an idle minute."""
+    shared = _shared.get(ordinal) or _shared.setdefault(ordinal, _Shared(ordinal))
+    with shared.lock:
+        if shared.idle:
+            shared.idle.cancel()
+        try:
+            yield shared.runner
+        except KeyboardInterrupt:
+            shared.runner.stop()
+            raise
+        finally:
+            shared.idle = threading.Timer(_IDLE_S, shared.stop_if_idle)
+            shared.idle.daemon = True
+            with suppress(RuntimeError):  # no thread starts while the interpreter exits
+                shared.idle.start()

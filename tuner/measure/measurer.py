@@ -1,0 +1,205 @@
+"""What the GPU worker does with a candidate: build it, hold it to the limits, verify it and time it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cupy
+from msgspec.structs import replace
+
+from graphs.problem import Problem
+from graphs.stages import Stage
+from knob_spaces.engines import EngineConfig
+from knob_spaces.limits import Limits
+from knob_spaces.space import KnobSpace
+from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.backend.driver import CapturedGraph, driver
+from tuner.backend.library import UnsupportedError
+from tuner.backend.planner import Planner
+from tuner.errors import CudaError
+from tuner.measure.data import GuardedBuffer
+from tuner.measure.timing import FINAL_SAMPLE_US, Replay, Timer, repeats_for
+from tuner.measure.verify import Verifier
+from tuner.program import Program
+from tuner.runtime.executable import BuiltStage, Executable, build_stage
+
+_WORKSPACE_SHARE = 0.25  # of the memory that is free once the problem's tensors are allocated
+_SAMPLE_US = 200.0
+_FINALS_US = 100_000.0
+_REPEAT_CHECKS = 4
+
+# A single run carries the latency of its launch, so "clearly slow" leaves room for that.
+_SLOW_FACTOR = 1.5
+_SLOW_MARGIN_US = 25.0
+
+
+class _Verified(NamedTuple):
+    """A trial whose `time_us` is that of its one verified run, and how to run it again."""
+
+    trial: Trial
+    launch: Callable[[int], None]  # on a workspace
+    workspace: int
+
+
+class _RejectedError(Exception):
+    def __init__(self, trial: Trial, outcome: Outcome, reason: str) -> None:
+        self.trial = replace(trial, outcome=outcome, reason=reason, time_us=None)
+
+
+class Measurer:
+    """Runs in the worker, on tensors of its own. A CudaError from it means that the context is lost."""
+
+    _verifier: Verifier
+
+    def __init__(self, ordinal: int) -> None:
+        cupy.cuda.Device(ordinal).use()
+        self._ordinal = ordinal
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream.use()
+        self._planner = Planner.for_device(ordinal)
+        self._timer = Timer(self._stream.ptr)
+        self._built: dict[tuple[Stage, EngineConfig], BuiltStage] = {}
+
+    def open(self, problem: Problem, limits: Limits) -> int:
+        """Make the inputs and the reference, and give the workspace limit in bytes."""
+        self.close()
+        self._problem, self._limits = problem, limits
+        self._verifier = Verifier(problem, allow_tf32=limits.allow_tf32)
+        self._max_workspace_bytes = limits.max_workspace_bytes or 0
+        if limits.max_workspace_bytes is None:
+            self._max_workspace_bytes = int(cupy.cuda.runtime.memGetInfo()[0] * _WORKSPACE_SHARE)
+        return self._max_workspace_bytes
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        self._built.clear()
+        vars(self).pop("_verifier", None)
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def space(self, problem: Problem) -> KnobSpace:
+        return self._planner.space(problem)
+
+    def screen(self, problem: Problem, config: EngineConfig) -> int | str:
+        """The bytes of workspace that a config needs, or why cuDNN declines it."""
+        try:
+            return self._planner.screen(problem, config)
+        except CudaError as error:
+            return error.status
+
+    def run(self, program: Program, cutoff_us: float | None) -> Trial:
+        try:
+            trial, launch, workspace = self._verify(program)
+        except _RejectedError as rejected:
+            return rejected.trial
+        first_us = trial.time_us or 0.0
+        if cutoff_us is not None and first_us > _SLOW_FACTOR * cutoff_us + _SLOW_MARGIN_US:
+            return replace(trial, dropped=True)
+        replay = self._timer.capture(
+            lambda: launch(workspace), repeats_for(cutoff_us or first_us, _SAMPLE_US)
+        )
+        timing = self._timer.time(replay, samples=3 if first_us < 5 * _SAMPLE_US else 2)
+        return replace(trial, time_us=timing.time_us, spread_us=timing.spread_us)
+
+    def finals(self, programs: list[Program], seed: int) -> list[Trial]:
+        trials, launches = [], {}
+        for number, program in enumerate(programs):
+            try:
+                verified = self._verify(program)
+                self._check_repeats(verified)
+                trials.append(verified.trial)
+                launches[number] = verified.launch
+            except _RejectedError as rejected:
+                trials.append(rejected.trial)
+        if not launches:
+            return trials
+
+        workspace = self._verifier.arm(max(trials[number].workspace_bytes or 0 for number in launches))
+        times_us = [trials[number].time_us or 1.0 for number in launches]
+        repeats = repeats_for(min(times_us), FINAL_SAMPLE_US)
+        replays = [self._timer.capture(lambda run=run: run(workspace), repeats) for run in launches.values()]  # type: ignore[misc]
+        rounds = min(11, max(3, int(_FINALS_US / (sum(times_us) * repeats))))
+        for number, timing in zip(launches, self._timer.compare(replays, rounds, seed), strict=True):
+            trials[number] = replace(trials[number], time_us=timing.time_us, spread_us=timing.spread_us)
+        return trials
+
+    def _verify(self, program: Program) -> _Verified:
+        trial = Trial(Candidate(program.formulation.name, program.configs), Outcome.TIMED)
+        try:
+            executable = self._build(program)
+            trial = replace(trial, workspace_bytes=executable.workspace_bytes + executable.constant_bytes)
+            return self._run_once(trial, executable)
+        except (MemoryError, CudaError) as error:
+            if driver().cuCtxSynchronize()[0]:
+                raise
+            if isinstance(error, MemoryError):
+                raise _RejectedError(
+                    trial, Outcome.OVER_WORKSPACE, "the device has too little free memory"
+                ) from None
+            reason = error.status if isinstance(error, UnsupportedError) else str(error)
+            raise _RejectedError(trial, Outcome.UNSUPPORTED, reason) from None
+
+    def _build(self, program: Program) -> Executable:
+        built = []
+        for stage, config, binary in zip(
+            program.formulation.stages, program.configs, program.binaries, strict=True
+        ):
+            if (stage, config) not in self._built:
+                self._built[stage, config] = build_stage(stage, config, binary, self._planner, self._ordinal)
+            built.append(self._built[stage, config])
+        return Executable(self._problem, program, self._ordinal, built)
+
+    def _run_once(self, trial: Trial, executable: Executable) -> _Verified:
+        needed = trial.workspace_bytes or 0
+        if needed > self._max_workspace_bytes:
+            reason = f"needs {needed} bytes of workspace; the limit is {self._max_workspace_bytes}"
+            raise _RejectedError(trial, Outcome.OVER_WORKSPACE, reason)
+        pointers, stream = self._verifier.pointers, self._stream.ptr
+        constants = GuardedBuffer(executable.constant_bytes) if executable.constant_bytes else None
+        workspace = self._verifier.arm(executable.workspace_bytes)
+
+        def launch(workspace: int) -> None:
+            executable.launch(pointers, workspace, constants.pointer if constants else 0, stream)
+
+        # Capturing shows each kernel's shared memory before any of them runs.
+        graphs = [CapturedGraph(stream, lambda: launch(workspace))]
+        if constants:
+            graphs.append(
+                CapturedGraph(
+                    stream, lambda: executable.prepare(pointers, workspace, constants.pointer, stream)
+                )
+            )
+        trial = replace(trial, shared_memory_bytes=max(graph.shared_memory_bytes() for graph in graphs))
+        self._check_shared_memory(trial)
+        if constants:
+            graphs[1].instantiate(stream).launch(stream)
+        (first_us,) = self._timer.samples_us([Replay(graphs[0].instantiate(stream), 1)])
+        return _Verified(self._judged(replace(trial, time_us=first_us)), launch, workspace)
+
+    def _check_shared_memory(self, trial: Trial) -> None:
+        limit = self._planner.platform.device.shared_memory_bytes
+        if self._limits.max_shared_memory_bytes is not None:
+            limit = min(limit, self._limits.max_shared_memory_bytes)
+        if (trial.shared_memory_bytes or 0) > limit:
+            reason = f"needs {trial.shared_memory_bytes} bytes of shared memory; the limit is {limit}"
+            raise _RejectedError(trial, Outcome.OVER_SHARED_MEMORY, reason)
+
+    def _judged(self, trial: Trial) -> Trial:
+        verdict = self._verifier.check()
+        trial = replace(trial, error=verdict.error if verdict.error < float("inf") else None)
+        if verdict.fault:
+            if not self._verifier.inputs_intact():
+                self._verifier.restore()
+            raise _RejectedError(trial, Outcome.WRONG, verdict.fault)
+        return trial
+
+    def _check_repeats(self, verified: _Verified) -> None:
+        """Run a finalist again outside a graph, on the output and workspace that its last run left."""
+        digests = {self._verifier.digest()}
+        for _ in range(_REPEAT_CHECKS if self._limits.deterministic else 1):
+            verified.launch(verified.workspace)
+            digests.add(self._verifier.digest())
+        self._judged(verified.trial)
+        if not self._verifier.inputs_intact():
+            self._verifier.restore()
+            raise _RejectedError(verified.trial, Outcome.WRONG, "wrote to its inputs")
+        if self._limits.deterministic and len(digests) > 1:
+            raise _RejectedError(verified.trial, Outcome.DENIED, "its results do not repeat bit for bit")

@@ -1,0 +1,1 @@
+"""Running plans on the caller's arrays and streams."""

@@ -1,0 +1,34 @@
+"""Timing a cached plan in this process."""
+
+from tuner.backend.driver import on_device
+from tuner.cache import Entry
+from tuner.errors import OutOfMemoryError
+from tuner.measure.data import GuardedBuffer, random_inputs
+from tuner.measure.timing import FINAL_SAMPLE_US, Timer, repeats_for
+from tuner.runtime.arrays import cupy_library
+from tuner.runtime.executable import Executable
+
+
+def time_entry(entry: Entry, ordinal: int) -> float:
+    """The median microseconds of a run on random data, measured as the search measures its finalists."""
+    cupy_library()
+    import cupy
+
+    problem = entry.key.problem
+    executable = Executable(problem, entry.program, ordinal)
+    with on_device(ordinal), cupy.cuda.Stream(non_blocking=True) as stream:
+        try:
+            buffers = [*random_inputs(problem), GuardedBuffer(problem.out.span_bytes)]
+            blocks = [GuardedBuffer(executable.workspace_bytes), GuardedBuffer(executable.constant_bytes)]
+        except MemoryError as error:
+            raise OutOfMemoryError("allocating the problem's tensors", str(error)) from None
+        pointers = [buffer.pointer for buffer in buffers]
+        workspace, constants = (block.pointer for block in blocks)
+        executable.prepare(pointers, workspace, constants, stream.ptr)
+        timer = Timer(stream.ptr)
+        repeats = repeats_for(entry.winner.time_us or 0.0, FINAL_SAMPLE_US)
+        replay = timer.capture(lambda: executable.launch(pointers, workspace, constants, stream.ptr), repeats)
+        time_us = timer.time(replay, samples=11).time_us
+    del buffers, blocks
+    cupy.get_default_memory_pool().free_all_blocks(stream)  # no other stream could reuse them
+    return time_us

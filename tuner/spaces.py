@@ -1,0 +1,27 @@
+"""The knob space of a graph."""
+
+import os
+from pathlib import Path
+
+from graphs.builder import Graph
+from knob_spaces.ladders import reduce
+from knob_spaces.space import KnobSpace
+from tuner.backend.planner import Planner
+from tuner.backend.platform import current_ordinal
+from tuner.errors import InputError
+
+
+def knob_space(graph: Graph, device: int | str | os.PathLike[str] | None = None) -> KnobSpace:
+    """The engines that cuDNN has for a graph, with their knob ranges, notes and heuristic lists.
+
+    `device` is a GPU's ordinal, by default the current one. With "h100", "h200" or the path of a device
+    profile, no GPU is needed.
+    """
+    if not isinstance(graph, Graph):
+        raise InputError(f"graph must be a tuner.Graph, not a {type(graph).__name__}")
+    problem = graph.problem()
+    if device is None or isinstance(device, int):
+        planner = Planner.for_device(current_ordinal() if device is None else device)
+    else:
+        planner = Planner.for_profile(Path(device))
+    return reduce(planner.space(problem))
