@@ -55,8 +55,9 @@ def _remembering(function: Callable[_P, None]) -> Callable[_P, None]:
         if given.get("cache") is not None:
             given["cache"] = _folder(given["cache"])  # before the working directory can change
         with _lock:
-            chosen: Any = given if _flag("reset", given.pop("reset", False)) else _chosen | given
-            function(*(), **chosen)
+            chosen = given if _flag("reset", given.pop("reset", False)) else _chosen | given
+            bound = signature.bind(**chosen)
+            function(*bound.args, **bound.kwargs)
             _chosen = chosen
 
     return call

@@ -24,7 +24,7 @@ _Read = TypeVar("_Read", Entry, Summary)
 
 
 class Cache:
-    """Entries under `folder/FAMILY/PROBLEM/DIGEST.entry`. Trouble with a file is a CacheWarning, not an error.
+    """Entries under `folder/FAMILY/PROBLEM/DIGEST.entry`. Trouble with a file is only a CacheWarning.
 
     A problem's other keys are its file's siblings, and similar problems are its folder's siblings, with
     their sizes in their names: both can be found without opening a file.

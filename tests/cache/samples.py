@@ -1,0 +1,44 @@
+"""Entries with made-up figures, for tests of how entries are stored and shown."""
+
+import random
+
+from graphs.operations import conv_problem, matmul_problem
+from graphs.stages import AS_GIVEN, Contraction, Formulation, Ref
+from graphs.tensor import packed
+from knob_spaces.engines import EngineConfig
+from knob_spaces.limits import Limits
+from knob_spaces.platform import Device, Libraries, Platform
+from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.cache import Entry, Key
+from tuner.program import Program, SerializedPlan
+
+PLATFORM = Platform(
+    Device("Test card", 90, 132, 232448, 50 * 2**20, 1980000, 2619000, 5120),
+    Libraries("9.19.0", "13.1.0", "1.35.1"),
+)
+
+
+def matmul(m=64):
+    return matmul_problem(packed((m, 32), "float16"), packed((32, 16), "float16"))
+
+
+def conv(n=2):
+    return conv_problem(packed((n, 8, 9, 9), "float16"), packed((4, 8, 3, 3), "float16"), 1, 1, 1, 1)
+
+
+def trial(number, outcome=Outcome.TIMED):
+    candidate = Candidate(AS_GIVEN, (EngineConfig.of(7, {"TILE_SIZE": number, "SPLIT_K_BUF": -1}),))
+    if outcome is not Outcome.TIMED:
+        return Trial(candidate, outcome, reason="a reason")
+    return Trial(candidate, outcome, time_us=10.0 + number, workspace_bytes=2048, shared_memory_bytes=232448)
+
+
+def entry(problem=None, name="layer", code_bytes=16, limits=None):
+    problem = problem or matmul()
+    trials = (trial(10), trial(1, Outcome.UNSUPPORTED), trial(2, Outcome.WRONG), trial(0))
+    formulation = Formulation(AS_GIVEN, (Contraction(problem, (Ref(0), Ref(1), Ref(2))),))
+    code = SerializedPlan(random.Random(0).randbytes(code_bytes))
+    program = Program(formulation, trial(0).candidate.configs, (code,))
+    return Entry(
+        Key(problem, PLATFORM, limits or Limits()), name, 3, program, trial(0), trial(10), trials, 1.5
+    )

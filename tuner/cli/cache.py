@@ -1,0 +1,135 @@
+"""`cudnn-tuner cache list` and `cudnn-tuner cache show`."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import typer
+from msgspec.structs import asdict
+
+from graphs.describe import describe
+from knob_spaces.trials import Trial
+from tuner.cache import Cache, Entry, Summary
+from tuner.cli import options
+from tuner.cli.output import counted, format_bytes, format_time, say, say_json, say_table
+from tuner.cli.views import candidate_text, label, limits_text, platform_text, problem_json, trial_json
+from tuner.errors import InputError
+from tuner.result import time_of
+from tuner.settings import resolve
+
+_ID_DIGITS = 12
+_FASTEST_SHOWN = 10
+
+
+def list_entries(cache: options.CacheFolder = None, json: options.Json = False) -> None:
+    """List the cached winners. Needs no GPU."""
+    store = Cache(resolve(cache=cache).cache)
+    if json:
+        say_json([_summary_json(summary, store) for summary in store.summaries()])
+        return
+    groups: dict[tuple[Any, ...], list[Summary]] = {}
+    for summary in store.summaries():
+        groups.setdefault((summary.key.platform, summary.key.limits), []).append(summary)
+    for (platform, limits), summaries in groups.items():
+        say(f"{platform_text(platform)}; limits: {limits_text(limits)}\n")
+        say_table(("problem", "id", "tuned", "speed-up", "winner"), [_row(s) for s in summaries], range(2, 4))
+        say()
+    say(f"{counted(sum(map(len, groups.values())), 'entry', 'entries')} in {store.folder}")
+
+
+def show_entry(
+    id: Annotated[str, typer.Argument(metavar="ID", help="An id from `cache list`, its start, or a name.")],
+    cache: options.CacheFolder = None,
+    json: options.Json = False,
+) -> None:
+    """Show one entry: its key, its winner and its search. Needs no GPU."""
+    store = Cache(resolve(cache=cache).cache)
+    entry = _find(store, id)
+    if json:
+        history = [trial_json(trial) for trial in entry.trials]
+        say_json(_summary_json(entry.summary, store) | {"problem": entry.key.problem, "history": history})
+        return
+    key, libraries = entry.key, entry.key.platform.libraries
+    outcomes = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in entry.outcomes.items())
+    code_bytes = sum(len(binary.code) for binary in entry.program.binaries if binary)
+    for name, text in {
+        "id": key.digest,
+        "name": label(entry.name, key.problem, entry.count),
+        "problem": describe(key.problem),
+        "card": key.platform.device.name,
+        "libraries": f"cuDNN {libraries.cudnn}, cuBLASLt {libraries.cublaslt}, frontend {libraries.frontend}",
+        "limits": limits_text(key.limits),
+        "alignment": format_bytes(key.alignment_bytes),
+        "winner": candidate_text(entry.winner.candidate),
+        "tuned": f"{format_time(entry.winner.time_us)}, {_speedup(entry.summary):.2f}x the baseline",
+        "baseline": f"{format_time(entry.baseline.time_us)}, {candidate_text(entry.baseline.candidate)}",
+        "workspace": format_bytes(entry.winner.workspace_bytes),
+        "shared memory": format_bytes(entry.winner.shared_memory_bytes),
+        "native code": format_bytes(code_bytes),
+        "trials": f"{sum(entry.outcomes.values())} in {entry.elapsed_s:.1f} s: {outcomes}",
+        "created": _created(entry.summary),
+        "file": str(store.path(key)),
+    }.items():
+        say(f"{name:<15}{text}")
+    if fastest := sorted((t for t in entry.trials if t.time_us is not None), key=time_of)[:_FASTEST_SHOWN]:
+        say()
+        header = ("fastest candidates of the search", "time", "workspace", "shared memory")
+        say_table(header, [_trial_row(trial) for trial in fastest], range(1, 4))
+
+
+def _find(store: Cache, wanted: str) -> Entry:
+    found = list(store.entries(wanted.lower())) if wanted else []
+    if not found:
+        named = (store.get(summary.key) for summary in store.summaries() if summary.name == wanted)
+        found = [entry for entry in named if entry]
+    if not found:
+        raise InputError(
+            f"{store.folder} has no readable entry {wanted!r}; `cudnn-tuner cache list` gives the ids"
+        )
+    if len(found) > 1:
+        ids = ", ".join(entry.key.digest[:_ID_DIGITS] for entry in found[:5]) + (", ..." * (len(found) > 5))
+        raise InputError(f"{wanted!r} matches {len(found)} entries; give one id: {ids}")
+    return found[0]
+
+
+def _speedup(summary: Summary) -> float:
+    return time_of(summary.baseline) / time_of(summary.winner)
+
+
+def _created(summary: Summary) -> str:
+    return datetime.fromtimestamp(summary.created_s, UTC).isoformat(timespec="seconds")
+
+
+def _row(summary: Summary) -> tuple[str, ...]:
+    return (
+        label(summary.name, summary.key.problem),
+        summary.key.digest[:_ID_DIGITS],
+        format_time(summary.winner.time_us),
+        f"{_speedup(summary):.2f}x",
+        candidate_text(summary.winner.candidate, knobs=False),
+    )
+
+
+def _trial_row(trial: Trial) -> tuple[str, ...]:
+    sizes = format_bytes(trial.workspace_bytes), format_bytes(trial.shared_memory_bytes)
+    return (candidate_text(trial.candidate), format_time(trial.time_us), *sizes)
+
+
+def _summary_json(summary: Summary, store: Cache) -> dict[str, Any]:
+    key = summary.key
+    return {
+        "id": key.digest,
+        **problem_json(summary.name, key.problem, summary.count),
+        "platform": key.platform,
+        "limits": asdict(key.limits),
+        "alignment_bytes": key.alignment_bytes,
+        "baseline_us": summary.baseline.time_us,
+        "tuned_us": summary.winner.time_us,
+        "speedup": _speedup(summary),
+        "winner": trial_json(summary.winner),
+        "baseline": trial_json(summary.baseline),
+        "trials": sum(summary.outcomes.values()),
+        "outcomes": summary.outcomes,
+        "elapsed_s": summary.elapsed_s,
+        "created": _created(summary),
+        "path": str(store.path(key)),
+    }

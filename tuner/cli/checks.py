@@ -1,0 +1,215 @@
+"""What `doctor` looks at. Each part is probed alone, so that one missing part does not hide the others."""
+
+import ctypes
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from typing import TypeVar
+
+from msgspec import Struct
+
+from tuner.backend.driver import call
+from tuner.backend.library import DOCTOR, backend, frontend
+from tuner.errors import InputError, UnavailableError
+from tuner.settings import CACHE_VARIABLE, resolve
+
+_MAJORS = (12, 13)
+_GET_DRIVER = "install NVIDIA's driver (Ubuntu: sudo ubuntu-drivers install; Docker: run with --gpus all)"
+_T = TypeVar("_T")
+
+
+class Check(Struct, frozen=True):
+    name: str
+    ok: bool
+    detail: str
+    fix: str = ""
+
+
+def machine_checks() -> tuple[list[Check], int]:
+    """The checks, and the CUDA major that their fixes install for."""
+    _try(frontend)  # first, so that the copy of cuDNN under test is the one that the frontend picks
+    driver_version = _try(_driver_version)
+    built_for = {"cuDNN": _try(_cudnn_major), "CuPy": _try(_cupy_major)}
+    majors = {name: major for name, major in built_for.items() if major}
+    driver_major = driver_version // 1000 if driver_version else None
+    major = _wanted_major(majors, driver_major)
+    # From CUDA 13 on, NVIDIA's packages carry the major in their version and not in their name.
+    cuda = (lambda name: f"{name}-cu12") if major == 12 else (lambda name: f"'{name}=={major}.*'")
+    loaded = majors.get("cuDNN", major)
+    checks = [
+        _check("driver", _driver, _GET_DRIVER),
+        _check("GPU", _gpus, "use a machine with an NVIDIA GPU and its driver; check CUDA_VISIBLE_DEVICES"),
+        _check("cuda-bindings", _bindings, f"pip install 'cuda-bindings=={major}.*'"),
+        _check("CuPy", _cupy, f"pip install 'cupy-cuda{major}x[ctk]'"),
+        _check("cuDNN", _cudnn, f"pip install nvidia-cudnn-cu{major}"),
+        _check("frontend", _frontend, "pip install nvidia-cudnn-frontend"),
+        _check("cuBLASLt", lambda: _cublaslt(loaded), f"pip install {cuda('nvidia-cublas')}"),
+        _check("NVRTC", lambda: _nvrtc(loaded), f"pip install {cuda('nvidia-cuda-nvrtc')}"),
+        _check("CUDA headers", _headers, f"pip install {cuda('nvidia-cuda-runtime')}"),
+    ]
+    if majors:
+        checks.append(majors_check(majors, driver_major))
+    return checks, major
+
+
+def majors_check(majors: dict[str, int], driver_major: int | None) -> Check:
+    """The libraries must be built for one CUDA major, and the driver must be at least as new."""
+    detail = ", ".join(f"{name} for CUDA {major}" for name, major in majors.items())
+    if driver_major:
+        detail += f", driver up to CUDA {driver_major}"
+    wanted = _wanted_major(majors, driver_major)
+    packages = {"cuDNN": "nvidia-cudnn-cu{}", "CuPy": "cupy-cuda{}x"}
+    if not (wrong := {name: major for name, major in majors.items() if major != wanted}):
+        return Check("CUDA majors", True, detail)
+    old = " ".join(packages[name].format(major) for name, major in wrong.items())
+    new = " ".join(packages[name].format(wanted) for name in wrong)
+    return Check("CUDA majors", False, detail, f"pip uninstall -y {old} && pip install {new}")
+
+
+def cache_check(given: str | None) -> Check:
+    fix = f"name a writable folder with --cache or {CACHE_VARIABLE}"
+    try:
+        folder = resolve(cache=given).cache
+    except InputError as error:
+        return Check("cache folder", False, str(error), fix)
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\0")
+    except OSError as error:
+        return Check("cache folder", False, f"{folder} cannot be written: {error.strerror}", fix)
+    return Check("cache folder", True, f"{folder}{'' if nearest == folder else ' (not made yet)'}")
+
+
+def _wanted_major(majors: dict[str, int], driver_major: int | None) -> int:
+    installed = next(iter(majors.values()), _MAJORS[-1])
+    return max(_MAJORS[0], min(installed, driver_major or installed))
+
+
+# Importing a broken native library can raise anything, and reporting it is this module's whole job.
+def _check(name: str, probe: Callable[[], str], fix: str) -> Check:
+    try:
+        return Check(name, True, probe())
+    except Exception as error:
+        lines = [line for line in str(error).removesuffix(DOCTOR).splitlines() if line.strip("= ")]
+        return Check(name, False, lines[0].strip() if lines else type(error).__name__, fix)
+
+
+def _try(probe: Callable[[], _T]) -> _T | None:
+    with suppress(Exception):
+        return probe()
+    return None
+
+
+def _driver_version() -> int:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise UnavailableError("not installed: libcuda.so.1 does not load") from None
+    version = ctypes.c_int()
+    if status := library.cuDriverGetVersion(ctypes.byref(version)):
+        raise UnavailableError(f"cuDriverGetVersion gave status {status}")
+    return version.value
+
+
+def _driver() -> str:
+    version = _driver_version()
+    if version < _MAJORS[0] * 1000:
+        raise UnavailableError(
+            f"too old: it runs CUDA {version // 1000}, and {_MAJORS[0]} or later is needed"
+        )
+    return f"up to CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _gpus() -> str:
+    devices = [call("cuDeviceGet", ordinal) for ordinal in range(call("cuDeviceGetCount"))]
+    if not devices:
+        raise UnavailableError("the driver sees none")
+    return ", ".join(call("cuDeviceGetName", 256, device).split(b"\0")[0].decode() for device in devices)
+
+
+def _require(module: str) -> None:
+    if _try(lambda: find_spec(module)) is None:
+        raise UnavailableError("not installed")
+
+
+def _bindings() -> str:
+    _require("cuda.bindings")
+    import_module("cuda.bindings.driver")
+    return import_module("cuda.bindings").__version__
+
+
+def _cupy() -> str:
+    _require("cupy")
+    _only_one("cupy", *(f"cupy-cuda{major}x" for major in _MAJORS))
+    with warnings.catch_warnings(action="ignore"):
+        return import_module("cupy").__version__
+
+
+def _cupy_major() -> int:
+    with warnings.catch_warnings(action="ignore"):
+        return import_module("cupy").cuda.driver.get_build_version() // 1000
+
+
+def _only_one(*packages: str) -> None:
+    installed = [name for name in packages if any(metadata.distributions(name=name))]
+    if len(installed) > 1:
+        raise UnavailableError(f"they overwrite each other, so first: pip uninstall -y {' '.join(installed)}")
+
+
+def _cudnn_library() -> ctypes.CDLL:
+    if _try(backend) is None:
+        _preload("cudnn")  # the frontend does this where it is installed
+    return backend()
+
+
+def _cudnn() -> str:
+    _only_one(*(f"nvidia-cudnn-cu{major}" for major in _MAJORS))
+    number = _cudnn_library().cudnnGetVersion()
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def _cudnn_major() -> int:
+    return _cudnn_library().cudnnGetCudartVersion() // 1000
+
+
+def _frontend() -> str:
+    _require("cudnn")
+    # It cannot load without cuDNN and cuBLASLt, which have checks of their own.
+    if _try(lambda: _cublaslt(_cudnn_major())) is None:
+        return metadata.version("nvidia-cudnn-frontend")
+    return frontend().__version__
+
+
+def _preload(name: str) -> None:
+    _try(lambda: import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name))
+
+
+def _cuda_library(name: str, major: int) -> ctypes.CDLL:
+    _preload(name)
+    try:
+        return ctypes.CDLL(f"lib{name}.so.{major}")
+    except OSError:
+        raise UnavailableError(f"not installed: lib{name}.so.{major} does not load") from None
+
+
+def _cublaslt(major: int) -> str:
+    number = _cuda_library("cublasLt", major).cublasLtGetVersion()
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def _nvrtc(major: int) -> str:
+    first, second = ctypes.c_int(), ctypes.c_int()
+    _cuda_library("nvrtc", major).nvrtcVersion(ctypes.byref(first), ctypes.byref(second))
+    return f"{first.value}.{second.value}"
+
+
+def _headers() -> str:
+    folder = import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
+    if folder is None:
+        raise UnavailableError("not installed, and CuPy compiles its kernels with them")
+    return str(folder)

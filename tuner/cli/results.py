@@ -1,0 +1,127 @@
+"""The results of `tune` and `demo`, as a table or as JSON."""
+
+from collections import Counter
+from statistics import geometric_mean
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from knob_spaces.limits import Limits
+from knob_spaces.platform import Platform
+from tuner.cli.output import counted, format_bytes, format_time, say, say_table, screen_width, table_width
+from tuner.cli.views import candidate_text, label, platform_text, problem_json, trial_json
+from tuner.result import TuneFailure, TuneResult, time_of
+
+_HEADER = ("problem", "baseline", "tuned", "speed-up", "TFLOP/s", "workspace", "shared memory", "winner")
+_NARROW_HEADER = (*_HEADER[:-2], "shared", "winner")
+
+
+class Results(Struct, frozen=True):
+    """What became of the problems that were finished, out of `requested`."""
+
+    finished: list[TuneResult | TuneFailure]
+    requested: int
+    platform: Platform
+    limits: Limits
+    replayed: bool
+    elapsed_s: float
+
+    @property
+    def tuned(self) -> list[TuneResult]:
+        return [result for result in self.finished if isinstance(result, TuneResult)]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(_status(result) for result in self.finished)
+        counts = {status: found[status] for status in ("searched", "cached", "replayed", "failed")}
+        return counts | {"unfinished": self.requested - len(self.finished)}
+
+    @property
+    def mean_speedup(self) -> float | None:
+        return geometric_mean(result.speedup for result in self.tuned) if self.tuned else None
+
+    @property
+    def baseline_us(self) -> float:
+        return sum(result.count * time_of(result.baseline) for result in self.tuned)
+
+    @property
+    def tuned_us(self) -> float:
+        return sum(result.count * result.time_us for result in self.tuned)
+
+    @property
+    def trials(self) -> int:
+        return sum(len(result.trials) for result in self.tuned)
+
+
+def results_json(results: Results) -> dict[str, Any]:
+    return {
+        "replayed": results.replayed,
+        "platform": results.platform,
+        "limits": asdict(results.limits),
+        "results": [_result_json(result) for result in results.finished],
+        "counts": results.counts,
+        "trials": results.trials,
+        "geometric_mean_speedup": results.mean_speedup,
+        "total_baseline_us": results.baseline_us,
+        "total_tuned_us": results.tuned_us,
+        "elapsed_s": results.elapsed_s,
+    }
+
+
+def say_results(results: Results) -> None:
+    if results.replayed:
+        say("REPLAYED from a recording: these times were not measured in this run.\n")
+    if results.finished:
+        header, rows = _HEADER, [_row(result, knobs=True) for result in results.finished]
+        if table_width(header, rows) > screen_width():
+            rows = [_row(result, knobs=False) for result in results.finished]
+        if table_width(header, rows) > screen_width():
+            header = _NARROW_HEADER
+        say_table(header, rows, figures=range(1, 7))
+        say()
+    if results.tuned:
+        before, after = results.baseline_us, results.tuned_us
+        say(f"Geometric mean: {results.mean_speedup:.2f}x over the baseline (the heuristic's first choice)")
+        totals = f"{format_time(before)} -> {format_time(after)} ({before / after:.2f}x)"
+        say(f"Total, weighted by counts: {totals}")
+    counts = ", ".join(f"{count} {status}" for status, count in results.counts.items() if count)
+    say(f"Problems: {counts}; {counted(results.trials, 'trial')} in {results.elapsed_s:.1f} s")
+    say(f"{'Recorded on' if results.replayed else 'Card:'} {platform_text(results.platform)}")
+
+
+def _status(result: TuneResult | TuneFailure) -> str:
+    return "failed" if isinstance(result, TuneFailure) else result.source
+
+
+def _row(result: TuneResult | TuneFailure, knobs: bool) -> tuple[str, ...]:
+    name = label(result.name, result.problem, result.count)
+    if isinstance(result, TuneFailure):
+        return (name, *"------", "failed")
+    return (
+        name + (" (cached)" if result.source == "cached" else ""),
+        format_time(result.baseline.time_us),
+        format_time(result.time_us),
+        f"{result.speedup:.2f}x",
+        f"{result.tflops:.1f}",
+        format_bytes(result.winner.workspace_bytes),
+        format_bytes(result.winner.shared_memory_bytes),
+        candidate_text(result.winner.candidate, knobs),
+    )
+
+
+def _result_json(result: TuneResult | TuneFailure) -> dict[str, Any]:
+    fields = problem_json(result.name, result.problem, result.count) | {"status": _status(result)}
+    if isinstance(result, TuneFailure):
+        return fields | {"error": str(result.error)}
+    return fields | {
+        "baseline_us": result.baseline.time_us,
+        "tuned_us": result.time_us,
+        "speedup": result.speedup,
+        "tflops": result.tflops,
+        "winner": trial_json(result.winner),
+        "baseline": trial_json(result.baseline),
+        "trials": len(result.trials),
+        "outcomes": dict(Counter(trial.outcome.value for trial in result.trials)),
+        "elapsed_s": result.elapsed_s,
+    }
