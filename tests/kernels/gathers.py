@@ -103,7 +103,7 @@ CASES = {
     "patches_16x16": patches(1, 32, 48, 3, 16, 16, 16, 0),
     "patches_7x7": patches(2, 17, 19, 3, 7, 7, 2, 3),
     "patches_5x20": patches(1, 13, 38, 1, 5, 20, 2, 0),
-    "patches_3x3": patches(3, 9, 11, 3, 3, 3, 1, 1),
+    "patches_3x3": patches(6, 13, 11, 3, 3, 3, 1, 1),
     "space_to_depth": patches(2, 10, 14, 3, 2, 2, 2, 2),
     "depth_to_space": depth_to_space(2, 9, 11, 3, 2, 1),
     "col2im": col2im(2, 13, 15, 3, 7, 2, 3),

@@ -29,7 +29,7 @@ class Digit(Struct, frozen=True):
 class Loop(Struct, frozen=True):
     """An index in `range(size)`, and what one step of it adds to each field.
 
-    An axis that its split does not divide evenly also has `digits`: those of `index + shift`, innermost first.
+    An axis that its split does not divide evenly has `digits`: those of `index + shift`, innermost first.
     """
 
     size: int
