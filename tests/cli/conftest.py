@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -52,4 +53,7 @@ class Command:
 
 @pytest.fixture
 def cli(tmp_path):
-    return Command(tmp_path)
+    # A test run in a shell's background ignores SIGINT, and its children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield Command(tmp_path)
+    signal.signal(signal.SIGINT, before)

@@ -21,6 +21,7 @@ def test_help_names_every_command(cli):
         (["tune", "resnet5"], "resnet50"),
         (["tune", MATMUL, "--budget", "0"], "budget"),
         (["tune", MATMUL, "--trials", "0"], "trials"),
+        (["tune", MATMUL, "--trials", "5", "--exhaustive"], "--exhaustive"),
         (["tune", MATMUL, "--max-workspace", "lots"], "--max-workspace"),
         (["tune", MATMUL, "--record", "no/such/folder.gz"], "no/such"),
         (["tune", MATMUL, "--record", "a", "--replay", "b"], "--replay"),
@@ -44,3 +45,9 @@ def test_without_a_gpu_the_ways_on_are_named(cli, command):
     assert all(way in done.stderr for way in ("--device h100", "--replay", "demo", "doctor"))
     assert done.stdout == ""
     assert not cli.cache.exists()
+
+
+def test_run_starts_without_the_search(cli):
+    imports = cli("run", MATMUL, status=3, python=("-X", "importtime")).stderr
+    assert "tuner.cli.run" in imports
+    assert "optuna" not in imports

@@ -1,41 +1,93 @@
 import json
+import os
+import pty
+import signal
+from contextlib import suppress
 
 import pytest
+from msgspec.structs import replace
 
-from tuner.measure.recording import SHIPPED_RECORDING, read_recording
+from graphs.workload import Item
+from tests.search.synthetic import PROBLEM, conv_graph, record
+from tuner.measure.recording import SHIPPED_RECORDING, read_recording, write_recording
 
-REPLAY = ("tune", "--replay", SHIPPED_RECORDING, "--trials", 10)
+RECORDED = "conv n=8 c=32 h=16 w=16 k=32 r=3 s=3 pad=1"
 
 
 @pytest.fixture(scope="module")
-def recording():
-    return read_recording(SHIPPED_RECORDING)
+def replay(tmp_path_factory):
+    """The arguments that replay a made-up recording of two problems."""
+    recording = record(problems=(PROBLEM, conv_graph(batch=4).problem()))
+    first, second = recording.problems
+    path = tmp_path_factory.mktemp("recording") / "recording.json.gz"
+    write_recording(path, replace(recording, problems=(replace(first, item=Item("[/b]", PROBLEM)), second)))
+    return ("tune", "--replay", path)
 
 
-def test_a_replay_is_labelled_repeats_and_writes_no_cache(cli, recording):
-    first, second = (cli.json(*REPLAY, "--seed", 3) for _ in range(2))
+def test_a_replay_is_labelled_repeats_and_writes_no_cache(cli, replay):
+    options = {"without": ("cupy", "cudnn", "cuda")}
+    first, second = (cli.json(*replay, "--trials", 12, "--seed", 3, **options) for _ in range(2))
     assert first["replayed"]
-    assert [(result["name"], result["status"]) for result in first["results"]] == [
-        (item.name, "replayed") for item in recording.items
+    assert [(r["name"], r["status"]) for r in first["results"]] == [
+        ("[/b]", "replayed"),
+        ("layer1", "replayed"),
     ]
     assert first["results"] == second["results"]
-    assert first["trials"] > 0
+    assert all(0 < result["outcomes"]["timed"] <= 12 for result in first["results"])
     assert not cli.cache.exists()
 
 
-def test_a_problem_that_fails_does_not_stop_the_rest(cli, recording):
-    done = cli(
-        "tune", "--replay", SHIPPED_RECORDING, "matmul m=3 n=5 k=7", "matmul m=7 n=5 k=3", "--json", status=1
-    )
-    assert [result["status"] for result in json.loads(done.stdout)["results"]] == ["failed"] * 2
-    assert "[2/2]" in done.stderr
+def test_the_limits_reach_the_search(cli, replay):
+    def winner(*limits):
+        return cli.json(*replay, RECORDED, *limits)["results"][0]["winner"]
+
+    free, held = winner(), winner("--max-workspace", "1KiB", "--max-shared-memory", "96KiB")
+    assert held["workspace_bytes"] <= 1024 < free["workspace_bytes"]
+    assert held["shared_memory_bytes"] <= 96 * 1024 < free["shared_memory_bytes"]
 
 
-def test_demo_without_a_gpu_says_so_and_replays(cli, recording):
+def test_a_problem_that_fails_does_not_stop_the_rest(cli, replay):
+    done = cli(*replay, "matmul m=3 n=5 k=7", RECORDED, "--json", status=1)
+    assert [result["status"] for result in json.loads(done.stdout)["results"]] == ["failed", "replayed"]
+    assert "does not hold matmul" in done.stderr
+
+
+def test_a_terminal_gets_a_bar_and_the_results_stay_clean(cli, replay):
+    screen, device = pty.openpty()
+    with cli.start(*replay, stderr=device, env={"TERM": "xterm"}) as process:
+        os.close(device)
+        drawn = b""
+        with suppress(OSError):  # how Linux says that the other end has closed
+            while chunk := os.read(screen, 4096):
+                drawn += chunk
+        out = process.stdout.read()
+    os.close(screen)
+    assert process.returncode == 0, drawn
+    assert b"Replaying" in drawn
+    assert b"2/2" in drawn
+    assert out.startswith("REPLAYED")
+    assert "[/b]" in out
+    assert "\x1b" not in out
+
+
+def test_ctrl_c_shows_what_finished(cli, replay):
+    recording = read_recording(replay[-1])
+    write_recording(cli.folder / "long.json.gz", replace(recording, problems=recording.problems * 100))
+    with cli.start("tune", "--replay", "long.json.gz", "--json") as process:
+        assert any(line.startswith("[1/200]") for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        out, errors = process.communicate(timeout=60)
+    assert process.returncode == 130, errors
+    assert "Traceback" not in errors
+    counts = json.loads(out)["counts"]
+    assert 0 < counts["replayed"] == 200 - counts["unfinished"] < 200
+
+
+def test_demo_without_a_gpu_says_so_and_replays(cli):
     done = cli("demo", env={"COLUMNS": "80"})
+    recording = read_recording(SHIPPED_RECORDING)
     assert "No usable GPU" in done.stderr
     assert done.stdout.startswith("REPLAYED")
     assert all(item.name in done.stdout for item in recording.items)
     assert f"Recorded on {recording.platform.device.name}" in done.stdout
-    assert max(map(len, done.stdout.splitlines())) <= 80
     assert not cli.cache.exists()

@@ -64,7 +64,9 @@ def run(
         say_json({"platform": platform, "limits": asdict(settings.limits), "results": results, **summary})
     else:
         say_table(("problem", "now", "when tuned", "TFLOP/s", "winner"), [_row(r) for r in runs], range(1, 4))
-        say(f"\nTotal, weighted by counts: {format_time(total_us)}")
+        say()
+        if counts["ran"]:
+            say(f"Total, weighted by counts: {format_time(total_us)}")
         say(f"Problems: {', '.join(f'{n} {status}' for status, n in counts.items() if n)}; 0 trials")
         say(f"Card: {platform_text(platform)}")
     if counts["missing"]:

@@ -1,6 +1,5 @@
 """`cudnn-tuner tune` and `cudnn-tuner demo`."""
 
-import os
 import tempfile
 import time
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from tuner.cli.output import Status, format_time, note, say_json
 from tuner.cli.progress import ProblemProgress
 from tuner.cli.results import Results, results_json, say_results
 from tuner.errors import InputError, TunerError, UnavailableError
+from tuner.measure.recording import SHIPPED_RECORDING, check_writable, read_recording
 from tuner.result import TuneFailure, TuneResult
 from tuner.settings import Settings, resolve
 
@@ -43,7 +43,9 @@ def tune(
     ] = None,
     trials: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="The most trials for each problem.", rich_help_panel=_SEARCH),
+        typer.Option(
+            min=1, metavar="N", help="Trials for each problem, in place of a time.", rich_help_panel=_SEARCH
+        ),
     ] = None,
     seed: Annotated[
         int,
@@ -53,7 +55,7 @@ def tune(
         bool, typer.Option("--force", help="Tune cached problems again.", rich_help_panel=_SEARCH)
     ] = False,
     exhaustive: Annotated[
-        bool, typer.Option("--exhaustive", help="Try the whole reduced space.", rich_help_panel=_SEARCH)
+        bool, typer.Option("--exhaustive", help="Run through the core of the space.", rich_help_panel=_SEARCH)
     ] = False,
     record: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save every trial.", rich_help_panel=_SEARCH)
@@ -84,12 +86,12 @@ def tune(
         raise InputError(
             "--record saves what a GPU measures, so it cannot go with --replay; give one of them"
         )
+    if (budget is not None) + (trials is not None) + exhaustive > 1:
+        raise InputError("--budget, --trials and --exhaustive each say when to stop; give one of them")
     if record:
-        _check_writable(record)
+        check_writable(record)
     items = read_workloads(workloads, defaults) if workloads else []
     if replay:
-        from tuner.measure.recording import read_recording
-
         recording = read_recording(replay)
         items, platform = items or list(recording.items), recording.platform
     else:
@@ -105,8 +107,6 @@ def demo(json: options.Json = False) -> None:
         try:
             platform = usable_gpu()
         except UnavailableError as error:
-            from tuner.measure.recording import SHIPPED_RECORDING, read_recording
-
             note(f"{error}\nReplaying a search that was recorded on a real GPU instead.")
             recording = read_recording(SHIPPED_RECORDING)
             _tune_and_show(
@@ -118,14 +118,6 @@ def demo(json: options.Json = False) -> None:
         ]
         _tune_and_show(items, resolve(cache=folder, budget=_DEMO_BUDGET_S), platform, json, None)
     note("Next: cudnn-tuner tune resnet50 --batch 32")
-
-
-def _check_writable(path: Path) -> None:
-    """A bad path must not come to light only after minutes of tuning."""
-    if os.path.isdir(path):
-        raise InputError(f"--record needs a file, but {path} is a folder")
-    if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
-        raise InputError(f"--record cannot write {path}: {path.parent} is not a writable folder")
 
 
 def _tune_and_show(
