@@ -1,0 +1,106 @@
+"""Which engine configs may not run: the rules in deny.toml, and what the limits ask of an engine's notes."""
+
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+from msgspec import Struct
+
+from graphs.problem import Op, Problem
+from graphs.stages import Contraction, Stage
+from knob_spaces.engines import Engine, EngineConfig
+from knob_spaces.limits import Limits
+from knob_spaces.platform import Platform
+from knob_spaces.space import KnobSpace
+
+_BELOW_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
+
+
+class EngineRule(Struct, frozen=True, forbid_unknown_fields=True):
+    """Denies an engine. cuDNN numbers the engines of fused graphs apart from those of plain ones."""
+
+    id: int
+    ops: tuple[Op, ...]
+    reason: str
+    fused: bool = False
+    cudnn_from: str = "0"
+    cudnn_before: str | None = None
+    architectures: tuple[int, ...] = ()
+
+    def covers(self, problem: Problem, platform: Platform) -> bool:
+        version = _version(platform.libraries.cudnn)
+        return (
+            problem.op in self.ops
+            and bool(problem.epilogue) == self.fused
+            and version >= _version(self.cudnn_from)
+            and (self.cudnn_before is None or version < _version(self.cudnn_before))
+            and (not self.architectures or platform.device.architecture in self.architectures)
+        )
+
+
+class KnobRule(Struct, frozen=True, forbid_unknown_fields=True):
+    """Holds a knob of every runtime-compiled engine to the values that its heuristic entries set."""
+
+    name: str
+    reason: str
+
+
+class Rules(Struct, frozen=True, forbid_unknown_fields=True):
+    engines: tuple[EngineRule, ...]
+    knobs: tuple[KnobRule, ...]
+
+
+@cache
+def rules() -> Rules:
+    return msgspec.toml.decode(files("knob_spaces").joinpath("deny.toml").read_bytes(), type=Rules)
+
+
+def held_knobs(engine: Engine) -> dict[str, str]:
+    """The knobs that must stay as the heuristics set them, or be left out, each with the reason."""
+    # KERNEL_CFG marks these engines too, so that safety does not hang on a note being reported.
+    if engine.runtime_compiled or engine.has_knob("KERNEL_CFG"):
+        return {rule.name: rule.reason for rule in rules().knobs}
+    return {}
+
+
+class Denials:
+    """The reasons why configs of one stage may not run. `space` is the stage's unrestricted space."""
+
+    def __init__(self, stage: Stage, space: KnobSpace, platform: Platform, limits: Limits) -> None:
+        self.engines: dict[int, str] = {}
+        self._held: dict[int, list[tuple[str, set[int | None], str]]] = {}
+        for engine in space.engines:
+            if reason := _note_denial(stage, engine, limits):
+                self.engines[engine.id] = reason
+            self._held[engine.id] = [
+                (name, {None, *(config.get(name) for config in space.listed(engine.id))}, reason)
+                for name, reason in held_knobs(engine).items()
+            ]
+        if isinstance(stage, Contraction):
+            for rule in rules().engines:
+                if rule.covers(stage.problem, platform):
+                    self.engines[rule.id] = f"engine {rule.id} is denied: {rule.reason}"
+
+    def reason(self, config: EngineConfig) -> str | None:
+        if config.engine in self.engines:
+            return self.engines[config.engine]
+        if config.engine not in self._held:
+            return f"cuDNN does not describe engine {config.engine} here, so its notes cannot be checked"
+        for name, permitted, reason in self._held[config.engine]:
+            if config.get(name) not in permitted:
+                return f"{name}={config.get(name)} is denied: {reason}"
+        return None
+
+
+def _note_denial(stage: Stage, engine: Engine, limits: Limits) -> str | None:
+    if limits.deterministic and "NONDETERMINISTIC" in engine.numerical_notes:
+        return f"engine {engine.id} is noted NONDETERMINISTIC, and deterministic is set"
+    if isinstance(stage, Contraction) and stage.problem.dtype == "float32" and not limits.allow_tf32:
+        for note in _BELOW_FLOAT32:
+            if note in engine.numerical_notes:
+                return f"engine {engine.id} is noted {note}, which float32 accepts only with allow_tf32"
+    return None
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in text.split("."))

@@ -1,0 +1,217 @@
+"""Recordings: all that a runner answered, kept so that a search can run again without a GPU."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from graphs.problem import Problem
+from graphs.stages import Formulation
+from graphs.workload import Item
+from knob_spaces.ladders import core
+from knob_spaces.limits import Limits
+from knob_spaces.platform import Platform
+from knob_spaces.space import KnobSpace
+from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.errors import InputError
+from tuner.measure.runner import Runner
+
+SHIPPED_RECORDING = Path(__file__).parent.parent / "data" / "recording.json.gz"
+
+_FORMAT = "cudnn-tuner recording"
+_VERSION = 1
+
+
+class RecordedFormulation(Struct, frozen=True):
+    formulation: Formulation
+    spaces: tuple[KnobSpace, ...]
+    spaces_s: float = 0.0
+
+
+class RecordedProblem(Struct, frozen=True, omit_defaults=True):
+    """If `exhaustive`, a config that is inside the space, not denied and not listed here is unsupported."""
+
+    item: Item
+    limits: Limits
+    formulations: tuple[RecordedFormulation, ...]
+    trials: tuple[Trial, ...]  # from `run`
+    rejections: tuple[Trial, ...] = ()  # from `screen`
+    finals: tuple[Trial, ...] = ()
+    compiles_s: tuple[tuple[Candidate, float], ...] = ()
+    exhaustive: bool = False
+    open_s: float = 0.0
+    screen_s: float = 0.0  # the mean
+
+
+class _Header(Struct, frozen=True):
+    format: str
+    version: int
+
+
+class Recording(Struct, frozen=True):
+    platform: Platform
+    problems: tuple[RecordedProblem, ...]
+    compile_slots: int = 1
+    format: str = _FORMAT
+    version: int = _VERSION
+
+    @property
+    def items(self) -> list[Item]:
+        return [recorded.item for recorded in self.problems]
+
+
+def read_recording(path: str | os.PathLike[str]) -> Recording:
+    try:
+        text = gzip.decompress(Path(path).read_bytes())
+        header = msgspec.json.decode(text, type=_Header)
+        if header == _Header(_FORMAT, _VERSION):
+            return msgspec.json.decode(text, type=Recording)
+    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise InputError(f"{path} is not a recording ({error}); make one with tune --record") from None
+    except OSError as error:
+        raise InputError(f"the recording {path} cannot be read: {error.strerror}") from None
+    raise InputError(
+        f"{path} is a {header.format} of version {header.version}, but this release reads a {_FORMAT} of "
+        f"version {_VERSION}; record it again"
+    )
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Fail before any GPU time is spent on a recording that could not be kept."""
+    path = Path(path)
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"the recording {path} cannot be written; name a file in a folder that is writable")
+
+
+def write_recording(path: str | os.PathLike[str], recording: Recording) -> None:
+    """Replace the file in one step, so that an interruption leaves the earlier problems readable."""
+    path = Path(path)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        temporary.write_bytes(gzip.compress(msgspec.json.encode(recording), compresslevel=6, mtime=0))
+        os.replace(temporary, path)
+    except OSError as error:
+        raise InputError(f"the recording {path} cannot be written: {error.strerror}") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+class Recorder:
+    """A runner that notes what another answers about one problem, and what each answer costs."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._limits = Limits()
+        self._open_s = 0.0
+        self._offered: tuple[Formulation, ...] = ()
+        self._spaces: dict[str, tuple[tuple[KnobSpace, ...], float]] = {}
+        self._screens_s: list[float] = []
+        self._rejections: list[Trial] = []
+        self._trials: list[Trial] = []
+        self._finals: dict[Candidate, Trial] = {}
+        self._compiling_since_s: dict[Candidate, float] = {}
+        self._compiles_s: dict[Candidate, float] = {}
+
+    @property
+    def platform(self) -> Platform:
+        return self._runner.platform
+
+    @property
+    def compile_slots(self) -> int:
+        return self._runner.compile_slots
+
+    def now_s(self) -> float:
+        return self._runner.now_s()
+
+    def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
+        start_s = self.now_s()
+        self._offered = self._runner.open(problem, limits)
+        self._limits, self._open_s = limits, self._since(start_s)
+        return self._offered
+
+    def spaces(self, formulation: str) -> tuple[KnobSpace, ...]:
+        start_s = self.now_s()
+        spaces = self._runner.spaces(formulation)
+        self._spaces.setdefault(formulation, (spaces, self._since(start_s)))
+        return spaces
+
+    def screen(self, candidate: Candidate) -> Trial | None:
+        start_s = self.now_s()
+        rejection = self._runner.screen(candidate)
+        self._screens_s.append(self.now_s() - start_s)
+        if rejection:
+            self._rejections.append(_compact(rejection, 0.0))
+        return rejection
+
+    def ready(self, candidates: Sequence[Candidate], wait_s: float = 0.0) -> list[Candidate]:
+        start_s = self.now_s()
+        ready = self._runner.ready(candidates, wait_s)
+        for candidate in candidates:
+            if candidate not in ready:
+                self._compiling_since_s.setdefault(candidate, start_s)
+            elif candidate in self._compiling_since_s:
+                self._compiles_s.setdefault(candidate, self._since(self._compiling_since_s[candidate]))
+        return ready
+
+    def run(self, candidate: Candidate, cutoff_us: float | None = None) -> Trial:
+        start_s = self.now_s()
+        trial = self._runner.run(candidate, cutoff_us)
+        self._trials.append(_compact(trial, self._since(start_s)))
+        return trial
+
+    def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:
+        start_s = self.now_s()
+        trials = self._runner.finals(candidates, seed)
+        share_s = round(self._since(start_s) / max(len(trials), 1), 5)
+        self._finals.update((trial.candidate, _compact(trial, share_s)) for trial in trials)
+        return trials
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def recorded(self, item: Item, exhaustive: bool) -> RecordedProblem | None:
+        """None if the problem never got as far as its spaces. `exhaustive` says that its core was run."""
+        formulations = [
+            RecordedFormulation(f, *self._spaces[f.name]) for f in self._offered if f.name in self._spaces
+        ]
+        if not formulations:
+            return None
+        rejections = self._rejections
+        if exhaustive:
+            space = core(formulations[0].spaces[0])
+            formulations[0] = replace(formulations[0], spaces=(space,))
+            rejections = [
+                trial
+                for trial in rejections
+                if trial.outcome is not Outcome.UNSUPPORTED
+                or trial.candidate.formulation != self._offered[0].name
+                or not space.allows(trial.candidate.configs[0])
+            ]
+        return RecordedProblem(
+            item,
+            self._limits,
+            tuple(formulations),
+            tuple(self._trials),
+            tuple(rejections),
+            tuple(self._finals.values()),
+            tuple(self._compiles_s.items()),
+            exhaustive,
+            self._open_s,
+            round(fmean(self._screens_s or [0.0]), 7),
+        )
+
+    def _since(self, start_s: float) -> float:
+        return round(self.now_s() - start_s, 5)
+
+
+def _compact(trial: Trial, cost_s: float) -> Trial:
+    """Digits beyond the fifth are noise, and would be most of the file."""
+    figures = {name: getattr(trial, name) for name in ("time_us", "spread_us", "error")}
+    rounded = {name: float(f"{value:.5g}") for name, value in figures.items() if value is not None}
+    return replace(trial, cost_s=cost_s, **rounded)

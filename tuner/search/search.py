@@ -1,0 +1,167 @@
+"""A search from start to finish: the baseline, the candidates, and the final rounds."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from math import inf
+from statistics import median
+
+from msgspec import Struct
+from msgspec.structs import replace
+from optuna import Study
+
+from knob_spaces.engines import Engine, EngineConfig
+from knob_spaces.ladders import configs_of, core
+from knob_spaces.space import KnobSpace
+from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.errors import InputError
+from tuner.result import time_of
+from tuner.search.baseline import Baseline
+from tuner.search.budget import Budget
+from tuner.search.ledger import Ledger
+from tuner.search.scheduler import Scheduler
+from tuner.search.study import CandidateStudy
+
+_FINALISTS = 5
+_FINALIST_MARGIN = 1.10
+_TRIALS_PER_FINALIST = 2.5  # what the final rounds are expected to cost
+_MOST_FOR_FINALS = 0.4  # of the budget
+_COMPILES_START_WITHIN = 0.85  # of the budget: a later one would not be done in time
+_SLOWEST_RATIO = 300  # what a trial of an unknown engine may cost, in runs of the best candidate
+_LONGEST_RISK_S = 0.5
+_WAIT_S = 0.25
+
+
+class Verdict(Struct, frozen=True):
+    winner: Trial
+    baseline: Trial
+    study: Study
+
+
+def search(ledger: Ledger, budget: Budget, seed: int = 0, within: KnobSpace | None = None) -> Verdict:
+    """Search every formulation, or only the space `within` of the graph as given.
+
+    The budget is overrun for as long as there is no baseline, or no timed candidate that may win.
+    """
+    if within:
+        _check_belongs(within, ledger.spaces(ledger.as_given)[0])
+    study, baseline = CandidateStudy(ledger, seed), Baseline(ledger)
+    scheduler = Scheduler(ledger, seed, budget.effort, within)
+    outlook = scheduler.outlook
+    costs_s: deque[float] = deque(maxlen=9)
+    while True:
+        first = baseline.waiting()
+        reserve_s = median(costs_s or [0.0]) * (_FINALISTS + 1) * _TRIALS_PER_FINALIST
+        until_s = budget.seconds - min(reserve_s, budget.seconds * _MOST_FOR_FINALS)
+        left_s = until_s - ledger.elapsed_s
+        must_go_on = first is not None or outlook.best_us == inf
+        if not must_go_on and (left_s <= 0 or ledger.runs >= budget.trials):
+            break
+        outlook.can_risk = outlook.best_us * 1e-6 * _SLOWEST_RATIO < min(left_s, _LONGEST_RISK_S)
+        # While the baseline compiles others are timed, unless each trial counts against the budget.
+        if first and (budget.trials < inf or ledger.runner.ready([first])):
+            candidate: Candidate | None = first
+        else:
+            in_time = ledger.elapsed_s < budget.seconds * _COMPILES_START_WITHIN
+            may_compile = in_time or (outlook.best_us == inf and (within is not None or not first))
+            candidate = scheduler.propose(may_compile, inf if must_go_on else until_s)
+        if candidate:
+            trial = study.run(candidate, None if candidate == first else _finite(outlook.best_us))
+            scheduler.observe(trial)
+            if trial.outcome is Outcome.TIMED and not trial.dropped and ledger.runs > 1:
+                costs_s.append(trial.cost_s)  # the first run also pays for the reference
+        elif first or scheduler.worth_waiting:
+            scheduler.wait(_WAIT_S if must_go_on else max(min(_WAIT_S, until_s - ledger.elapsed_s), 0), first)
+        else:
+            break
+    if within and outlook.best_us == inf:
+        for engine in within.engines:  # denied engines were never drawn, yet they explain the failure
+            ledger.deny(Candidate(ledger.as_given, (next(configs_of(engine)),)))
+    return _decide(ledger, study, baseline, seed, scheduler.eligible)
+
+
+def run_config(ledger: Ledger, config: EngineConfig, seed: int = 0) -> Verdict:
+    """Time one config of the graph as given against the baseline."""
+    space = ledger.spaces(ledger.as_given)[0]
+    chosen = Candidate(ledger.as_given, (space.config(config.engine, **dict(config.knobs)),))
+    study = CandidateStudy(ledger, seed)
+    if ledger.admit(chosen):
+        study.run(chosen, None)
+    return _decide(ledger, study, Baseline(ledger), seed, chosen.__eq__)
+
+
+def run_through(ledger: Ledger, seed: int = 0) -> Verdict:
+    """Time every config in the core of the graph as given, with no budget."""
+    study, runner = CandidateStudy(ledger, seed), ledger.runner
+    space = core(ledger.spaces(ledger.as_given)[0])
+    compiled = {engine.id for engine in space.engines if engine.runtime_compiled}
+    direct: deque[Candidate] = deque()
+    to_compile: deque[Candidate] = deque()
+    for candidate in filter(ledger.admit, _enumerated(ledger, space)):
+        (to_compile if candidate.configs[0].engine in compiled else direct).append(candidate)
+    compiling: list[Candidate] = []
+    best_us = inf
+    while direct or to_compile or compiling:
+        while to_compile and len(compiling) < max(runner.compile_slots, 1):
+            compiling.append(to_compile.popleft())
+        if compiling and (ready := runner.ready(compiling, 0.0 if direct else _WAIT_S)):
+            compiling.remove(candidate := ready[0])
+        elif direct:
+            candidate = direct.popleft()
+        else:
+            continue
+        trial = study.run(candidate, _finite(best_us))
+        if trial.outcome is Outcome.TIMED:
+            best_us = min(best_us, time_of(trial))
+    return _decide(ledger, study, Baseline(ledger), seed, lambda c: c.formulation == ledger.as_given)
+
+
+def _enumerated(ledger: Ledger, space: KnobSpace) -> Iterator[Candidate]:
+    denied = ledger.denials(ledger.as_given)[0].engines
+    unlisted = (c for engine in space.engines if engine.id not in denied for c in configs_of(engine))
+    for config in dict.fromkeys([*space.heuristics, *unlisted, *space.fallbacks]):
+        yield Candidate(ledger.as_given, (config,))
+
+
+def _decide(
+    ledger: Ledger,
+    study: CandidateStudy,
+    baseline: Baseline,
+    seed: int,
+    eligible: Callable[[Candidate], bool],
+) -> Verdict:
+    """Hold final rounds until a winner and the baseline have both come through the same ones."""
+    while True:
+        timed = [trial for trial in ledger.timed() if eligible(trial.candidate)]
+        if (first := baseline.waiting()) and (timed or eligible(first)):
+            study.run(first, None)
+            continue
+        if not timed:
+            raise ledger.failure([trial for trial in ledger.trials.values() if eligible(trial.candidate)])
+        # With no heuristic entry that works, the first candidate that did stands in for one.
+        reference = baseline.candidate() or next(
+            trial.candidate for trial in ledger.trials.values() if trial.outcome is Outcome.TIMED
+        )
+        margin_us = time_of(timed[0]) * _FINALIST_MARGIN
+        finalists = [trial.candidate for trial in timed[:_FINALISTS] if time_of(trial) <= margin_us]
+        fresh = {t.candidate: t for t in ledger.finals(list(dict.fromkeys([*finalists, reference])), seed)}
+        if reference in fresh and any(candidate in fresh for candidate in finalists):
+            winner = min((trial for trial in fresh.values() if eligible(trial.candidate)), key=time_of)
+            return Verdict(winner, fresh[reference], study.study)
+
+
+def _check_belongs(space: KnobSpace, whole: KnobSpace) -> None:
+    ranges = {engine.id: _unrestricted(engine).knobs for engine in whole.engines}
+    for engine in space.engines:
+        if space.engine_count != whole.engine_count or ranges.get(engine.id) != _unrestricted(engine).knobs:
+            raise InputError(
+                f"space has an engine {engine.id} that this graph does not have on this device; "
+                "start from tuner.knob_space(graph)"
+            )
+
+
+def _unrestricted(engine: Engine) -> Engine:
+    return replace(engine, knobs=tuple(replace(knob, values=()) for knob in engine.knobs))
+
+
+def _finite(time_us: float) -> float | None:
+    return time_us if time_us < inf else None

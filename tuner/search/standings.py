@@ -1,0 +1,115 @@
+"""What is known of one formulation: its best candidate, and how each stage's configs compare."""
+
+from collections.abc import Hashable
+from math import inf
+
+from msgspec.structs import replace
+
+from graphs.stages import Contraction, Stage
+from knob_spaces.deny import Denials
+from knob_spaces.engines import EngineConfig
+from knob_spaces.ladders import reduce, value_counts
+from knob_spaces.space import KnobSpace
+from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.result import time_of
+from tuner.search.baseline import stage_key
+from tuner.search.ledger import Ledger
+from tuner.search.moves import projected
+
+
+class StageStandings:
+    """One stage, with any equal stages of its formulation: they always share a config."""
+
+    def __init__(self, stage: Stage, whole: KnobSpace, denials: Denials, within: KnobSpace | None) -> None:
+        self.stage = stage
+        self.key = stage_key(stage)
+        self.positions: list[int] = []
+        self.popularity = value_counts(whole.heuristics + whole.fallbacks)
+        self.heuristics, self.fallbacks = whole.heuristics, whole.fallbacks
+        if within:
+            whole = replace(whole, engines=within.engines)
+            self.heuristics, self.fallbacks = (_inside(within, c) for c in (self.heuristics, self.fallbacks))
+        self.engines = {e.id: e for e in reduce(whole).engines if e.id not in denials.engines}
+        self.drawn: set[EngineConfig] = set()
+        self.fatal_engines: set[int] = set()
+        # Stages add up, so each config has a cost that does not depend on the other stages' configs.
+        self._costs_us: dict[EngineConfig, float] = {}
+        self._ranked: dict[int, list[EngineConfig]] = {}
+
+    def compiles(self, engine: int) -> bool:
+        if not isinstance(self.stage, Contraction):
+            return True
+        return engine in self.engines and self.engines[engine].runtime_compiled
+
+    def ranked(self, engine: int) -> list[EngineConfig]:
+        """An engine's timed configs, fastest first."""
+        return self._ranked.get(engine, [])
+
+    def behind_us(self, config: EngineConfig, leader: EngineConfig) -> float:
+        return self._costs_us[config] - self._costs_us[leader]
+
+    def note(self, config: EngineConfig, leader: EngineConfig, behind_us: float) -> None:
+        self._costs_us[config] = self._costs_us[leader] + behind_us
+        ranked = self._ranked.setdefault(config.engine, [])
+        if config not in ranked:
+            ranked.append(config)
+        ranked.sort(key=self._costs_us.__getitem__)
+
+    def restart(self, leader: EngineConfig) -> None:
+        self._costs_us = {leader: 0.0}
+        self._ranked = {leader.engine: [leader]}
+
+
+class Standings:
+    """`within` restricts a formulation of one stage."""
+
+    def __init__(self, ledger: Ledger, name: str, within: KnobSpace | None = None) -> None:
+        self.name = name
+        self.leader: Candidate | None = None
+        self.time_us = inf
+        groups: dict[Hashable, StageStandings] = {}
+        stages = ledger.formulations[name].stages
+        for position, parts in enumerate(zip(stages, ledger.spaces(name), ledger.denials(name), strict=True)):
+            if (key := stage_key(parts[0])) not in groups:
+                groups[key] = StageStandings(*parts, within)
+            groups[key].positions.append(position)
+        self.stages = list(groups.values())
+        self._length = len(stages)
+
+    def leading(self, stage: StageStandings) -> EngineConfig:
+        assert self.leader
+        return self.leader.configs[stage.positions[0]]
+
+    def candidate(self, stage: StageStandings, config: EngineConfig) -> Candidate:
+        """The leader with one stage changed. Only a formulation of one stage needs no leader."""
+        configs = list(self.leader.configs if self.leader else [config] * self._length)
+        for position in stage.positions:
+            configs[position] = config
+        return Candidate(self.name, tuple(configs))
+
+    def time_with(self, stage: StageStandings, config: EngineConfig) -> float:
+        """The microseconds that the leader would take with a config that has been timed."""
+        return self.time_us + stage.behind_us(config, self.leading(stage))
+
+    def observe(self, trial: Trial) -> None:
+        configs = {stage: trial.candidate.configs[stage.positions[0]] for stage in self.stages}
+        changed = [s for s in self.stages if not self.leader or configs[s] != self.leading(s)]
+        if trial.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT) and len(changed) == 1:
+            changed[0].fatal_engines.add(configs[changed[0]].engine)
+        if trial.outcome is not Outcome.TIMED:
+            return
+        time_us = time_of(trial)
+        for stage, config in configs.items():
+            stage.drawn.add(config)
+        if self.leader and len(changed) == 1:
+            changed[0].note(configs[changed[0]], self.leading(changed[0]), time_us - self.time_us)
+        elif time_us < self.time_us:
+            for stage in changed:
+                stage.restart(configs[stage])
+        if time_us < self.time_us:
+            self.leader, self.time_us = trial.candidate, time_us
+
+
+def _inside(space: KnobSpace, configs: tuple[EngineConfig, ...]) -> tuple[EngineConfig, ...]:
+    engines = {engine.id: engine for engine in space.engines}
+    return tuple(dict.fromkeys(projected(engines[c.engine], c) for c in configs if c.engine in engines))
