@@ -1,7 +1,6 @@
 """Loading and launching our own compiled kernels."""
 
 import ctypes
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -36,7 +35,7 @@ class LoadedKernel:
         self._address = ctypes.addressof(self._arguments)
         self._launch = driver().cuLaunchKernel
 
-    def launch(self, pointers: Sequence[int], stream: int) -> None:
+    def launch(self, pointers: list[Any], stream: int) -> None:
         self._values[:] = pointers
         (status,) = self._launch(*self._shape, stream, self._address, 0)
         if status:

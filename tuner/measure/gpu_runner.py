@@ -43,7 +43,7 @@ class GpuRunner:
         self.timeout_s = _TIMEOUT_S
 
     def now_s(self) -> float:
-        """Starting a worker and waiting for the GPU are not the search's doing, so the clock stops for them."""
+        """The clock stops while a worker starts or another process has the GPU."""
         return time.perf_counter() - self._starting_s - self._turns.waited_s
 
     def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
@@ -230,7 +230,7 @@ os.register_at_fork(after_in_child=_shared.clear)
 
 @contextmanager
 def shared_runner(ordinal: int) -> Iterator[GpuRunner]:
-    """This process's runner for a device, for one thread at a time. Its processes end after an idle minute."""
+    """This process's runner for a device, for one thread at a time. An idle minute stops it."""
     shared = _shared.get(ordinal) or _shared.setdefault(ordinal, _Shared(ordinal))
     with shared.lock:
         if shared.idle:

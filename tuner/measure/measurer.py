@@ -126,7 +126,12 @@ class Measurer:
         try:
             executable = self._build(program)
             trial = replace(trial, workspace_bytes=executable.workspace_bytes + executable.constant_bytes)
-            return self._run_once(trial, executable)
+            try:
+                return self._run_once(trial, executable)
+            except _RejectedError as rejected:
+                if rejected.trial.outcome is not Outcome.WRONG or self._restore_inputs():
+                    raise
+            return self._run_once(trial, executable)  # an earlier candidate may have done the damage
         except (MemoryError, CudaError) as error:
             if driver().cuCtxSynchronize()[0]:
                 raise
@@ -186,10 +191,15 @@ class Measurer:
         verdict = self._verifier.check()
         trial = replace(trial, error=verdict.error if verdict.error < float("inf") else None)
         if verdict.fault:
-            if not self._verifier.inputs_intact():
-                self._verifier.restore()
             raise _RejectedError(trial, Outcome.WRONG, verdict.fault)
         return trial
+
+    def _restore_inputs(self) -> bool:
+        """Make the inputs again if something wrote to them, and say whether they were intact."""
+        intact = self._verifier.inputs_intact()
+        if not intact:
+            self._verifier.restore()
+        return intact
 
     def _check_repeats(self, verified: _Verified) -> None:
         """Run a finalist again outside a graph, on the output and workspace that its last run left."""
@@ -198,8 +208,7 @@ class Measurer:
             verified.launch(verified.workspace)
             digests.add(self._verifier.digest())
         self._judged(verified.trial)
-        if not self._verifier.inputs_intact():
-            self._verifier.restore()
+        if not self._restore_inputs():
             raise _RejectedError(verified.trial, Outcome.WRONG, "wrote to its inputs")
         if self._limits.deterministic and len(digests) > 1:
             raise _RejectedError(verified.trial, Outcome.DENIED, "its results do not repeat bit for bit")

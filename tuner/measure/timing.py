@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median, quantiles
 from typing import NamedTuple
 
-from tuner.backend.driver import CapturedGraph, call
+from tuner.backend.driver import CapturedGraph, call, driver
 
 FINAL_SAMPLE_US = 500.0
 _MOST_REPEATS = 32
@@ -38,6 +38,11 @@ class Timer:
     def __init__(self, stream: int) -> None:
         self.stream = stream
         self._events: list[object] = []
+        self._destroy = driver().cuEventDestroy
+
+    def __del__(self) -> None:
+        for event in self._events:
+            self._destroy(event)
 
     def capture(self, work: Callable[[], object], repeats: int) -> Replay:
         graph = CapturedGraph(self.stream, lambda: [work() for _ in range(repeats)])

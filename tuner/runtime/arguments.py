@@ -21,7 +21,7 @@ class Arguments:
         for name, array in given.items():
             _check(name, array)
         self._first = next(iter(given.values()))
-        self.library: Library = library_of(type(self._first)) or cupy_library()
+        self.library: Library = library_of(self._first) or cupy_library()
         ordinals = {name: _ordinal(array) for name, array in given.items() if not _on_host(array)}
         leader = next(iter(ordinals), "") if ordinal is None else "the plan"
         if ordinal is None:
@@ -54,7 +54,7 @@ class Arguments:
         if out is None:
             if _on_host(self._first):
                 return _download(result)
-            if library_of(type(self._first)) is None and hasattr(self._first, "__array_namespace__"):
+            if library_of(self._first) is None and hasattr(self._first, "__array_namespace__"):
                 return self._first.__array_namespace__().from_dlpack(result)
             return result
         given = self._given[out]
@@ -70,7 +70,7 @@ class Arguments:
     def _adopted(self, array: Any) -> Any:
         if _on_host(array):
             array = _upload(array)
-        if library_of(type(array)) is self.library:
+        if library_of(array) is self.library:
             return array
         return self.library.adopt(array.detach() if hasattr(array, "detach") else array)
 
@@ -90,7 +90,7 @@ def _on_host(array: Any) -> bool:
 def _check(name: str, array: Any) -> None:
     if _on_host(array):
         checked_dtype(name, array.dtype.name)
-    elif library := library_of(type(array)):
+    elif library := library_of(array):
         library.view(name, array)
     elif not hasattr(array, "__dlpack_device__"):
         raise InputError(f"{name} is a {type(array).__name__}; pass a CuPy, PyTorch, NumPy or DLPack array")
@@ -99,7 +99,7 @@ def _check(name: str, array: Any) -> None:
 
 
 def _ordinal(array: Any) -> int:
-    library = library_of(type(array))
+    library = library_of(array)
     return library.view("", array).ordinal if library else int(array.__dlpack_device__()[1])
 
 

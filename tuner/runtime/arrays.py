@@ -161,11 +161,15 @@ def _torch_library() -> Library:
     return _Torch()
 
 
-@cache
-def library_of(kind: type) -> Library | None:
-    """The library of a type of array, if it is one of the two. Neither is imported for the question."""
-    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
-        return _torch_library()
-    if "cupy" in sys.modules and issubclass(kind, sys.modules["cupy"].ndarray):
-        return cupy_library()
-    return None
+_libraries: dict[type, Library] = {}
+
+
+def library_of(array: Any) -> Library | None:
+    """An array's library, if it is one of the two. Neither is imported for the question."""
+    library = _libraries.get(type(array))
+    if library is None:
+        if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+            library = _libraries[type(array)] = _torch_library()
+        elif "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
+            library = _libraries[type(array)] = cupy_library()
+    return library

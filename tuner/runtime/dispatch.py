@@ -49,7 +49,7 @@ def dispatch(
     if memory.settings is not settings.current():
         memory = _memory = _Memory(settings.current())
     key = None
-    if library := library_of(type(given[0])):  # type: ignore[arg-type]
+    if library := library_of(given[0]):
         try:
             key = (describe, options, *map(library.signature, given), library.signature(out))
             try:

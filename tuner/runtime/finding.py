@@ -23,8 +23,8 @@ def find(problem: Problem, settings: Settings, ordinal: int) -> tuple[Entry, Exe
             warnings.warn(message, CacheWarning, stacklevel=2)
     if settings.on_miss == "error":
         raise CacheMissError(
-            f"{settings.cache} holds no plan for {describe(problem)} on {key.platform.device.name} with these "
-            "limits and libraries; tune it first, with tuner.tune() or `cudnn-tuner tune`"
+            f"{settings.cache} holds no plan for {describe(problem)} on {key.platform.device.name} "
+            "with these limits and libraries; tune it first, with tuner.tune() or `cudnn-tuner tune`"
         )
     from tuner import tuning  # a warm start does without the search
 

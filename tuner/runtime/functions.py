@@ -92,6 +92,10 @@ def matmul(
     return dispatch(_matmul, ("a", "b", "bias", "residual"), (a, b, bias, residual), out, (activation,))
 
 
+def _out(tensors: _Tensors) -> dict[str, Any]:
+    return {"out": tensors.get("out")}
+
+
 def _fused(problem: Problem, tensors: _Tensors, activation: str | None = None) -> tuple[Problem, Tensor]:
     fused = operations.with_epilogue(problem, tensors.get("bias"), tensors.get("residual"), activation)
     return fused, fused.out
@@ -100,20 +104,20 @@ def _fused(problem: Problem, tensors: _Tensors, activation: str | None = None) -
 def _conv(
     t: _Tensors, activation: str | None, *geometry: Any, sizes: _Sizes = tuple
 ) -> tuple[Problem, Tensor]:
-    return _fused(operations.conv_problem(t["x"], t["w"], *geometry, out=t.get("out")), t, activation)
+    return _fused(operations.conv_problem(t["x"], t["w"], *geometry, **_out(t)), t, activation)
 
 
 def _conv_dgrad(t: _Tensors, shape: Any, *geometry: Any, sizes: _Sizes = tuple) -> tuple[Problem, Tensor]:
     shape = sizes(integers("input_shape", shape, least=0))
-    return _fused(operations.conv_dgrad_problem(t["dy"], t["w"], shape, *geometry, out=t.get("out")), t)
+    return _fused(operations.conv_dgrad_problem(t["dy"], t["w"], shape, *geometry, **_out(t)), t)
 
 
 def _conv_wgrad(t: _Tensors, *geometry: Any, sizes: _Sizes = tuple) -> tuple[Problem, Tensor]:
-    return _fused(operations.conv_wgrad_problem(t["x"], t["dy"], *geometry, out=t.get("out")), t)
+    return _fused(operations.conv_wgrad_problem(t["x"], t["dy"], *geometry, **_out(t)), t)
 
 
 def _conv_transpose(t: _Tensors, *geometry: Any, sizes: _Sizes = tuple) -> tuple[Problem, Tensor]:
-    return _fused(operations.conv_transpose_problem(t["x"], t["w"], *geometry, out=t.get("out")), t)
+    return _fused(operations.conv_transpose_problem(t["x"], t["w"], *geometry, **_out(t)), t)
 
 
 def _matmul(t: _Tensors, activation: str | None, sizes: _Sizes = tuple) -> tuple[Problem, Tensor]:

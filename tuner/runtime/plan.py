@@ -77,7 +77,8 @@ class Plan:
             if name not in self._inputs:
                 if name not in (self._output_name, "out") or out:
                     raise InputError(
-                        f"unexpected {name}; the inputs are {', '.join(names)}, the output {self._output_name}"
+                        f"unexpected {name}; the inputs are {', '.join(names)}, "
+                        f"and the one output is {self._output_name}"
                     )
                 if array is None:
                     continue

@@ -1,0 +1,47 @@
+"""Things for a worker process to serve."""
+
+import ctypes
+import os
+
+import cupy
+
+from knob_spaces.trials import Trial
+from tuner.errors import CudaError
+from tuner.measure.measurer import Measurer
+from tuner.program import Program
+
+
+class Unruly:
+    def __init__(self, base: int) -> None:
+        self.base = base
+
+    def add(self, number: int) -> int:
+        print("noise on standard output")
+        return self.base + number
+
+    def abort(self) -> None:
+        os.write(2, b"last words\n")
+        os.abort()
+
+    def sleep(self, seconds: int) -> None:
+        ctypes.PyDLL(None).sleep(seconds)  # holds the GIL, as a hung cuDNN call does
+
+    def fail(self, ours: bool) -> None:
+        raise CudaError("cuInit", "CUDA_ERROR_UNKNOWN") if ours else KeyError("oops")
+
+
+_MISCHIEF = r"""
+extern "C" __global__ void fault() { __trap(); }
+extern "C" __global__ void spin() {
+    for (long long start = clock64(); clock64() - start < 6000000000LL;) {}  // three seconds or so
+}
+"""
+
+
+class Sabotaged(Measurer):
+    """A real measurer that runs a kernel which faults for a cutoff of -1, and one which is late for -2."""
+
+    def run(self, program: Program, cutoff_us: float | None) -> Trial:
+        if cutoff_us in (-1, -2):
+            cupy.RawKernel(_MISCHIEF, "fault" if cutoff_us == -1 else "spin")((1,), (1,), ())
+        return super().run(program, cutoff_us)
