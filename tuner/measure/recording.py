@@ -34,6 +34,14 @@ class RecordedFormulation(Struct, frozen=True):
     spaces_s: float = 0.0
 
 
+class Compile(Struct, frozen=True, array_like=True):
+    """How long a candidate took to become ready, in seconds and in calls of `Runner.ready`."""
+
+    candidate: Candidate
+    cost_s: float
+    polls: int
+
+
 class RecordedProblem(Struct, frozen=True, omit_defaults=True):
     """If `exhaustive`, a config that is inside the space, not denied and not listed here is unsupported."""
 
@@ -43,7 +51,7 @@ class RecordedProblem(Struct, frozen=True, omit_defaults=True):
     trials: tuple[Trial, ...]  # from `run`
     rejections: tuple[Trial, ...] = ()  # from `screen`
     finals: tuple[Trial, ...] = ()
-    compiles_s: tuple[tuple[Candidate, float], ...] = ()
+    compiles: tuple[Compile, ...] = ()
     exhaustive: bool = False
     open_s: float = 0.0
     screen_s: float = 0.0  # the mean
@@ -115,8 +123,9 @@ class Recorder:
         self._rejections: list[Trial] = []
         self._trials: list[Trial] = []
         self._finals: dict[Candidate, Trial] = {}
-        self._compiling_since_s: dict[Candidate, float] = {}
-        self._compiles_s: dict[Candidate, float] = {}
+        self._polls = 0
+        self._compiling_since: dict[Candidate, tuple[float, int]] = {}
+        self._compiles: dict[Candidate, Compile] = {}
 
     @property
     def platform(self) -> Platform:
@@ -152,11 +161,12 @@ class Recorder:
     def ready(self, candidates: Sequence[Candidate], wait_s: float = 0.0) -> list[Candidate]:
         start_s = self.now_s()
         ready = self._runner.ready(candidates, wait_s)
+        self._polls += 1
         for candidate in candidates:
             if candidate not in ready:
-                self._compiling_since_s.setdefault(candidate, start_s)
-            elif candidate in self._compiling_since_s:
-                self._compiles_s.setdefault(candidate, self._since(self._compiling_since_s[candidate]))
+                self._compiling_since.setdefault(candidate, (start_s, self._polls))
+            elif candidate in self._compiling_since and candidate not in self._compiles:
+                self._compiles[candidate] = self._compile(candidate, self._polls)
         return ready
 
     def run(self, candidate: Candidate, cutoff_us: float | None = None) -> Trial:
@@ -200,11 +210,15 @@ class Recorder:
             tuple(self._trials),
             tuple(rejections),
             tuple(self._finals.values()),
-            tuple(self._compiles_s.items()),
+            tuple(self._compiles.get(c) or self._compile(c, self._polls + 1) for c in self._compiling_since),
             exhaustive,
             self._open_s,
             round(fmean(self._screens_s or [0.0]), 7),
         )
+
+    def _compile(self, candidate: Candidate, ready_at_poll: int) -> Compile:
+        start_s, first_poll = self._compiling_since[candidate]
+        return Compile(candidate, self._since(start_s), ready_at_poll - first_poll)
 
     def _since(self, start_s: float) -> float:
         return round(self.now_s() - start_s, 5)

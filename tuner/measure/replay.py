@@ -54,23 +54,31 @@ class ReplayRunner:
         return recorded.spaces
 
     def screen(self, candidate: Candidate) -> Trial | None:
-        rejection = self._answers.rejection(candidate)
+        rejection = None if self._answers.only_compiled(candidate) else self._answers.rejection(candidate)
         if not rejection or rejection.reason != NOT_RECORDED:
             self._clock_s += self._answers.recorded.screen_s
         return rejection
 
     def ready(self, candidates: Sequence[Candidate], wait_s: float = 0.0) -> list[Candidate]:
-        due_s = [self._compiled_at_s(candidate) for candidate in candidates]
-        if due_s:
-            self._clock_s = max(self._clock_s, min(*due_s, self._clock_s + wait_s))
-        return [c for c, at_s in zip(candidates, due_s, strict=True) if at_s <= self._clock_s]
+        answers = self._answers
+        answers.polls += 1
+        due = {candidate: answers.due(candidate, self._clock_s) for candidate in candidates}
+        if due:
+            soonest_s = min(at_s for at_s, _ in due.values())
+            self._clock_s = max(self._clock_s, min(soonest_s, self._clock_s + wait_s))
+        if answers.recorded.exhaustive:
+            return [candidate for candidate, (at_s, _) in due.items() if at_s <= self._clock_s]
+        # The order in which compiles finish steers a search, and a partial recording holds only the path
+        # that was taken. Counting calls repeats that order exactly, where this clock would drift.
+        return [candidate for candidate, (_, poll) in due.items() if poll <= answers.polls]
 
     def run(self, candidate: Candidate, cutoff_us: float | None = None) -> Trial:
         """The trial as it was recorded, dropped or not."""
         if rejection := self._answers.rejection(candidate):
             return rejection
         trial = self._answers.trial(candidate)
-        self._clock_s = max(self._clock_s, self._compiled_at_s(candidate)) + trial.cost_s
+        compiled_at_s, _ = self._answers.due(candidate, self._clock_s)
+        self._clock_s = max(self._clock_s, compiled_at_s) + trial.cost_s
         return trial
 
     def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:
@@ -93,10 +101,6 @@ class ReplayRunner:
     def close(self) -> None:
         self._open = None
 
-    def _compiled_at_s(self, candidate: Candidate) -> float:
-        answers = self._answers
-        return answers.due_s.setdefault(candidate, self._clock_s + answers.compiles_s.get(candidate, 0.0))
-
 
 class _Answers:
     """One recorded problem, under limits that may differ from those it was recorded with."""
@@ -106,13 +110,23 @@ class _Answers:
         self.formulations = {each.formulation.name: each for each in recorded.formulations}
         self.finals = {trial.candidate: trial for trial in recorded.finals}
         self.final_s = fmean([trial.cost_s for trial in recorded.finals] or [0.0])
-        self.compiles_s = dict(recorded.compiles_s)
-        self.due_s: dict[Candidate, float] = {}
+        self.polls = 0
+        self._compiles = {each.candidate: (each.cost_s, each.polls) for each in recorded.compiles}
+        self._due: dict[Candidate, tuple[float, int]] = {}
         self._limits = limits
         self._trials = {trial.candidate: trial for trial in recorded.trials}
         self._rejections = {trial.candidate: trial for trial in recorded.rejections}
         self._given = given = recorded.formulations[0]
         self._denials = Denials(given.formulation.stages[0], given.spaces[0], platform, recorded.limits)
+
+    def due(self, candidate: Candidate, now_s: float) -> tuple[float, int]:
+        """When, and at which poll, a candidate is compiled. Asking for the first time starts it."""
+        cost_s, polls = self._compiles.get(candidate, (0.0, 0))
+        return self._due.setdefault(candidate, (now_s + cost_s, self.polls + polls))
+
+    def only_compiled(self, candidate: Candidate) -> bool:
+        """Whether it passed the screen but was never run, as its other stages improved while it compiled."""
+        return candidate in self._compiles and candidate not in self._trials
 
     def rejection(self, candidate: Candidate) -> Trial | None:
         known = self._trials.get(candidate) or self._rejections.get(candidate)
