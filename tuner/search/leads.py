@@ -19,6 +19,7 @@ from tuner.search.standings import StageStandings, Standings
 
 _FIRST_ENTRIES = 10  # as many as PyTorch times
 _FIRST_COMPILED_ENTRIES = 2
+_SCREENS_PER_TRIAL = 12  # about as many as take the time of one trial
 _CENTRES = 3
 _CENTRE_MARGIN = 1.15
 
@@ -239,10 +240,15 @@ class Neighbours(EngineLead):
                     self._far[centre] = _alternating(anywhere, self._far[centre])
         wider = [*(self._near[centre] for centre in others), self._far[best]]
         self.outlook.rng.shuffle(wider)
-        candidate = self._first_admitted(chain(self._near[best], *wider, *(self._far[c] for c in others)))
-        if candidate is None:
-            self._exhausted_at = len(ranked)
-        return candidate
+        configs = chain(self._near[best], *wider, *(self._far[centre] for centre in others))
+        for screens, config in enumerate((c for c in configs if c not in self.stage.drawn), start=1):
+            if candidate := self._first_admitted([config]):
+                return candidate
+            if screens == _SCREENS_PER_TRIAL:
+                self.stale += 1  # a neighbourhood where little builds costs time too
+                return None
+        self._exhausted_at = len(ranked)
+        return None
 
 
 class Exploration(EngineLead):
