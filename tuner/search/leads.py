@@ -222,7 +222,7 @@ class Neighbours(EngineLead):
             return 0
         # The right split, or the right shape for one of our kernels, makes up a far wider gap than a tile.
         elastic = not isinstance(self.stage.stage, Contraction) or self.engine.has_knob("SPLIT_K")
-        return self.outlook.patience(80, self.record_us(), steepness=4 if elastic else 6)
+        return self.outlook.patience(120, self.record_us(), steepness=4 if elastic else 6)
 
     def draw(self) -> Candidate | None:
         ranked = self.stage.ranked(self.engine.id)

@@ -11,7 +11,7 @@ from tuner.search.ledger import Ledger
 from tuner.search.standings import Standings
 
 _GAIN = 0.995  # a smaller step is timing noise
-_STALE_TRIALS = 160
+_STALE_TRIALS = 200
 
 
 class Scheduler:
