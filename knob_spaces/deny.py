@@ -13,7 +13,8 @@ from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
 from knob_spaces.space import KnobSpace
 
-_BELOW_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
+# cuDNN lets cuBLASLt compute float32 in TF32, and gives no numerical note of it.
+_BELOW_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS", "CUBLASLT_DEPENDENCY")
 
 
 class EngineRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -97,7 +98,7 @@ def _note_denial(stage: Stage, engine: Engine, limits: Limits) -> str | None:
         return f"engine {engine.id} is noted NONDETERMINISTIC, and deterministic is set"
     if isinstance(stage, Contraction) and stage.problem.dtype == "float32" and not limits.allow_tf32:
         for note in _BELOW_FLOAT32:
-            if note in engine.numerical_notes:
+            if note in engine.numerical_notes + engine.behavior_notes:
                 return f"engine {engine.id} is noted {note}, which float32 accepts only with allow_tf32"
     return None
 

@@ -31,6 +31,7 @@ from tuner.measure.replay import ReplayRunner
 from tuner.measure.runner import Runner
 from tuner.program import Program
 from tuner.result import Source, TuneFailure, TuneResult, time_of
+from tuner.runtime import dispatch
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
@@ -123,6 +124,7 @@ def tune(
         store = rival is None or result.time_us <= time_of(rival.winner)
     if store:
         folder.put(entry)
+        dispatch.forget()
     return result
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from graphs.formulations.sketch import Indices, Place, Sketch
+from graphs.formulations.sketch import Place, Sketch
 from graphs.problem import Problem
 from graphs.stages import AS_GIVEN, Formulation
 from graphs.tensor import channels_first, channels_last
@@ -51,34 +51,6 @@ def relayout(problem: Problem) -> Iterator[Formulation]:
             sketch.copy(sketch.out, out, sketch.epilogue, before if is_dgrad else ())
         if (a, b, out) != (sketch.a, sketch.b, sketch.out):
             yield sketch.formulation(name)
-
-
-def repacked(problem: Problem) -> Iterator[Formulation]:
-    """A matmul on packed copies with one batch axis. cuDNN serves every such one."""
-    if problem.conv:
-        return
-    sketch = Sketch(problem)
-    *batch, rows, columns = range(problem.out.rank)
-    full = problem.out.shape[:-2]
-
-    def flat(place: Place) -> Place:
-        whole = place.shape[:-2] == full or all(size == 1 for size in place.shape[:-2])
-        view = place.merged(batch, [rows], [columns]) if whole else None
-        if view and (view.tensor.is_packed((0, 1, 2)) or view.tensor.is_packed((0, 2, 1))):
-            return view
-        indices = Indices()
-        shape = (*(place.shape[:-2] if whole else full), *place.shape[-2:])
-        at = [indices.axis(size) * (own > 1) for size, own in zip(shape, place.shape, strict=True)]
-        return flat(sketch.gather(sketch.scratch(shape), indices, place, at))
-
-    a, b = flat(sketch.a), flat(sketch.b)
-    out = sketch.out if problem.out.is_packed(range(problem.out.rank)) else sketch.scratch(problem.out.shape)
-    sketch.contract("matmul", a, b, flat(out))
-    if out != sketch.out or problem.epilogue:
-        sketch.copy(sketch.out, out, sketch.epilogue)
-    formulation = sketch.formulation("repacked")
-    if formulation.scratch_bytes:
-        yield formulation
 
 
 def _packed(

@@ -71,6 +71,12 @@ class Place(NamedTuple):
         tensor = self.tensor.merged(*groups)
         return Place(tensor, self.ref) if tensor else None
 
+    def view(self, *groups: Sequence[int]) -> "Place":
+        """`merged`, for a layout that is known to allow it."""
+        place = self.merged(*groups)
+        assert place, f"{self.tensor} cannot be viewed as {groups}"
+        return place
+
     def sliced(self, axis: int, start: int, size: int, step: int = 1) -> "Place":
         shape, strides = list(self.shape), list(self.tensor.strides)
         offset = self.ref.offset_bytes + start * strides[axis] * self.tensor.item_bytes
@@ -160,6 +166,11 @@ class Sketch:
         indices = Indices()
         moved = zip(target.shape, shifts or [0] * target.tensor.rank, strict=True)
         return self.gather(target, indices, source, [indices.axis(n) + by for n, by in moved], epilogue)
+
+    def finish(self, result: Place) -> None:
+        """Apply the epilogue to `result` on its way to the output, unless there is nothing to do."""
+        if result != self.out or self.epilogue.steps:
+            self.copy(self.out, result, self.epilogue)
 
     def add(self, stage: Stage) -> None:
         self._stages.append(stage)

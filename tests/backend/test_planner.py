@@ -10,7 +10,7 @@ from tests.problems import problem
 from tuner.backend.library import UnsupportedError
 from tuner.backend.lowering import frontend_graph, lower
 from tuner.backend.planner import Planner
-from tuner.backend.platform import live_platform, live_profile, profile_device, read_profile
+from tuner.backend.platform import read_profile
 
 LAYER = "conv n=32 c=128 h=28 w=28 k=128 r=3 s=3 pad=1"
 PROBLEMS = [
@@ -90,9 +90,3 @@ def test_a_bad_profile_is_named(tmp_path, text, message):
         (tmp_path / "card.json").write_text(text)
     with pytest.raises(tuner.InputError, match=message):
         Planner.for_profile(tmp_path / "card.json")
-
-
-@pytest.mark.gpu
-def test_the_live_profile_describes_the_live_device():
-    described, live = profile_device(live_profile(0)), live_platform(0).device
-    assert (described.name, described.architecture) == (live.name, live.architecture)

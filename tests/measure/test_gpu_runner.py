@@ -64,10 +64,11 @@ def test_a_runtime_compiled_winner_keeps_its_serialized_plan(runner):
     runner.open(problem("matmul m=256 n=256 k=256 bias=1 activation=silu"), Limits())
     (space,) = runner.spaces(AS_GIVEN)
     compiled = {engine.id for engine in space.engines if engine.runtime_compiled}
-    candidate = given(next(config for config in space.heuristics if config.engine in compiled))
-    assert runner.ready([candidate], wait_s=60) == [candidate]
-    assert runner.run(candidate).outcome is Outcome.TIMED
-    assert runner.program(candidate).binaries[0].code
+    firsts = {c.engine: given(c) for c in reversed(space.heuristics) if c.engine in compiled}
+    assert runner.ready(list(firsts.values()), wait_s=60)
+    for candidate in firsts.values():
+        assert runner.run(candidate).outcome is Outcome.TIMED
+        assert runner.program(candidate).binaries[0].code
 
 
 def test_a_fault_and_a_time_out_cost_only_their_own_trials():

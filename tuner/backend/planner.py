@@ -71,14 +71,11 @@ class Planner:
     @classmethod
     def for_profile(cls, source: str | Path) -> "Planner":
         """Plan without a GPU, for `h100`, `h200` or the device that a JSON file describes."""
+        profile = read_profile(source)
         try:
-            return cls.for_profile_text(read_profile(source))
+            return cls(Platform(profile_device(profile), libraries()), None, profile)
         except CudaError as error:
             raise InputError(f"cuDNN refuses the device profile {source}: {error.status}") from None
-
-    @classmethod
-    def for_profile_text(cls, profile: str) -> "Planner":
-        return cls(Platform(profile_device(profile), libraries()), None, profile)
 
     def space(self, problem: Problem) -> KnobSpace:
         """Whole knob ranges and the heuristic lists. It has no engines if cuDNN declines the graph."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from knob_spaces.platform import Device, Libraries, Platform
 from tuner.backend.driver import call, device_handle, driver
-from tuner.backend.library import calling, cublaslt, frontend
+from tuner.backend.library import cublaslt, frontend
 from tuner.errors import InputError
 
 _PROFILES = Path(__file__).parents[1] / "data" / "devices"
@@ -58,13 +58,6 @@ def _live_platform(ordinal: int) -> Platform:
     architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     numbers = {field: attribute(source) for field, (source, _) in _FIELDS.items()}
     return Platform(Device(name, architecture, **numbers), libraries())
-
-
-def live_profile(ordinal: int) -> str:
-    """cuDNN's description of a device, as JSON."""
-    with calling("create_device_properties"):
-        text = frontend().create_device_properties(ordinal).serialize()
-    return json.dumps(_LATER_KEYS | json.loads(text if isinstance(text, str) else bytes(text).rstrip(b"\0")))
 
 
 def read_profile(source: str | Path) -> str:

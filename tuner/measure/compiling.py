@@ -8,12 +8,13 @@ from graphs.problem import Problem
 from graphs.stages import Contraction, Stage
 from knob_spaces.engines import EngineConfig
 from tuner.backend.planner import Planner
-from tuner.errors import CudaError, WorkerError
+from tuner.errors import CudaError, TunerError
 from tuner.measure.worker import Worker
 from tuner.program import Binary, SerializedPlan
 from tuner.runtime.executable import compile_stage
 
-_MOST_SLOTS = 14
+_MOST_SLOTS = 12
+_FREE_BYTES_PER_SLOT = 4 << 30  # a context takes about an eighth of this
 _TIMEOUT_S = 60.0
 
 Compiled = Binary | str  # or why it does not build
@@ -22,11 +23,11 @@ Compiled = Binary | str  # or why it does not build
 class PlanCompiler:
     """Runs in a process of its own, as the frontend holds the GIL while cuDNN compiles.
 
-    It plans from the device's profile, so it takes none of the GPU's memory or time.
+    It needs a CUDA context: from a device profile, the engines that use clusters do not build.
     """
 
-    def __init__(self, profile: str) -> None:
-        self._planner = Planner.for_profile_text(profile)
+    def __init__(self, ordinal: int) -> None:
+        self._planner = Planner.for_device(ordinal)
 
     def compile(self, problem: Problem, config: EngineConfig) -> SerializedPlan | str:
         try:
@@ -36,11 +37,12 @@ class PlanCompiler:
 
 
 class CompilePool:
-    def __init__(self, profile: str, architecture: int) -> None:
+    def __init__(self, ordinal: int, architecture: int, free_bytes: int) -> None:
         # Two cores stay free for the search and the worker.
-        self.slots = max(1, min(_MOST_SLOTS, len(os.sched_getaffinity(0)) - 2))
+        cores = len(os.sched_getaffinity(0)) - 2
+        self.slots = max(1, min(_MOST_SLOTS, cores, free_bytes // _FREE_BYTES_PER_SLOT))
         self._architecture = architecture
-        self._workers = [Worker(f"{__name__}:PlanCompiler", profile) for _ in range(self.slots)]
+        self._workers = [Worker(f"{__name__}:PlanCompiler", ordinal) for _ in range(self.slots)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # a running process is taken first
         for worker in self._workers:
             self._idle.put(worker)
@@ -74,7 +76,7 @@ class CompilePool:
         worker = self._idle.get()
         try:
             return worker.call("compile", problem, config, returns=SerializedPlan | str, timeout_s=_TIMEOUT_S)
-        except WorkerError as error:
+        except TunerError as error:
             return f"compiling failed: {error}"
         finally:
             self._idle.put(worker)

@@ -17,7 +17,7 @@ from knob_spaces.engines import EngineConfig
 from knob_spaces.limits import Limits
 from knob_spaces.space import KnobSpace
 from knob_spaces.trials import Candidate, Outcome, Trial
-from tuner.backend.platform import live_platform, live_profile
+from tuner.backend.platform import live_platform
 from tuner.errors import CudaError, WorkerError
 from tuner.kernels import kernel_source, kernel_space
 from tuner.measure.compiling import Compiled, CompilePool
@@ -36,7 +36,8 @@ class GpuRunner:
     def __init__(self, ordinal: int, service: str = "tuner.measure.measurer:Measurer") -> None:
         self.platform = live_platform(ordinal)
         self._worker = Worker(service, ordinal)
-        self._pool = CompilePool(live_profile(ordinal), self.platform.device.architecture)
+        free_bytes = self._worker.call("free_bytes", returns=int, timeout_s=_OPEN_TIMEOUT_S)
+        self._pool = CompilePool(ordinal, self.platform.device.architecture, free_bytes)
         self._turns = Turns(ordinal)
         self._starting_s = 0.0
         self.compile_slots = self._pool.slots

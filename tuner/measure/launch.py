@@ -83,6 +83,10 @@ def launch(name: str, blocks: int, job: bytes) -> None:
     _kernel(cupy.cuda.runtime.getDevice(), name)((blocks,), (THREADS,), (argument,))
 
 
+def load_kernels(ordinal: int) -> None:
+    _module(ordinal)
+
+
 @cache
 def _struct_dtype(size_bytes: int) -> np.dtype:
     return np.dtype([("fields", np.int64, (size_bytes // 8,))])

@@ -17,6 +17,7 @@ from tuner.backend.library import UnsupportedError
 from tuner.backend.planner import Planner
 from tuner.errors import CudaError
 from tuner.measure.data import GuardedBuffer
+from tuner.measure.launch import load_kernels
 from tuner.measure.timing import FINAL_SAMPLE_US, Replay, Timer, repeats_for
 from tuner.measure.verify import Verifier
 from tuner.program import Program
@@ -57,7 +58,11 @@ class Measurer:
         self._stream.use()
         self._planner = Planner.for_device(ordinal)
         self._timer = Timer(self._stream.ptr)
+        load_kernels(ordinal)  # now, so that no search's budget pays for it
         self._built: dict[tuple[Stage, EngineConfig], BuiltStage] = {}
+
+    def free_bytes(self) -> int:
+        return cupy.cuda.runtime.memGetInfo()[0]
 
     def open(self, problem: Problem, limits: Limits) -> int:
         """Make the inputs and the reference, and give the workspace limit in bytes."""
@@ -66,7 +71,7 @@ class Measurer:
         self._verifier = Verifier(problem, allow_tf32=limits.allow_tf32)
         self._max_workspace_bytes = limits.max_workspace_bytes or 0
         if limits.max_workspace_bytes is None:
-            self._max_workspace_bytes = int(cupy.cuda.runtime.memGetInfo()[0] * _WORKSPACE_SHARE)
+            self._max_workspace_bytes = int(self.free_bytes() * _WORKSPACE_SHARE)
         return self._max_workspace_bytes
 
     def close(self) -> None:

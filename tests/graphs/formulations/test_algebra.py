@@ -48,7 +48,9 @@ def check(problem):
             for stage in (stage for stage, flag in stages if flag == once):
                 run_stage(stage, buffers)
         for got, wanted in zip(buffers, expected, strict=False):
-            np.testing.assert_array_equal(got.view(np.float16), wanted.view(np.float16), formulation.name)
+            np.testing.assert_array_equal(
+                got.view(problem.dtype), wanted.view(problem.dtype), formulation.name
+            )
 
 
 @EXAMPLES
@@ -58,6 +60,6 @@ def test_convolutions(problem):
 
 
 @EXAMPLES
-@given(matmuls())
+@given(matmuls() | matmuls("float32"))
 def test_matmuls(problem):
     check(problem)

@@ -1,0 +1,85 @@
+"""Rules for matmuls."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from graphs.formulations.sketch import Indices, Place, Sketch
+from graphs.problem import Conv, Problem
+from graphs.stages import Formulation
+
+ROW_MAJOR, COLUMN_MAJOR = (0, 1, 2), (0, 2, 1)
+
+
+def as_convolution(problem: Problem) -> Iterator[Formulation]:
+    """A matmul as a 1x1 convolution, with a group for each matrix of the batch.
+
+    Convolutions have precompiled engines of their own, and the only ones that compute in true float32.
+    """
+    *batch, rows, columns = range(problem.out.rank)
+    groups = prod(problem.out.shape[:-2])
+    if problem.conv or (groups > 1 and problem.dtype != "float32"):
+        return
+    sketch = Sketch(problem)
+    conv = Conv((0, 0), (0, 0), (1, 1), (1, 1), groups)
+    by_rows, by_columns = (rows, *batch, columns), (*batch, columns, rows)
+
+    def image(place: Place, outer: Sequence[int], inner: Sequence[int]) -> Place:
+        return place.view(outer, inner, [], [])
+
+    def packed(place: Place, order: Sequence[int]) -> Place:
+        shape = (*problem.out.shape[:-2], *place.shape[-2:])
+        return (
+            place
+            if place.shape == shape and place.tensor.is_packed(order)
+            else broadcast(sketch, place, shape, order)
+        )
+
+    out = sketch.out if problem.out.is_packed(by_rows) else sketch.scratch(problem.out.shape, by_rows)
+    result = image(out, [rows], [*batch, columns])
+    if groups == 1 and problem.b.is_packed(by_rows) and not problem.b.is_packed(by_columns):
+        b = image(sketch.b, [rows], [columns])
+        if problem.a.is_packed(by_columns) and not problem.a.is_packed(by_rows):
+            sketch.contract("conv_wgrad", b, image(sketch.a, [columns], [rows]), result, conv)
+        else:
+            sketch.contract(
+                "conv_dgrad", image(packed(sketch.a, by_rows), [rows], [columns]), b, result, conv
+            )
+    else:
+        x = image(packed(sketch.a, by_rows), [rows], [*batch, columns])
+        w = image(packed(sketch.b, by_columns), [*batch, columns], [rows])
+        sketch.contract("conv_fprop", x, w, result, conv)
+    sketch.finish(out)
+    yield sketch.formulation("as_convolution")
+
+
+def repacked(problem: Problem) -> Iterator[Formulation]:
+    """A matmul on packed copies with one batch axis. cuDNN serves every such one."""
+    if problem.conv:
+        return
+    sketch = Sketch(problem)
+    *batch, rows, columns = range(problem.out.rank)
+    full = problem.out.shape[:-2]
+
+    def flat(place: Place) -> Place:
+        whole = place.shape[:-2] == full or all(size == 1 for size in place.shape[:-2])
+        view = place.merged(batch, [rows], [columns]) if whole else None
+        if view and (view.tensor.is_packed(ROW_MAJOR) or view.tensor.is_packed(COLUMN_MAJOR)):
+            return view
+        return flat(broadcast(sketch, place, place.shape if whole else (*full, *place.shape[-2:])))
+
+    a, b = flat(sketch.a), flat(sketch.b)
+    out = sketch.out if problem.out.is_packed(range(problem.out.rank)) else sketch.scratch(problem.out.shape)
+    sketch.contract("matmul", a, b, flat(out))
+    sketch.finish(out)
+    formulation = sketch.formulation("repacked")
+    if formulation.scratch_bytes:
+        yield formulation
+
+
+def broadcast(
+    sketch: Sketch, place: Place, shape: Sequence[int], order: Sequence[int] | None = None
+) -> Place:
+    """A packed copy, repeated along its size-1 axes to fill `shape`."""
+    indices = Indices()
+    at = [indices.axis(size) * (own > 1) for size, own in zip(shape, place.shape, strict=True)]
+    return sketch.gather(sketch.scratch(shape, order), indices, place, at)
