@@ -59,7 +59,8 @@ class Conv(Struct, frozen=True):
             reach = (taps - 1) * self.dilation[axis] + 1
             if reach > padded:
                 raise InputError(
-                    f"the filter w spans {reach} on spatial axis {axis}, more than the padded input's {padded}"
+                    f"the filter w spans {reach} on spatial axis {axis}, "
+                    f"more than the padded input's {padded}"
                 )
             sizes.append((padded - reach) // self.stride[axis] + 1)
         return (x[0], w[0], *sizes)

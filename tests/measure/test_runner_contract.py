@@ -9,6 +9,7 @@ from graphs.stages import AS_GIVEN
 from knob_spaces.engines import EngineConfig
 from knob_spaces.limits import Limits
 from knob_spaces.trials import Candidate, Outcome
+from tests.problems import problem
 from tests.search.synthetic import PROBLEM, record
 from tuner.measure.replay import ReplayRunner
 
@@ -27,23 +28,32 @@ def runner(request):
         yield held
 
 
+def problem_for(runner):
+    """On the GPU, one large enough that some listed config needs a workspace."""
+    return (
+        PROBLEM
+        if isinstance(runner, ReplayRunner)
+        else problem("conv n=8 c=128 h=28 w=28 k=128 r=3 s=3 pad=1")
+    )
+
+
 def listed(runner, **limits):
-    runner.open(PROBLEM, Limits(**limits))
+    runner.open(problem_for(runner), Limits(**limits))
     (space,) = runner.spaces(AS_GIVEN)
     return [Candidate(AS_GIVEN, (config,)) for config in space.heuristics]
 
 
 def test_the_graph_as_given_comes_first_and_each_stage_has_a_space(runner):
-    offered = runner.open(PROBLEM, Limits())
+    offered = runner.open(problem_for(runner), Limits())
     assert offered[0].name == AS_GIVEN
-    assert [stage.problem for stage in offered[0].stages] == [PROBLEM]
+    assert [stage.problem for stage in offered[0].stages] == [problem_for(runner)]
     assert len({each.name for each in offered}) == len(offered)
     assert all(len(runner.spaces(each.name)) == len(each.stages) for each in offered)
     assert runner.compile_slots >= 1
 
 
 def test_every_listed_engine_is_described(runner):
-    runner.open(PROBLEM, Limits())
+    runner.open(problem_for(runner), Limits())
     (space,) = runner.spaces(AS_GIVEN)
     assert space.heuristics
     assert {c.engine for c in space.heuristics + space.fallbacks} <= {engine.id for engine in space.engines}

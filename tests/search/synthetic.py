@@ -24,8 +24,8 @@ PLATFORM = Platform(
 
 def conv_graph(dtype="float16", batch=8):
     graph = Graph()
-    x = graph.input("x", (batch, 128, 28, 28), dtype, layout="nhwc")
-    w = graph.input("w", (128, 128, 3, 3), dtype, layout="nhwc")
+    x = graph.input("x", (batch, 32, 16, 16), dtype, layout="nhwc")
+    w = graph.input("w", (32, 32, 3, 3), dtype, layout="nhwc")
     graph.output("y", graph.conv(x, w, padding=1))
     return graph
 
