@@ -64,7 +64,14 @@ class Gather(Struct, frozen=True, tag="gather"):
     epilogue: tuple[Step, ...] = ()
 
 
-Stage = Contraction | Gather
+class Depthwise(Struct, frozen=True, tag="depthwise"):
+    """A convolution with one filter for each channel, run by our own kernel. `refs` is as for cuDNN."""
+
+    problem: Problem
+    refs: tuple[Ref, ...]
+
+
+Stage = Contraction | Gather | Depthwise
 
 
 class Formulation(Struct, frozen=True):
