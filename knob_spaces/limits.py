@@ -10,3 +10,4 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     max_shared_memory_bytes: int | None = None
     deterministic: bool = False
     allow_tf32: bool = False
+    cold_l2: bool = False  # time with the L2 cache emptied before every run

@@ -7,7 +7,7 @@ import numbers
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -19,6 +19,7 @@ from knob_spaces.limits import Limits
 from tuner.errors import InputError
 
 CACHE_VARIABLE = "CUDNN_TUNER_CACHE"
+READ_ONLY_CACHES_VARIABLE = "CUDNN_TUNER_READ_ONLY_CACHES"
 ON_MISS = ("tune", "heuristic", "error")
 
 _SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*([a-z]*)")
@@ -37,6 +38,8 @@ class Settings(Struct, frozen=True):
     on_miss: str
     budget_s: float
     limits: Limits
+    read_only_caches: tuple[Path, ...] = ()
+    shared_cache: bool = False
 
 
 _lock = threading.RLock()
@@ -52,8 +55,11 @@ def _remembering(function: Callable[_P, None]) -> Callable[_P, None]:
     def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
         global _chosen
         given = signature.bind(*args, **kwargs).arguments
+        # Paths are made absolute now, before the working directory can change.
         if given.get("cache") is not None:
-            given["cache"] = _folder(given["cache"])  # before the working directory can change
+            given["cache"] = _folder(given["cache"])
+        if given.get("read_only_caches") is not None:
+            given["read_only_caches"] = _read_only_folders(given["read_only_caches"])
         with _lock:
             chosen = given if _flag("reset", given.pop("reset", False)) else _chosen | given
             bound = signature.bind(**chosen)
@@ -73,6 +79,9 @@ def configure(
     deterministic: bool = False,
     allow_tf32: bool = False,
     *,
+    cold_l2: bool = False,
+    read_only_caches: Sequence[str | os.PathLike[str]] | None = None,
+    shared_cache: bool = False,
     reset: bool = False,
 ) -> None:
     """Change this process's settings. An argument that is left out keeps the value it has.
@@ -87,10 +96,25 @@ def configure(
         max_shared_memory: Bytes for one block, or text such as "96KiB". None means the device's limit.
         deterministic: Accept only candidates whose results repeat bit for bit.
         allow_tf32: Let float32 problems be computed in TF32.
+        cold_l2: Time candidates with the L2 cache emptied before every run.
+        read_only_caches: Folders to look in after `cache`, which are never written. None means those in
+            `CUDNN_TUNER_READ_ONLY_CACHES`, separated as in `PATH`.
+        shared_cache: Trust a cache that other users can write to, and let them use what is written there.
         reset: Return every argument that is left out to its default.
     """
     global _current
-    _current = _checked(cache, on_miss, budget, max_workspace, max_shared_memory, deterministic, allow_tf32)
+    _current = _checked(
+        cache=cache,
+        on_miss=on_miss,
+        budget=budget,
+        max_workspace=max_workspace,
+        max_shared_memory=max_shared_memory,
+        deterministic=deterministic,
+        allow_tf32=allow_tf32,
+        cold_l2=cold_l2,
+        read_only_caches=read_only_caches,
+        shared_cache=shared_cache,
+    )
 
 
 def current() -> Settings:
@@ -112,6 +136,9 @@ def resolve(**overrides: Any) -> Settings:
         "max_shared_memory": settings.limits.max_shared_memory_bytes,
         "deterministic": settings.limits.deterministic,
         "allow_tf32": settings.limits.allow_tf32,
+        "cold_l2": settings.limits.cold_l2,
+        "read_only_caches": settings.read_only_caches,
+        "shared_cache": settings.shared_cache,
     }
     if unknown := sorted(overrides.keys() - arguments.keys()):
         raise InputError(f"unknown setting {unknown[0]!r}; use one of {', '.join(arguments)}")
@@ -143,6 +170,9 @@ def _checked(
     max_shared_memory: Any,
     deterministic: Any,
     allow_tf32: Any,
+    cold_l2: Any,
+    read_only_caches: Any,
+    shared_cache: Any,
 ) -> Settings:
     if not isinstance(on_miss, str) or on_miss not in ON_MISS:
         raise InputError(f"on_miss must be one of {', '.join(map(repr, ON_MISS))}, not {on_miss!r}")
@@ -153,19 +183,32 @@ def _checked(
         None if max_shared_memory is None else parse_bytes(max_shared_memory, "max_shared_memory"),
         _flag("deterministic", deterministic),
         _flag("allow_tf32", allow_tf32),
+        _flag("cold_l2", cold_l2),
     )
     if cache is None:
         cache = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("cudnn-tuner", appauthor=False)
-    return Settings(_folder(cache), on_miss, float(budget), limits)
+    if read_only_caches is None:
+        listed = os.environ.get(READ_ONLY_CACHES_VARIABLE, "").split(os.pathsep)
+        read_only = _read_only_folders([path for path in listed if path], READ_ONLY_CACHES_VARIABLE)
+    else:
+        read_only = _read_only_folders(read_only_caches)
+    shared = _flag("shared_cache", shared_cache)
+    return Settings(_folder(cache), on_miss, float(budget), limits, read_only, shared)
 
 
-def _folder(value: Any) -> Path:
+def _read_only_folders(values: Any, name: str = "read_only_caches") -> tuple[Path, ...]:
+    if not isinstance(values, list | tuple):
+        raise InputError(f"{name} must be a list of folders, or None for the default, not {values!r}")
+    return tuple(_folder(value, f"each of {name}") for value in values)
+
+
+def _folder(value: Any, name: str = "cache") -> Path:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
-        raise InputError(f"cache must be the path of a folder, or None for the default, not {value!r}")
+        raise InputError(f"{name} must be the path of a folder, not {value!r}")
     folder = Path(os.path.expanduser(text)).absolute()
     if os.path.isfile(folder):
-        raise InputError(f"cache must be a folder, but {folder} is a file")
+        raise InputError(f"{name} must be a folder, but {folder} is a file")
     return folder
 
 
