@@ -1,5 +1,6 @@
 """A workload is a list of items: distinct problems, each with a name and a number of repeats."""
 
+import re
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from graphs.problem import Problem
 from graphs.tensor import Tensor
 
 DIRECTIONS = ("fprop", "dgrad", "wgrad")
+FORMATS = ("csv", "tsv", "json", "toml", "miopen", "benchdnn", "tunableop", "onnx")
 
 
 class Item(Struct, frozen=True):
@@ -20,12 +22,17 @@ class Item(Struct, frozen=True):
 
 
 class Defaults(Struct, frozen=True):
-    """What fills in whatever a workload leaves unsaid. With no `batch`, a network uses its own."""
+    """What fills in whatever a workload leaves unsaid. With no `batch`, a network uses its own.
+
+    With no `format`, a file's content tells it. `dims` sets a model's symbolic sizes, each as "NAME=VALUE".
+    """
 
     dtype: str = "float16"
     layout: str = "nhwc"
     batch: int | None = None
     direction: str = "fprop"
+    format: str | None = None
+    dims: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         force_setattr(self, "dtype", dtype_name(self.dtype))
@@ -34,6 +41,27 @@ class Defaults(Struct, frozen=True):
             raise InputError("layout 'column_major' is not one of a convolution; use nhwc or nchw")
         if self.batch is not None:
             integer("batch", self.batch, least=1)
+        if self.format is not None:
+            force_setattr(self, "format", choice("format", self.format, FORMATS))
+        # The command line gives a list, or None for an option that was left out.
+        force_setattr(self, "dims", tuple(self.dims or ()))
+        _dim_sizes(self.dims)
+
+    @property
+    def dim_sizes(self) -> dict[str, int]:
+        return _dim_sizes(self.dims)
+
+
+def _dim_sizes(dims: Iterable[str]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in dims:
+        name, _, digits = (part.strip() for part in text.rpartition("="))
+        if not name or not re.fullmatch(r"-?[0-9]{1,30}", digits):
+            raise InputError(f"--dim {text!r} must be a name and a whole number, as in --dim sequence=128")
+        size = integer(f"--dim {name}", int(digits), least=1)
+        if sizes.setdefault(name, size) != size:
+            raise InputError(f"--dim gives {name} both {sizes[name]} and {size}; keep one")
+    return sizes
 
 
 def merged(items: Iterable[Item]) -> list[Item]:

@@ -2,7 +2,8 @@
 
 import codecs
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from graphs.workload import Defaults, Item, merged
 MAX_FILE_BYTES = 64 * 2**20
 
 
-def read_workloads(sources: Sequence[str], defaults: Defaults) -> list[Item]:
+def read_workloads(
+    sources: Sequence[str], defaults: Defaults, warn: Callable[[str], None] = warnings.warn
+) -> list[Item]:
     """The distinct problems of all `sources`, in the order in which they first come."""
     items: list[Item] = []
     for source in sources:

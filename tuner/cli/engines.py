@@ -22,6 +22,7 @@ from tuner.cli import options
 from tuner.cli.gpu import require_gpu
 from tuner.cli.output import Status, note, say, say_json, screen_width
 from tuner.cli.views import config_json, label, platform_text, problem_json
+from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import CudaError, UnavailableError
 
 _WITHOUT_A_DRIVER = (
@@ -50,10 +51,12 @@ def engines(
     layout: options.Layout = "nhwc",
     batch: options.Batch = None,
     direction: options.Direction = "fprop",
+    format: Format = None,
+    dim: Dim = None,
     json: options.Json = False,
 ) -> None:
     """Show cuDNN's engines, knob ranges and heuristic list. With --device, needs no GPU."""
-    items = options.read_items(workloads, dtype, layout, batch, direction)
+    items = read_items(workloads, dtype, layout, batch, direction, format, dim)
     if device is None:
         require_gpu()
     planner = Planner.for_device(current_ordinal()) if device is None else Planner.for_profile(device)

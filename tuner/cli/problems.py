@@ -4,6 +4,7 @@ from graphs.describe import describe
 from tuner.cli import options
 from tuner.cli.output import counted, say, say_json, say_table
 from tuner.cli.views import label, problem_json
+from tuner.cli.workloads import Dim, Format, read_items
 
 
 def problems(
@@ -12,10 +13,12 @@ def problems(
     layout: options.Layout = "nhwc",
     batch: options.Batch = None,
     direction: options.Direction = "fprop",
+    format: Format = None,
+    dim: Dim = None,
     json: options.Json = False,
 ) -> None:
     """List the distinct problems in workloads. Needs no GPU."""
-    items = options.read_items(workloads, dtype, layout, batch, direction)
+    items = read_items(workloads, dtype, layout, batch, direction, format, dim)
     if json:
         say_json([problem_json(item.name, item.problem, item.count) for item in items])
         return
