@@ -1,6 +1,6 @@
 """The cache: one file for each winner, found by its key."""
 
 from tuner.cache.entry import Entry, Key, Summary
-from tuner.cache.store import Cache
+from tuner.cache.store import Cache, open_cache
 
-__all__ = ["Cache", "Entry", "Key", "Summary"]
+__all__ = ["Cache", "Entry", "Key", "Summary", "open_cache"]

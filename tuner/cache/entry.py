@@ -68,5 +68,10 @@ class Entry(Struct, frozen=True):
             force_setattr(self, "trials", kept)
 
     @property
+    def tuned(self) -> bool:
+        """False for the heuristics' choice under `on_miss="heuristic"`, which is never stored."""
+        return self.winner.time_us is not None
+
+    @property
     def summary(self) -> Summary:
         return Summary(*(getattr(self, name) for name in Summary.__struct_fields__))

@@ -1,14 +1,18 @@
-"""The cache folder. There is no index and no lock: a key gives a path, and a rename publishes a file."""
+"""The cache folder. There is no index, and reading takes no lock: a key gives a path."""
 
 import contextlib
 import os
-import warnings
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from graphs.problem import Problem
+from graphs.workload import Item
+from knob_spaces.limits import Limits
+from tuner.cache import misses
 from tuner.cache.entry import Entry, Key, Summary
+from tuner.cache.files import names_in, publish, warn
 from tuner.cache.format import (
     DamagedEntryError,
     NewerEntryError,
@@ -17,40 +21,62 @@ from tuner.cache.format import (
     read_entry,
     read_summary,
 )
-from tuner.errors import CacheWarning
+from tuner.cache.locks import locked
 
-_SUFFIX = ".entry"
+if TYPE_CHECKING:
+    from tuner.settings import Settings
+
+SUFFIX = ".entry"
+
+_FAMILY = re.compile(r"(conv_(fprop|dgrad|wgrad)|matmul)-[a-z0-9_]+(-[0-9x]+)?")
+_PROBLEM = re.compile(r"[0-9x-]+-[0-9a-f]{16}")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.entry")
 _Read = TypeVar("_Read", Entry, Summary)
+
+
+def open_cache(settings: "Settings") -> "Cache":
+    return Cache(settings.cache, settings.read_only_caches, settings.shared_cache)
 
 
 class Cache:
     """Entries under `folder/FAMILY/PROBLEM/DIGEST.entry`. Trouble with a file is only a CacheWarning.
 
     A problem's other keys are its file's siblings, and similar problems are its folder's siblings, with
-    their sizes in their names: both can be found without opening a file.
+    their sizes in their names: both can be found without opening a file. What `folder` lacks is looked
+    for in the `read_only` folders, in order, and those are never written to.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        read_only: Iterable[str | os.PathLike[str]] = (),
+        shared: bool = False,
+    ) -> None:
         self.folder = Path(folder)
+        self.layers = tuple(dict.fromkeys((self.folder, *map(Path, read_only))))
+        self.shared = shared
+
+    def __str__(self) -> str:
+        below = ", ".join(map(str, self.layers[1:]))
+        return f"{self.folder} (over read-only {below})" if below else str(self.folder)
 
     def path(self, key: Key) -> Path:
-        return self.folder.joinpath(*_folder_names(key.problem), key.digest + _SUFFIX)
+        """Where `put` writes."""
+        return self.folder / _relative_path(key)
 
     def get(self, key: Key) -> Entry | None:
-        return _read(self.path(key), read_entry)
+        relative = _relative_path(key)
+        return next(filter(None, (_read(layer / relative, read_entry) for layer in self.layers)), None)
 
     def put(self, entry: Entry) -> bool:
         """Store `entry` in place of any other with its key, and say whether that worked."""
-        path = self.path(entry.key)
         try:
-            with contextlib.suppress(OSError, DamagedEntryError), path.open("rb") as file:
-                check_version(file)
-            _make_private_folder(path.parent)
-            _write_atomically(path, encode(entry))
+            self.write(entry)
         except NewerEntryError as error:
-            _warn(f"the winner was not stored, and cache entry {path} is left untouched: {error}")
+            path = self.path(entry.key)
+            warn(f"the winner was not stored, and cache entry {path} is left untouched: {error}")
         except OSError as error:
-            _warn(
+            warn(
                 f"the winner was not stored in {self.folder}: {error.strerror or error}; "
                 "choose a cache folder that is writable and has room"
             )
@@ -58,20 +84,80 @@ class Cache:
             return True
         return False
 
+    def write(self, entry: Entry) -> None:
+        """`put`, but raising OSError or NewerEntryError."""
+        if not entry.tuned:
+            raise ValueError(f"{entry.name} was not measured, so it cannot be stored as a winner")
+        path = self.path(entry.key)
+        with contextlib.suppress(OSError, DamagedEntryError), path.open("rb") as file:
+            check_version(file)
+        publish(path, encode(entry), self.shared)
+        misses.clear(self.folder, entry.key.problem, entry.key.limits)
+
+    def lock(self, key: Key) -> contextlib.AbstractContextManager[None]:
+        """Hold off whoever else would tune `key` for this folder. Look in the cache again once inside.
+
+        A thread may nest it. Take it before a runner, never while holding one.
+        """
+        return locked(self.folder, key.digest, self.shared)
+
+    def note_missed(self, item: Item, limits: Limits) -> None:
+        """Remember, until it is stored, a problem that ran untuned."""
+        misses.note(self.folder, item, limits, self.shared)
+
+    def missed(self) -> list[tuple[Item, Limits]]:
+        return misses.noted(self.folder)
+
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         """Every readable entry whose key's digest starts with `prefix`."""
-        return filter(None, (_read(path, read_entry) for path in self._paths(prefix)))
+        return (entry for _, entry in self._visible(read_entry, prefix=prefix))
 
     def summaries(self, problem: Problem | None = None) -> Iterator[Summary]:
         """What every entry says of itself, or only the entries of `problem` under any key."""
-        paths = _files(self.folder.joinpath(*_folder_names(problem))) if problem else self._paths()
-        return filter(None, (_read(path, read_summary) for path in paths))
+        return (summary for _, summary in self._visible(read_summary, problem))
 
-    def _paths(self, prefix: str = "") -> Iterator[Path]:
-        for family in _children(self.folder):
-            if family.name.startswith(("conv_", "matmul-")):
-                for problem in _children(family):
-                    yield from _files(problem, prefix)
+    def listing(self, prefix: str = "") -> Iterator[tuple[str, Summary]]:
+        """Each summary, after the path of its file."""
+        return self._visible(read_summary, prefix=prefix)
+
+    def _visible(
+        self, reader: Callable[[BinaryIO], _Read], problem: Problem | None = None, prefix: str = ""
+    ) -> Iterator[tuple[str, _Read]]:
+        seen: set[str] = set()
+        for layer in self.layers:
+            folders = [os.path.join(layer, *_folder_names(problem))] if problem else problem_folders(layer)
+            for folder in folders:
+                for name in filter(_ENTRY.fullmatch, names_in(folder)):
+                    path = f"{folder}/{name}"
+                    if name.startswith(prefix) and name not in seen and (value := _read(path, reader)):
+                        seen.add(name)
+                        yield path, value
+
+
+def problem_folders(layer: Path) -> Iterator[str]:
+    """Paths are text here, as making Path objects would be most of the cost of a long listing."""
+    for family in filter(_FAMILY.fullmatch, names_in(layer)):
+        folder = os.path.join(layer, family)
+        yield from (f"{folder}/{name}" for name in names_in(folder) if _PROBLEM.fullmatch(name))
+
+
+def entry_paths(layer: Path) -> Iterator[str]:
+    """The files that are named and placed as entries are, readable or not."""
+    for folder in problem_folders(layer):
+        yield from (f"{folder}/{name}" for name in names_in(folder) if _ENTRY.fullmatch(name))
+
+
+def read_file(path: str | Path, reader: Callable[[BinaryIO], _Read]) -> _Read:
+    """Raises OSError, DamagedEntryError or NewerEntryError."""
+    with open(path, "rb") as file:
+        value = reader(file)
+    if value.key.digest + SUFFIX != os.path.basename(path):
+        raise DamagedEntryError("it holds another key")
+    return value
+
+
+def _relative_path(key: Key) -> str:
+    return "/".join((*_folder_names(key.problem), key.digest + SUFFIX))
 
 
 def _folder_names(problem: Problem) -> tuple[str, str]:
@@ -84,58 +170,15 @@ def _folder_names(problem: Problem) -> tuple[str, str]:
     return "-".join(family), f"{sizes[:200]}-{problem.key[:16]}"  # a name holds 255 bytes at most
 
 
-def _children(folder: Path) -> list[Path]:
+def _read(path: str | Path, reader: Callable[[BinaryIO], _Read]) -> _Read | None:
     try:
-        return [folder / name for name in sorted(os.listdir(folder))]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        _warn(f"cache folder {folder} cannot be listed: {error.strerror or error}")
-        return []
-
-
-def _files(folder: Path, prefix: str = "") -> Iterator[Path]:
-    return (path for path in _children(folder) if path.suffix == _SUFFIX and path.name.startswith(prefix))
-
-
-def _read(path: Path, reader: Callable[[BinaryIO], _Read]) -> _Read | None:
-    try:
-        with path.open("rb") as file:
-            value = reader(file)
-        if value.key.digest != path.stem:
-            raise DamagedEntryError("it holds another key")
+        return read_file(path, reader)
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
-        _warn(f"cache entry {path} cannot be read: {error.strerror or error}")
+        warn(f"cache entry {path} cannot be read: {error.strerror or error}")
     except DamagedEntryError as error:
-        _warn(f"cache entry {path} is damaged ({error}); tuning its problem again replaces it")
+        warn(f"cache entry {path} is damaged ({error}); tuning its problem again replaces it")
     except NewerEntryError as error:
-        _warn(f"cache entry {path} is not used: {error}")
-    else:
-        return value
+        warn(f"cache entry {path} is not used: {error}")
     return None
-
-
-def _make_private_folder(folder: Path) -> None:
-    """Entries hold native code. `mkdir(parents=True)` would leave the parents open to others."""
-    for level in reversed([folder, *folder.parents]):
-        if not level.is_dir():
-            level.mkdir(mode=0o700, exist_ok=True)
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    # No fsync: after a power cut the checksums turn a torn file into a miss.
-    temporary = path.with_name(f".{path.stem}.{os.urandom(8).hex()}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-        raise
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CacheWarning, stacklevel=3)

@@ -1,0 +1,87 @@
+"""Notes of the problems that ran untuned: one small file each, under `missed/`, until they are stored."""
+
+import contextlib
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from graphs.problem import Problem
+from graphs.workload import Item
+from knob_spaces.limits import Limits
+from tuner.cache.files import names_in, publish, warn
+
+VERSION = 1
+FOLDER = "missed"
+MOST_NOTES = 1024
+
+_NOTE = re.compile(r"[0-9a-f]{32}\.json")
+_MOST_NAME_CHARACTERS = 200
+
+
+class _Header(Struct):
+    version: int
+
+
+class _Note(Struct):
+    version: int
+    item: Item
+    limits: Limits
+
+
+def note(cache_folder: Path, item: Item, limits: Limits, shared: bool) -> None:
+    path = _path(cache_folder, item.problem, limits)
+    if os.path.exists(path):
+        return
+    if len(names_in(path.parent)) >= MOST_NOTES:
+        warn(
+            f"{path.parent} holds {MOST_NOTES} untuned problems, so no more are noted; "
+            "run `cudnn-tuner tune --missed`"
+        )
+        return
+    name = item.name[:_MOST_NAME_CHARACTERS].encode(errors="replace").decode()
+    try:
+        publish(path, msgspec.json.encode(_Note(VERSION, replace(item, name=name), limits)), shared)
+    except OSError as error:
+        warn(
+            f"untuned problems are not noted in {cache_folder}: {error.strerror or error}; "
+            "choose a cache folder that is writable and has room"
+        )
+
+
+def noted(cache_folder: Path) -> list[tuple[Item, Limits]]:
+    found = []
+    for path in note_paths(cache_folder):
+        try:
+            data = path.read_bytes()
+            if (version := msgspec.json.decode(data, type=_Header).version) > VERSION:
+                warn(f"note {path} has format version {version} and this release reads version {VERSION}")
+                continue
+            each = msgspec.json.decode(data, type=_Note)
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            warn(f"note {path} cannot be read ({error}); remove it")
+            continue
+        found.append((each.item, each.limits))
+    return found
+
+
+def note_paths(cache_folder: Path) -> list[Path]:
+    folder = cache_folder / FOLDER
+    return [folder / name for name in names_in(folder) if _NOTE.fullmatch(name)]
+
+
+def clear(cache_folder: Path, problem: Problem, limits: Limits) -> None:
+    with contextlib.suppress(OSError):
+        _path(cache_folder, problem, limits).unlink()
+
+
+def _path(cache_folder: Path, problem: Problem, limits: Limits) -> Path:
+    # The version is part of the name, so that one release never clears another's notes.
+    digest = hashlib.sha256(msgspec.json.encode((VERSION, problem, limits))).hexdigest()[:32]
+    return cache_folder / FOLDER / f"{digest}.json"
