@@ -1,5 +1,6 @@
 """The few CUDA driver calls that plans need. They spare PyTorch users the import of CuPy."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -69,6 +70,22 @@ def _relaxed() -> Any:
 
 def is_capturing(stream: int) -> bool:
     return bool(call("cuStreamIsCapturing", stream))
+
+
+_idle_streams: defaultdict[int, list[int]] = defaultdict(list)
+
+
+@contextmanager
+def private_stream(ordinal: int) -> Iterator[int]:
+    """Borrow a non-blocking stream that nothing else uses meanwhile. Call it with the device current."""
+    try:
+        stream = _idle_streams[ordinal].pop()
+    except IndexError:
+        stream = int(call("cuStreamCreate", int(driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+    try:
+        yield stream
+    finally:
+        _idle_streams[ordinal].append(stream)
 
 
 class CapturedGraph:

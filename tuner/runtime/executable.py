@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from graphs.problem import Problem
 from graphs.stages import Contraction, Ref, Stage
 from knob_spaces.engines import EngineConfig
-from tuner.backend.handles import thread_handle
+from tuner.backend.handles import Handle, thread_handle
 from tuner.backend.launch import LoadedKernel
 from tuner.backend.library import UnsupportedError
 from tuner.backend.planner import CudnnPlan, Planner
@@ -38,7 +38,10 @@ def build_stage(
 
 
 class Executable:
-    """Call it with its device current. `pointers` follows the problem's tensors, and each is aligned."""
+    """Call it with its device current. `pointers` follows the problem's tensors, and each is aligned.
+
+    Without a `handle`, cuDNN runs on the calling thread's.
+    """
 
     def __init__(
         self, problem: Problem, program: Program, ordinal: int, built: Sequence[BuiltStage] | None = None
@@ -58,12 +61,26 @@ class Executable:
         self._always = [(step, refs) for step, refs, once in steps if not once]
         self._lock = threading.Lock()
 
-    def prepare(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
+    def prepare(
+        self,
+        pointers: Sequence[int],
+        workspace: int,
+        constants: int,
+        stream: int,
+        handle: Handle | None = None,
+    ) -> None:
         """Repack the constant inputs into the `constant_bytes` at `constants`."""
-        self._launch(self._once, pointers, workspace, constants, stream)
+        self._launch(self._once, pointers, workspace, constants, stream, handle)
 
-    def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
-        self._launch(self._always, pointers, workspace, constants, stream)
+    def launch(
+        self,
+        pointers: Sequence[int],
+        workspace: int,
+        constants: int,
+        stream: int,
+        handle: Handle | None = None,
+    ) -> None:
+        self._launch(self._always, pointers, workspace, constants, stream, handle)
 
     def _launch(
         self,
@@ -72,6 +89,7 @@ class Executable:
         workspace: int,
         constants: int,
         stream: int,
+        handle: Handle | None,
     ) -> None:
         if placements := self._memory.placements:
             pointers = [*pointers, *[(constants if kept else workspace) + at for kept, at in placements]]
@@ -80,6 +98,6 @@ class Executable:
             for step, refs in steps:
                 arguments = [pointers[ref.buffer] + ref.offset_bytes for ref in refs]
                 if isinstance(step, CudnnPlan):
-                    step.launch(arguments, workspace, thread_handle(self.ordinal).on(stream))
+                    step.launch(arguments, workspace, (handle or thread_handle(self.ordinal)).on(stream))
                 else:
                     step.launch(arguments, stream)
