@@ -49,10 +49,18 @@ class TuneResult(Struct, frozen=True, kw_only=True):
         return self.problem.flops / self.time_us / 1e6
 
     def __repr__(self) -> str:
+        from tuner.report.text import plain  # the report's modules import this one
+
         return (
-            f"<TuneResult {self.name}: {self.time_us:.1f} us, {self.speedup:.2f}x the baseline, "
+            f"<TuneResult {plain(self.name)}: {self.time_us:.1f} us, {self.speedup:.2f}x the baseline, "
             f"{self.winner.candidate}, {len(self.trials)} trials, {self.source}>"
         )
+
+    def _repr_html_(self) -> str:
+        """How a notebook shows it."""
+        from tuner.report.details import notebook_html
+
+        return notebook_html(self)
 
 
 class TuneFailure(Struct, frozen=True):

@@ -11,6 +11,11 @@ import msgspec
 from rich.cells import cell_len
 from rich.console import Console
 
+from tuner.report.text import counted as counted
+from tuner.report.text import format_bytes as format_bytes
+from tuner.report.text import format_time as format_time
+from tuner.report.text import plain as plain
+
 Row = Sequence[str]
 
 
@@ -19,13 +24,6 @@ class Status(IntEnum):
     BAD_INPUT = 2
     UNAVAILABLE = 3
     INTERRUPTED = 130  # as shells report SIGINT
-
-
-def plain(text: str) -> str:
-    """Spell out control characters, so that a name can neither break a row nor steer the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _write(stream: TextIO, text: str) -> None:
@@ -79,25 +77,3 @@ def say_table(header: Row, rows: Sequence[Row], figures: range = range(0)) -> No
 
 def _widths(rows: Sequence[Row]) -> list[int]:
     return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-
-def counted(count: int, singular: str, plural: str = "") -> str:
-    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
-
-
-def format_time(time_us: float | None) -> str:
-    if time_us is None:
-        return "-"
-    if time_us < 999.95:
-        return f"{time_us:.1f} us"
-    return f"{time_us / 1e3:.2f} ms" if time_us < 999_995 else f"{time_us / 1e6:.2f} s"
-
-
-def format_bytes(size_bytes: int | None) -> str:
-    if size_bytes is None:
-        return "-"
-    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size_bytes >= 2**power:
-            size = size_bytes / 2**power
-            return f"{size:.1f} {unit}" if size < 99.95 else f"{size:.0f} {unit}"
-    return f"{size_bytes} B"

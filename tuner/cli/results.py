@@ -9,8 +9,9 @@ from msgspec.structs import asdict
 
 from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
-from tuner.cli.output import counted, format_bytes, format_time, say, say_table, screen_width, table_width
-from tuner.cli.views import candidate_text, label, platform_text, problem_json, trial_json
+from tuner.cli.output import say, say_table, screen_width, table_width
+from tuner.report.records import result_json, status_of
+from tuner.report.text import candidate_text, counted, format_bytes, format_time, label, platform_text
 from tuner.result import TuneFailure, TuneResult, time_of
 
 _HEADER = ("problem", "baseline", "tuned", "speed-up", "TFLOP/s", "workspace", "shared memory", "winner")
@@ -33,7 +34,7 @@ class Results(Struct, frozen=True):
 
     @property
     def counts(self) -> dict[str, int]:
-        found = Counter(_status(result) for result in self.finished)
+        found = Counter(status_of(result) for result in self.finished)
         counts = {status: found[status] for status in ("searched", "cached", "replayed", "failed")}
         return counts | {"unfinished": self.requested - len(self.finished)}
 
@@ -59,7 +60,7 @@ def results_json(results: Results) -> dict[str, Any]:
         "replayed": results.replayed,
         "platform": results.platform,
         "limits": asdict(results.limits),
-        "results": [_result_json(result) for result in results.finished],
+        "results": [result_json(result) for result in results.finished],
         "counts": results.counts,
         "trials": results.trials,
         "geometric_mean_speedup": results.mean_speedup,
@@ -90,10 +91,6 @@ def say_results(results: Results) -> None:
     say(f"{'Recorded on' if results.replayed else 'Card:'} {platform_text(results.platform)}")
 
 
-def _status(result: TuneResult | TuneFailure) -> str:
-    return "failed" if isinstance(result, TuneFailure) else result.source
-
-
 def _row(result: TuneResult | TuneFailure, knobs: bool) -> tuple[str, ...]:
     name = label(result.name, result.problem, result.count)
     if isinstance(result, TuneFailure):
@@ -108,20 +105,3 @@ def _row(result: TuneResult | TuneFailure, knobs: bool) -> tuple[str, ...]:
         format_bytes(result.winner.shared_memory_bytes),
         candidate_text(result.winner.candidate, knobs),
     )
-
-
-def _result_json(result: TuneResult | TuneFailure) -> dict[str, Any]:
-    fields = problem_json(result.name, result.problem, result.count) | {"status": _status(result)}
-    if isinstance(result, TuneFailure):
-        return fields | {"error": str(result.error)}
-    return fields | {
-        "baseline_us": result.baseline.time_us,
-        "tuned_us": result.time_us,
-        "speedup": result.speedup,
-        "tflops": result.tflops,
-        "winner": trial_json(result.winner),
-        "baseline": trial_json(result.baseline),
-        "trials": len(result.trials),
-        "outcomes": dict(Counter(trial.outcome.value for trial in result.trials)),
-        "elapsed_s": result.elapsed_s,
-    }

@@ -1,0 +1,122 @@
+"""One problem in depth: as the panel that opens in the page, and as a table in a notebook."""
+
+from xml.etree.ElementTree import Element
+
+from graphs.describe import describe
+from graphs.stages import AS_GIVEN
+from knob_spaces.trials import Outcome, Trial
+from tuner.report.analysis import rejections, timed
+from tuner.report.markup import duration, factor, html, table, tag
+from tuner.report.sections import Tuned
+from tuner.report.stages import stage_texts
+from tuner.report.text import candidate_text, counted, format_bytes, limits_text, platform_text
+from tuner.result import TuneResult, time_of
+
+REPLAYED = "Replayed from a recording: these times were not measured in this run."
+
+_RUNNERS_UP = 3
+_REASONS_SHOWN = 4
+_MEANINGS = {
+    Outcome.UNSUPPORTED: "The engine does not build with these knobs.",
+    Outcome.OVER_WORKSPACE: "It needs more workspace than the limit allows.",
+    Outcome.OVER_SHARED_MEMORY: "It needs more shared memory than the limit allows.",
+    Outcome.DENIED: "A deny rule or a limit rules it out.",
+    Outcome.WRONG: "It ran, and failed verification.",
+    Outcome.CRASHED: "It brought down the measuring process.",
+    Outcome.TIMED_OUT: "It did not finish in time.",
+}
+_PLOTS = {
+    "progress": ("Best time against trials", "Hollow points were clearly slow, and timed only once."),
+    "workspace": ("Time against workspace", "The line is the best time within each workspace."),
+    "engines": ("Which engines were fast", "Every timed trial of the fastest engines."),
+    "knobs": ("Which knobs mattered", "Slowest over fastest, among trials that differ in that knob alone."),
+}
+
+
+def panel(tuned: Tuned) -> Element:
+    plots = [figure(kind, *words) for kind, words in _PLOTS.items()] if timed(tuned.trials) else []
+    return tag(
+        "div.panel",
+        tag("div.pair", tag("div", *_winner(tuned)), tag("div", *_rejected(tuned))),
+        tag("div.scroll", _comparison(tuned.result, [])),
+        tag("div.pair", *plots) if plots else tag("p.muted", "No trials of this search are at hand to plot."),
+    )
+
+
+def figure(kind: str, title: str, caption: str) -> Element:
+    """The page's script draws into it."""
+    heading = tag("figcaption", tag("h3", title), tag("p.muted", caption))
+    return tag("figure", heading, tag("div.plot", data_plot=kind))
+
+
+def notebook_html(result: TuneResult) -> str:
+    shown = (result.winner.candidate, result.baseline.candidate)
+    others = sorted((trial for trial in timed(result.trials) if trial.candidate not in shown), key=time_of)
+    search = "from the cache"
+    if result.source != "cached":
+        search = f"{counted(len(result.trials), 'trial')} in {result.elapsed_s:.1f} s"
+    facts = [
+        describe(result.problem),
+        platform_text(result.platform),
+        f"limits: {limits_text(result.limits)}",
+    ]
+    return html(
+        tag(
+            # The classes keep a notebook from typesetting a name that holds dollar signs.
+            "div.tex2jax_ignore.mathjax_ignore",
+            tag("p", tag("b", result.name or facts[0]), tag("br"), "; ".join([*facts, search])),
+            tag("p", tag("b", REPLAYED)) if result.source == "replayed" else None,
+            _comparison(result, others[:_RUNNERS_UP]),
+        )
+    )
+
+
+def _comparison(result: TuneResult, others: list[Trial]) -> Element:
+    roles = [("winner", result.winner), ("baseline", result.baseline), *(("also timed", t) for t in others)]
+    header = ("", "time", "speed-up", "TFLOP/s", "workspace", "shared memory", "error", "candidate")
+    rows = (
+        (
+            tag("b", role),
+            duration(trial.time_us),
+            factor(time_of(result.baseline) / time_of(trial)),
+            f"{result.problem.flops / time_of(trial) / 1e6:.1f}",
+            format_bytes(trial.workspace_bytes),
+            format_bytes(trial.shared_memory_bytes),
+            "-" if trial.error is None else f"{trial.error:.1e}",
+            tag("code", candidate_text(trial.candidate)),
+        )
+        for role, trial in roles
+    )
+    return table(header, rows, figures=range(1, 7))
+
+
+def _winner(tuned: Tuned) -> list[Element]:
+    result = tuned.result
+    candidate = result.winner.candidate
+    texts = stage_texts(tuned.stages, result.problem) or ["A recorded stage"] * len(candidate.configs)
+    stages = (
+        tag("li", text, tag("br"), tag("code", str(config)))
+        for text, config in zip(texts, candidate.configs, strict=True)
+    )
+    name = "the graph as given" if candidate.formulation == AS_GIVEN else candidate.formulation
+    parts = [tag("h3", f"Winning formulation: {name}"), tag("ol", *stages)]
+    if candidate == result.baseline.candidate:
+        parts.append(tag("p.muted", "The search found nothing clearly faster than the baseline."))
+    return parts
+
+
+def _rejected(tuned: Tuned) -> list[Element]:
+    items = []
+    for each in rejections(tuned.trials, tuned.outcomes):
+        shown = each.reasons[:_REASONS_SHOWN]
+        lines = [reason if count == 1 else f"{count:,} such as: {reason}" for reason, count in shown]
+        if rest := sum(count for _, count in each.reasons[_REASONS_SHOWN:]):
+            lines.append(f"{rest:,} for other reasons")
+        title = tag("b", f"{each.count:,} {each.outcome.replace('_', ' ')}. ")
+        items.append(tag("li", title, _MEANINGS.get(each.outcome), *(tag("div.muted", x) for x in lines)))
+    parts = [tag("h3", "Why candidates were rejected"), tag("ul", *items)]
+    if total := sum(tuned.outcomes.values()):
+        passed = tuned.outcomes.get(Outcome.TIMED, 0)
+        search = f"{passed:,} of {counted(total, 'candidate')} were verified and timed"
+        parts.append(tag("p.muted", f"{search}, in {tuned.elapsed_s:.1f} s."))
+    return parts

@@ -1,0 +1,55 @@
+"""How values look as JSON, in the commands' output and in reports alike."""
+
+from collections import Counter
+from typing import Any
+
+from msgspec.structs import asdict
+
+from graphs.describe import describe
+from graphs.problem import Problem
+from knob_spaces.engines import EngineConfig
+from knob_spaces.trials import Trial
+from tuner.result import TuneFailure, TuneResult
+
+
+def problem_json(name: str, problem: Problem, count: int) -> dict[str, Any]:
+    return {
+        "name": name or describe(problem),
+        "op": problem.op,
+        "dtype": problem.dtype,
+        "count": count,
+        "flops": problem.flops,
+        "description": describe(problem),
+    }
+
+
+def config_json(config: EngineConfig) -> dict[str, Any]:
+    return {"engine": config.engine, "knobs": dict(config.knobs)}
+
+
+def trial_json(trial: Trial) -> dict[str, Any]:
+    fields = asdict(trial)
+    del fields["candidate"]
+    configs = [config_json(config) for config in trial.candidate.configs]
+    return {"formulation": trial.candidate.formulation, "configs": configs, **fields}
+
+
+def status_of(result: TuneResult | TuneFailure) -> str:
+    return "failed" if isinstance(result, TuneFailure) else result.source
+
+
+def result_json(result: TuneResult | TuneFailure) -> dict[str, Any]:
+    fields = problem_json(result.name, result.problem, result.count) | {"status": status_of(result)}
+    if isinstance(result, TuneFailure):
+        return fields | {"error": str(result.error)}
+    return fields | {
+        "baseline_us": result.baseline.time_us,
+        "tuned_us": result.time_us,
+        "speedup": result.speedup,
+        "tflops": result.tflops,
+        "winner": trial_json(result.winner),
+        "baseline": trial_json(result.baseline),
+        "trials": len(result.trials),
+        "outcomes": dict(Counter(trial.outcome.value for trial in result.trials)),
+        "elapsed_s": result.elapsed_s,
+    }

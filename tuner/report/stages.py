@@ -1,0 +1,55 @@
+"""A formulation's stages in words."""
+
+from collections.abc import Sequence
+
+from graphs.describe import describe
+from graphs.problem import Problem
+from graphs.stages import Contraction, Depthwise, Gather, Ref, Stage
+from graphs.tensor import Tensor
+
+_NAMES = {
+    "conv_fprop": ("x", "w", "y"),
+    "conv_dgrad": ("dy", "w", "dx"),
+    "conv_wgrad": ("x", "dy", "dw"),
+    "matmul": ("a", "b", "c"),
+}
+
+
+def stage_texts(stages: Sequence[Stage], problem: Problem) -> list[str]:
+    """Such as "Our copy kernel expands x (8x3x9x9) into scratch 1 (8x4x9x9)"."""
+    return [_stage_text(stage, problem) for stage in stages]
+
+
+def _stage_text(stage: Stage, problem: Problem) -> str:
+    *sources, target = (_buffer_name(ref, problem) for ref in stage.refs)
+    if isinstance(stage, Gather):
+        return _gather_text(stage, sources[0], target)
+    who = {Contraction: "cuDNN", Depthwise: "Our depthwise kernel"}.get(type(stage), "Our kernel")
+    return f"{who} runs {describe(stage.problem)} on {sources[0]} and {sources[1]}, and writes {target}"
+
+
+def _gather_text(stage: Gather, source: str, target: str) -> str:
+    steps = ", ".join(step.kind for step in stage.epilogue)
+    before, after = stage.source, stage.target
+    if steps and stage.refs[0] == stage.refs[-1] and before == after:
+        return f"Our copy kernel applies {steps} to {target} in place"
+    if stage.sums:
+        verb = "sums"
+    elif before.elements == after.elements:
+        verb = "copies" if (before.shape, before.order) == (after.shape, after.order) else "rearranges"
+    else:
+        verb = "expands" if before.elements < after.elements else "copies part of"
+    text = f"Our copy kernel {verb} {source} ({_sizes(before)}) into {target} ({_sizes(after)})"
+    if before.dtype != after.dtype:
+        text += f" as {after.dtype}"
+    return f"{text}, applying {steps}" if steps else text
+
+
+def _buffer_name(ref: Ref, problem: Problem) -> str:
+    a, b, out = _NAMES[problem.op]
+    names = [a, b, *["an operand of the epilogue"] * (len(problem.inputs) - 2), out]
+    return names[ref.buffer] if ref.buffer < len(names) else f"scratch {ref.buffer - len(names) + 1}"
+
+
+def _sizes(tensor: Tensor) -> str:
+    return "x".join(map(str, tensor.shape))
