@@ -13,12 +13,13 @@ from tuner.cli.doctor import doctor
 from tuner.cli.engines import engines
 from tuner.cli.output import Status, note
 from tuner.cli.problems import problems
+from tuner.cli.report import report
 from tuner.cli.run import run
 from tuner.cli.tune import demo, tune
 from tuner.errors import InputError, TunerError, UnavailableError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (tune, problems, engines, run, doctor, demo):
+for _command in (tune, problems, engines, run, report, doctor, demo):
     app.command()(_command)
 
 _cache = typer.Typer(no_args_is_help=True, help="Look at the cached winners.")

@@ -91,7 +91,7 @@ def sections_of_results(results: Iterable[TuneResult | TuneFailure], cache: Cach
 
 
 def sections_of_cache(cache: Cache, items: Sequence[Item] | None = None) -> list[Section]:
-    """Every entry, or those of `items` under the items' own names and counts. The fullest section is first."""
+    """Every entry, or those of `items` under the items' own names and counts. The fullest comes first."""
     if items is None:
         found = [(Item(entry.name, entry.key.problem, entry.count), entry) for entry in cache.entries()]
     else:
