@@ -5,6 +5,7 @@ Every buffer starts at a multiple of `ALIGNMENT_BYTES`.
 """
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from graphs.problem import Problem, Step
 from graphs.tensor import Shape, Tensor
@@ -72,6 +73,11 @@ class Depthwise(Struct, frozen=True, tag="depthwise"):
 
 
 Stage = Contraction | Gather | Depthwise
+
+
+def stage_key(stage: Stage) -> Stage:
+    """Equal for stages that do the same work on different buffers, and so share code and behave alike."""
+    return replace(stage, refs=tuple(Ref(0, ref.offset_bytes % ALIGNMENT_BYTES) for ref in stage.refs))
 
 
 class Formulation(Struct, frozen=True):

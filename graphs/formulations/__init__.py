@@ -1,19 +1,82 @@
-"""The ways to compute a problem."""
+"""The ways to compute a problem. A rule gives the formulations that apply to a problem, often none."""
 
+from collections.abc import Callable, Iterable, Iterator
+
+from graphs.formulations.convolutions import as_forward, as_matmul, shift_add
+from graphs.formulations.folds import folded, padded_channels, patches, space_to_depth
 from graphs.formulations.layout import as_given, relayout, unfused
-from graphs.formulations.products import as_convolution, repacked
+from graphs.formulations.products import as_convolution, padded_sizes, repacked, swapped
+from graphs.formulations.sketch import Sketch
+from graphs.formulations.splitting import split_batch, split_k
 from graphs.formulations.views import simplified
 from graphs.problem import Problem
-from graphs.stages import Formulation
+from graphs.stages import Contraction, Formulation
+
+Rule = Callable[[Problem], Iterable[Formulation]]
+
+# Each chain rewrites the problem by its first rule, then the cuDNN stage that this leaves by the next.
+# The first ones serve whatever cuDNN has no engine for, so they also supply the baseline.
+_CHAINS: tuple[tuple[Rule, ...], ...] = (
+    (unfused,),
+    (relayout,),
+    (repacked,),
+    (as_convolution,),
+    (split_batch,),
+    (patches,),
+    (patches, as_matmul),
+    (patches, as_matmul, split_k),
+    (patches, unfused),
+    (space_to_depth,),
+    (space_to_depth, as_forward),
+    (space_to_depth, unfused),
+    (folded,),
+    (folded, unfused),
+    (shift_add,),
+    (padded_channels,),
+    (as_matmul,),
+    (as_matmul, split_k),
+    (as_forward,),
+    (padded_sizes,),
+    (padded_sizes, unfused),
+    (swapped,),
+    (split_k,),
+)
 
 
 def formulations(problem: Problem) -> tuple[Formulation, ...]:
-    """The graph as given, then those that serve where cuDNN has no engine for it."""
+    """The graph as given, then the others on offer, no two with the same stages."""
     problem = simplified(problem)
-    return (
-        as_given(problem),
-        *unfused(problem),
-        *relayout(problem),
-        *repacked(problem),
-        *as_convolution(problem),
-    )
+    made: dict[tuple[Rule, ...], list[Formulation]] = {}
+
+    def apply(chain: tuple[Rule, ...]) -> list[Formulation]:
+        if chain not in made:
+            *earlier, rule = chain
+            if earlier:
+                made[chain] = [
+                    each for outer in apply(tuple(earlier)) for each in _refined(problem, outer, rule)
+                ]
+            else:
+                made[chain] = list(rule(problem))
+        return made[chain]
+
+    distinct: dict[object, Formulation] = {}
+    # Shorter chains first, so that equal formulations go by the simplest name.
+    for each in (as_given(problem), *(each for chain in sorted(_CHAINS, key=len) for each in apply(chain))):
+        distinct.setdefault(each.stages, each)
+    return tuple(distinct.values())
+
+
+def _refined(problem: Problem, outer: Formulation, rule: Rule) -> Iterator[Formulation]:
+    """`outer` with its one cuDNN stage rewritten by `rule`."""
+    contractions = [stage for stage in outer.stages if isinstance(stage, Contraction)]
+    if len(contractions) != 1:
+        return
+    (main,) = contractions
+    for inner in rule(simplified(main.problem)):
+        sketch = Sketch(problem, outer.scratch_bytes)
+        for stage in outer.stages:
+            if stage is main:
+                sketch.include(inner, main.refs)
+            else:
+                sketch.add(stage)
+        yield sketch.formulation(f"{outer.name}+{inner.name}")

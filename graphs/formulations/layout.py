@@ -1,10 +1,10 @@
 """Rules that keep the operation, and change only where its tensors lie and what is fused with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from graphs.formulations.sketch import Place, Sketch
+from graphs.formulations.sketch import Sketch
 from graphs.problem import Problem
 from graphs.stages import AS_GIVEN, Formulation
 from graphs.tensor import channels_first, channels_last
@@ -41,23 +41,10 @@ def relayout(problem: Problem) -> Iterator[Formulation]:
     for name, order in (("channels_last", channels_last(rank)), ("channels_first", channels_first(rank))):
         sketch = Sketch(problem)
         is_dgrad = problem.op == "conv_dgrad"
-        a = _packed(sketch, sketch.a, order, *(() if is_dgrad else (padded, [-by for by in before])))
-        b = _packed(sketch, sketch.b, order)
-        shape = padded if is_dgrad else problem.out.shape
-        direct = shape == problem.out.shape and problem.out.is_packed(order)
-        out = sketch.out if direct else sketch.scratch(shape, order)
+        a = sketch.packed(sketch.a, order, *(() if is_dgrad else (padded, [-by for by in before])))
+        b = sketch.packed(sketch.b, order)
+        out = sketch.target(order, padded if is_dgrad else ())
         sketch.contract(problem.op, a, b, out, symmetric)
-        if not direct or problem.epilogue:
-            sketch.copy(sketch.out, out, sketch.epilogue, before if is_dgrad else ())
+        sketch.finish(out, before if is_dgrad else ())
         if (a, b, out) != (sketch.a, sketch.b, sketch.out):
             yield sketch.formulation(name)
-
-
-def _packed(
-    sketch: Sketch, place: Place, order: Sequence[int], shape: Sequence[int] = (), shifts: Sequence[int] = ()
-) -> Place:
-    """`place` itself if it is packed in `order` and has `shape`, else a copy that is."""
-    shape = tuple(shape or place.shape)
-    if shape == place.shape and place.tensor.is_packed(order):
-        return place
-    return sketch.copy(sketch.scratch(shape, order), place, shifts=shifts)

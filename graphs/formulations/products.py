@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from graphs.formulations.sketch import Indices, Place, Sketch
+from graphs.formulations.sketch import Indices, Place, Sketch, aligned
 from graphs.problem import Conv, Problem
 from graphs.stages import Formulation
 
 ROW_MAJOR, COLUMN_MAJOR = (0, 1, 2), (0, 2, 1)
+_SHORT_SIDE = 128
 
 
 def as_convolution(problem: Problem) -> Iterator[Formulation]:
@@ -34,7 +35,7 @@ def as_convolution(problem: Problem) -> Iterator[Formulation]:
             else broadcast(sketch, place, shape, order)
         )
 
-    out = sketch.out if problem.out.is_packed(by_rows) else sketch.scratch(problem.out.shape, by_rows)
+    out = sketch.target(by_rows)
     result = image(out, [rows], [*batch, columns])
     if groups == 1 and problem.b.is_packed(by_rows) and not problem.b.is_packed(by_columns):
         b = image(sketch.b, [rows], [columns])
@@ -68,12 +69,63 @@ def repacked(problem: Problem) -> Iterator[Formulation]:
         return flat(broadcast(sketch, place, place.shape if whole else (*full, *place.shape[-2:])))
 
     a, b = flat(sketch.a), flat(sketch.b)
-    out = sketch.out if problem.out.is_packed(range(problem.out.rank)) else sketch.scratch(problem.out.shape)
+    out = sketch.target(range(problem.out.rank))
     sketch.contract("matmul", a, b, flat(out))
     sketch.finish(out)
     formulation = sketch.formulation("repacked")
     if formulation.scratch_bytes:
         yield formulation
+
+
+def padded_sizes(problem: Problem) -> Iterator[Formulation]:
+    """Every row at a multiple of 16 bytes, without which a matmul runs at a fraction of its speed.
+
+    `padded` rounds up the sizes themselves. `realigned` only spaces the rows out, and so copies less.
+    """
+    if problem.conv or problem.out.rank != 3:
+        return
+    tensors = (problem.a, problem.b, problem.out)
+    names = ("mk", "kn", "mn")
+    orders = [
+        COLUMN_MAJOR if t.is_ordered(COLUMN_MAJOR) and not t.is_ordered(ROW_MAJOR) else ROW_MAJOR
+        for t in tensors
+    ]
+    sizes = dict(zip("mkn", (*problem.a.shape[1:], problem.out.shape[2]), strict=True))
+    inner = {axes[order[-1] - 1] for axes, order in zip(names, orders, strict=True)}
+    rounded = {axis: aligned(size, problem.dtype) if axis in inner else size for axis, size in sizes.items()}
+    if rounded == sizes:
+        return
+
+    sketch = Sketch(problem)
+    shapes = [(t.shape[0], *(rounded[axis] for axis in axes)) for t, axes in zip(tensors, names, strict=True)]
+    a, b = sketch.packed(sketch.a, orders[0], shapes[0]), sketch.packed(sketch.b, orders[1], shapes[1])
+    sketch.produce("matmul", a, b, sketch.target(orders[2], shapes[2]))
+    yield sketch.formulation("padded")
+
+    sketch = Sketch(problem)
+    places = []
+    for place, order in zip((sketch.a, sketch.b, sketch.out), orders, strict=True):
+        axis, shape = order[-1], list(place.shape)
+        shape[axis] = aligned(shape[axis], problem.dtype)
+        roomy = sketch.target(order, shape) if place is sketch.out else sketch.packed(place, order, shape)
+        places.append(roomy.sliced(axis, 0, place.shape[axis]))
+    sketch.produce("matmul", *places)
+    yield sketch.formulation("realigned")
+
+
+def swapped(problem: Problem) -> Iterator[Formulation]:
+    """The transposed product, which puts a short side where the engines have narrow tiles."""
+    if problem.conv or problem.out.rank != 3:
+        return
+    _, m, n = problem.out.shape
+    if problem.out.is_ordered(ROW_MAJOR) and not m <= _SHORT_SIDE < n:
+        return
+    sketch = Sketch(problem)
+    out = sketch.target(COLUMN_MAJOR)
+    left, right, result = (place.permuted(*COLUMN_MAJOR) for place in (sketch.b, sketch.a, out))
+    sketch.contract("matmul", left, right, result)
+    sketch.finish(out)
+    yield sketch.formulation("swapped")
 
 
 def broadcast(

@@ -1,14 +1,25 @@
 """The tools that rules write formulations with."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from graphs.formulations.views import viewed_epilogue
 from graphs.problem import Conv, Op, Problem, Step
-from graphs.stages import Axis, Contraction, Coordinate, Formulation, Gather, Ref, Stage
-from graphs.tensor import Tensor, packed
+from graphs.stages import ALIGNMENT_BYTES, Axis, Contraction, Coordinate, Formulation, Gather, Ref, Stage
+from graphs.tensor import ITEM_BYTES, Tensor, packed
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def aligned(size: int, dtype: str) -> int:
+    """`size` rounded up to a whole number of the 16-byte vectors that tensor cores are fed with."""
+    vector = ALIGNMENT_BYTES // ITEM_BYTES[dtype]
+    return ceil_div(size, vector) * vector
 
 
 class Affine:
@@ -77,10 +88,10 @@ class Place(NamedTuple):
         assert place, f"{self.tensor} cannot be viewed as {groups}"
         return place
 
-    def sliced(self, axis: int, start: int, size: int, step: int = 1) -> "Place":
+    def sliced(self, axis: int, start: int, size: int) -> "Place":
         shape, strides = list(self.shape), list(self.tensor.strides)
         offset = self.ref.offset_bytes + start * strides[axis] * self.tensor.item_bytes
-        shape[axis], strides[axis] = size, strides[axis] * step
+        shape[axis] = size
         return Place(Tensor(tuple(shape), tuple(strides), self.tensor.dtype), Ref(self.ref.buffer, offset))
 
     def divided(self, axis: int, *sizes: int) -> "Place":
@@ -89,6 +100,10 @@ class Place(NamedTuple):
         shape[axis : axis + 1] = sizes
         strides[axis : axis + 1] = [strides[axis] * step for step in packed(sizes, "float32").strides]
         return Place(Tensor(tuple(shape), tuple(strides), self.tensor.dtype), self.ref)
+
+    def unfolded(self, axis: int, *sizes: int) -> "Place":
+        """`divided`, leaving out the padding at the end of the axis."""
+        return self.sliced(axis, 0, prod(sizes)).divided(axis, *sizes)
 
 
 class Epilogue(NamedTuple):
@@ -101,17 +116,16 @@ class Epilogue(NamedTuple):
         steps = viewed_epilogue(self.steps, view)
         return None if steps is None else Epilogue(steps, self.refs)
 
-    def sliced(self, axis: int, start: int, size: int) -> "Epilogue":
-        steps, refs, given = [], [], iter(self.refs)
-        for step in self.steps:
-            if step.operand:
-                place = Place(step.operand, next(given))
-                if place.shape[axis] > 1:
-                    place = place.sliced(axis, start, size)
-                step = replace(step, operand=place.tensor)
-                refs.append(place.ref)
-            steps.append(step)
-        return Epilogue(tuple(steps), tuple(refs))
+    @property
+    def places(self) -> list[Place]:
+        operands = [step.operand for step in self.steps if step.operand]
+        return [Place(*pair) for pair in zip(operands, self.refs, strict=True)]
+
+    def on(self, places: Sequence[Place]) -> "Epilogue":
+        """The same steps with other operands."""
+        tensors = (place.tensor for place in places)
+        steps = [replace(step, operand=next(tensors)) if step.operand else step for step in self.steps]
+        return Epilogue(tuple(steps), tuple(place.ref for place in places))
 
 
 NO_EPILOGUE = Epilogue()
@@ -120,16 +134,34 @@ NO_EPILOGUE = Epilogue()
 class Sketch:
     """A formulation of `problem` in the making."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, scratch_bytes: Sequence[int] = ()) -> None:
         self.problem = problem
         self.a, self.b, *operands, self.out = (Place(t, Ref(n)) for n, t in enumerate(problem.tensors))
         self.epilogue = Epilogue(problem.epilogue, tuple(place.ref for place in operands))
         self._stages: list[Stage] = []
-        self._scratch_bytes: list[int] = []
+        self._scratch_bytes = list(scratch_bytes)
 
     def scratch(self, shape: Sequence[int], order: Sequence[int] | None = None, dtype: str = "") -> Place:
         tensor = packed(shape, dtype or self.problem.dtype, order)
         return Place(tensor, self._buffer(tensor.size_bytes))
+
+    def packed(
+        self, place: Place, order: Sequence[int], shape: Sequence[int] = (), shifts: Sequence[int] = ()
+    ) -> Place:
+        """`place` itself if it is packed in `order` and has `shape`, else a zero-padded copy that is."""
+        shape = tuple(shape or place.shape)
+        if shape == place.shape and place.tensor.is_packed(order):
+            return place
+        return self.copy(self.scratch(shape, order), place, shifts=shifts)
+
+    def target(self, order: Sequence[int], shape: Sequence[int] = ()) -> Place:
+        """The output itself if it is packed in `order` and has `shape`, else scratch for `finish` to crop."""
+        shape = tuple(shape or self.out.shape)
+        return (
+            self.out
+            if shape == self.out.shape and self.out.tensor.is_packed(order)
+            else self.scratch(shape, order)
+        )
 
     def contract(
         self,
@@ -142,6 +174,12 @@ class Sketch:
     ) -> None:
         problem = Problem(op, a.tensor, b.tensor, out.tensor, conv, epilogue.steps)
         self.add(Contraction(problem, (a.ref, b.ref, *epilogue.refs, out.ref)))
+
+    def produce(self, op: Op, a: Place, b: Place, result: Place) -> None:
+        """The last contraction: its epilogue is fused if `result` is the output, else applied later."""
+        self.contract(op, a, b, result, None, self.epilogue if result == self.out else NO_EPILOGUE)
+        if result != self.out:
+            self.finish(result)
 
     def gather(
         self,
@@ -167,10 +205,10 @@ class Sketch:
         moved = zip(target.shape, shifts or [0] * target.tensor.rank, strict=True)
         return self.gather(target, indices, source, [indices.axis(n) + by for n, by in moved], epilogue)
 
-    def finish(self, result: Place) -> None:
+    def finish(self, result: Place, shifts: Sequence[int] = ()) -> None:
         """Apply the epilogue to `result` on its way to the output, unless there is nothing to do."""
         if result != self.out or self.epilogue.steps:
-            self.copy(self.out, result, self.epilogue)
+            self.copy(self.out, result, self.epilogue, shifts)
 
     def add(self, stage: Stage) -> None:
         self._stages.append(stage)

@@ -2,10 +2,11 @@
 
 import os
 import queue
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 
 from graphs.problem import Problem
-from graphs.stages import Contraction, Stage
+from graphs.stages import Contraction, Stage, stage_key
 from knob_spaces.engines import EngineConfig
 from tuner.backend.planner import Planner
 from tuner.errors import CudaError, TunerError
@@ -18,6 +19,7 @@ _FREE_BYTES_PER_SLOT = 4 << 30  # a context takes about an eighth of this
 _TIMEOUT_S = 60.0
 
 Compiled = Binary | str  # or why it does not build
+_Job = tuple[Future[Compiled], Stage, EngineConfig]
 
 
 class PlanCompiler:
@@ -37,6 +39,8 @@ class PlanCompiler:
 
 
 class CompilePool:
+    """Its threads are daemons, so a program never waits at exit for a compile that nobody needs."""
+
     def __init__(self, ordinal: int, architecture: int, free_bytes: int) -> None:
         # Two cores stay free for the search and the worker.
         cores = len(os.sched_getaffinity(0)) - 2
@@ -47,18 +51,22 @@ class CompilePool:
         for worker in self._workers:
             self._idle.put(worker)
         # Our kernels compile ten times as fast as cuDNN's, and must not queue behind them.
-        self._plan_threads = ThreadPoolExecutor(self.slots, "cudnn-tuner-plan")
-        self._kernel_threads = ThreadPoolExecutor(self.slots, "cudnn-tuner-kernel")
-        self._futures: dict[tuple[Stage, EngineConfig], Future[Compiled]] = {}
+        self._plans: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._kernels: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        for jobs in [self._plans, self._kernels] * self.slots:
+            threading.Thread(
+                target=self._serve, args=(jobs,), name="cudnn-tuner-compile", daemon=True
+            ).start()
+        self._futures: dict[tuple[object, EngineConfig], Future[Compiled]] = {}
 
     def submit(self, stage: Stage, config: EngineConfig) -> "Future[Compiled]":
-        if (stage, config) not in self._futures:
-            if isinstance(stage, Contraction):
-                future = self._plan_threads.submit(self._compile_plan, stage.problem, config)
-            else:
-                future = self._kernel_threads.submit(self._compile_kernel, stage, config)
-            self._futures[stage, config] = future
-        return self._futures[stage, config]
+        key = (stage_key(stage), config)
+        if key not in self._futures:
+            self._futures[key] = Future()
+            (self._plans if isinstance(stage, Contraction) else self._kernels).put(
+                (self._futures[key], stage, config)
+            )
+        return self._futures[key]
 
     def forget(self) -> None:
         """Drop the results, and whatever has not started."""
@@ -72,17 +80,26 @@ class CompilePool:
         for worker in self._workers:
             worker.kill()
 
-    def _compile_plan(self, problem: Problem, config: EngineConfig) -> Compiled:
+    def _serve(self, jobs: "queue.SimpleQueue[_Job]") -> None:
+        while True:
+            future, stage, config = jobs.get()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self._compile(stage, config))
+                except TunerError as error:
+                    future.set_result(
+                        error.status if isinstance(error, CudaError) else f"compiling failed: {error}"
+                    )
+                except Exception as error:
+                    future.set_exception(error)
+
+    def _compile(self, stage: Stage, config: EngineConfig) -> Compiled:
+        if not isinstance(stage, Contraction):
+            return compile_stage(stage, config, self._architecture)
         worker = self._idle.get()
         try:
-            return worker.call("compile", problem, config, returns=SerializedPlan | str, timeout_s=_TIMEOUT_S)
-        except TunerError as error:
-            return f"compiling failed: {error}"
+            return worker.call(
+                "compile", stage.problem, config, returns=SerializedPlan | str, timeout_s=_TIMEOUT_S
+            )
         finally:
             self._idle.put(worker)
-
-    def _compile_kernel(self, stage: Stage, config: EngineConfig) -> Compiled:
-        try:
-            return compile_stage(stage, config, self._architecture)
-        except CudaError as error:
-            return error.status

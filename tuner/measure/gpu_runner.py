@@ -38,14 +38,14 @@ class GpuRunner:
         self._worker = Worker(service, ordinal)
         free_bytes = self._worker.call("free_bytes", returns=int, timeout_s=_OPEN_TIMEOUT_S)
         self._pool = CompilePool(ordinal, self.platform.device.architecture, free_bytes)
-        self._turns = Turns(ordinal)
+        self.turns = Turns(ordinal)
         self._starting_s = 0.0
         self.compile_slots = self._pool.slots
         self.timeout_s = _TIMEOUT_S
 
     def now_s(self) -> float:
         """The clock stops while a worker starts or another process has the GPU."""
-        return time.perf_counter() - self._starting_s - self._turns.waited_s
+        return time.perf_counter() - self._starting_s - self.turns.waited_s
 
     def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
         self._pool.forget()
@@ -157,7 +157,7 @@ class GpuRunner:
         self._worker.start()
         self._starting_s += time.perf_counter() - start_s
         try:
-            with self._turns.take():
+            with self.turns.take():
                 self._max_workspace_bytes: int = self._worker.call(
                     "open", self._problem, self._limits, returns=int, timeout_s=_OPEN_TIMEOUT_S
                 )
@@ -174,7 +174,7 @@ class GpuRunner:
     def _measure(self, method: str, *arguments: Any, returns: Any) -> Any:
         if not self._worker.alive:
             self._open_in_worker()  # before our turn: the lock does not nest
-        with self._turns.take():
+        with self.turns.take():
             return self._ask(method, *arguments, returns=returns)
 
     def _parts(self, candidate: Candidate) -> Iterator[tuple[Stage, EngineConfig]]:

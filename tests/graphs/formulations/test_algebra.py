@@ -4,6 +4,8 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 
 from graphs.formulations import formulations
+from graphs.formulations.splitting import split_batch
+from graphs.formulations.views import simplified
 from graphs.stages import ALIGNMENT_BYTES, Gather, Ref
 from tests.graphs.formulations.strategies import convolutions, matmuls
 from tests.interpreter import run_gather, view
@@ -36,7 +38,8 @@ def check(problem):
     for number, value in enumerate([*values, evaluate(problem, values)]):
         view(expected, Ref(number), problem.tensors[number])[...] = value
 
-    offered = formulations(problem)
+    # A small limit stands in for 2^31 bytes.
+    offered = [*formulations(problem), *split_batch(simplified(problem), problem.a.span_bytes // 2)]
     assert len({formulation.name for formulation in offered}) == len(offered)
     for formulation in offered:
         buffers = [poisoned(size) for size in (*map(len, expected), *formulation.scratch_bytes)]
