@@ -30,6 +30,9 @@ CASES = {
     "dilated_odd_channels": convolution("fprop", (2, 67, 10, 15), (3, 5), 1, (3, 2), dtype="float32"),
     "dgrad_5x5_stride_2": convolution("dgrad", (2, 16, 13, 10), 5, 2, activation="relu"),
     "dgrad_uneven": convolution("dgrad", (1, 12, 14, 23), (2, 7), (3, 1), (2, 2), ((0, 5), (3, 1))),
+    "wgrad_7x7": convolution("wgrad", (5, 40, 11, 15), 7),
+    "wgrad_3x3_stride_2": convolution("wgrad", (7, 12, 21, 19), 3, 2, dtype="bfloat16", activation="relu"),
+    "wgrad_13x31": convolution("wgrad", (2, 5, 9, 14), (13, 31), 1, (2, 1), dtype="float32"),
 }
 
 

@@ -24,7 +24,7 @@ from tests.kernels.depthwises import (
 from tests.kernels.gathers import NHWC
 from tuner.kernels import compile_kernel, kernel_source, kernel_space
 
-OPS = ("fprop", "dgrad")
+OPS = ("fprop", "dgrad", "wgrad")
 
 
 def check(problem, config):

@@ -16,6 +16,8 @@ from tuner.kernels.prelude import epilogue_expression
 MULTIPROCESSORS = 132  # only ranks the first guesses, so it need not be this GPU's count
 SHARED_BYTES = 48 * 1024  # more would have to be asked for at launch
 WARP = 32
+LOAD_CYCLES = 400
+MOST_PRODUCTS = 2000  # in straight code; more would compile slowly and outgrow the instruction cache
 
 
 class Tiling(Struct, frozen=True):
@@ -54,12 +56,13 @@ def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
-def tiling(problem: Problem, axis: int, tile: int) -> Tiling:
-    """Spatial axis 0 or 1. A data gradient's `tile` must be a multiple of the stride."""
+def tiling(problem: Problem, axis: int, tile: int, taps: int | None = None) -> Tiling:
+    """Spatial axis 0 or 1, with all taps or the first few. A data gradient needs whole strides in `tile`."""
     conv = problem.conv
     assert conv
     stride, dilation, padding = conv.stride[axis], conv.dilation[axis], conv.pre_padding[axis]
-    inputs, outputs, taps = (tensor.shape[2 + axis] for tensor in (problem.x, problem.y, problem.w))
+    inputs, outputs = problem.x.shape[2 + axis], problem.y.shape[2 + axis]
+    taps = taps or problem.w.shape[2 + axis]
     up, down, step, offset = 1, stride, dilation, -padding
     if problem.op == "conv_dgrad":
         inputs, outputs, up, down, step, offset = outputs, inputs, stride, 1, -dilation, padding
@@ -109,6 +112,11 @@ def lane_count(channels: int, vector: int) -> int:
     if channels <= 64:
         return channels // vector
     return min((64, 32, 48, 40, 24, 16), key=lambda size: ceil_div(channels, size) * (size + 3)) // vector
+
+
+def resident_blocks(registers: int, threads: int) -> int:
+    """How many blocks a multiprocessor's registers hold at once."""
+    return max(1, 2**16 // (registers * ceil_div(threads, WARP) * WARP))
 
 
 def depthwise_code(

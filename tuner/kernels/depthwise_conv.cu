@@ -14,18 +14,22 @@ constexpr Index TILES = Index(BATCH) * H::TILES * W::TILES;
 
 typedef float Sums[H::TILE][W::TILE][VECTOR];
 
+// A thread keeps to one tap, so that its addresses differ by constants while a warp's lie together.
 DEVICE void stage_filters(const Source* filter, int first_channel) {
-    constexpr int COUNT = BLOCK_CHANNELS * TAPS, TURNS = (COUNT + THREADS - 1) / THREADS;
-    constexpr bool PACKED = FILTER_C == TAPS && FILTER_H == W::TAPS && FILTER_W == 1;
-    const u32 present = (CHANNELS % BLOCK_CHANNELS ? min(BLOCK_CHANNELS, int(CHANNELS) - first_channel) : BLOCK_CHANNELS) * TAPS;
-    const u32 thread = threadIdx.y * LANES + threadIdx.x;
-    filter += i64(first_channel) * FILTER_C;
-#pragma unroll 32
-    for (int turn = 0; turn < TURNS; ++turn) {
-        // Threads past the end repeat the last element: a branch would make each load wait for the one before.
-        const u32 number = min(thread + turn * THREADS, present - 1), c = number / TAPS, tap = number % TAPS;
-        const Offset at = PACKED ? number : c * FILTER_C + tap / W::TAPS * FILTER_H + tap % W::TAPS * FILTER_W;
-        ((float*)shared)[tap * PITCH + c] = to_float(Source(filter[at]));
+    constexpr int ABREAST = THREADS > TAPS ? THREADS / TAPS : 1, TURNS = (BLOCK_CHANNELS + ABREAST - 1) / ABREAST;
+    const int present = CHANNELS % BLOCK_CHANNELS ? min(BLOCK_CHANNELS, CHANNELS - first_channel) : BLOCK_CHANNELS;
+#pragma unroll 1
+    for (u32 seat = threadIdx.y * LANES + threadIdx.x; seat < ABREAST * TAPS; seat += THREADS) {
+        const int c = seat / TAPS, tap = seat % TAPS;
+        const Source* from = filter + i64(first_channel + c) * FILTER_C + tap / W::TAPS * FILTER_H + tap % W::TAPS * FILTER_W;
+        Elements<Source, TURNS, 1> weights;
+        UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+            const bool exists = (turn + 1) * ABREAST <= present || c + turn * ABREAST < present;
+            weights.load(turn, from + i64(turn) * ABREAST * FILTER_C, exists);
+        }
+        UNROLLED for (int turn = 0; turn < TURNS; ++turn)
+            if ((turn + 1) * ABREAST <= BLOCK_CHANNELS || c + turn * ABREAST < BLOCK_CHANNELS)
+                ((float*)shared)[tap * PITCH + c + turn * ABREAST] = weights.value(turn);
     }
     __syncthreads();
 }
