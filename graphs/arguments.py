@@ -89,6 +89,12 @@ def integer(name: str, value: Any, least: int) -> int:
     return number
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def integers(name: str, values: Any, least: int) -> Shape:
     if not is_sequence(values):
         raise InputError(f"{name} must be a sequence of integers, not {values!r}")

@@ -1,93 +1,22 @@
 """The graph builder: named inputs, operations checked as they are added, and named outputs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from math import prod
 from numbers import Real
-from typing import Any
-
-import msgspec
-from msgspec.structs import replace
 
 from graphs import nodes, operations
-from graphs.arguments import choice, dtype_name, integer, integers, strides_for
-from graphs.canonical import as_problem, canonical_key
+from graphs.arguments import choice, flag, integer, integers, is_sequence
+from graphs.core import GraphCore, Value
 from graphs.errors import InputError
-from graphs.nodes import Node, Source
 from graphs.operations import Padding, PerAxis
+from graphs.pooling import window_for
 from graphs.problem import Problem
-from graphs.tensor import Shape, Tensor, packed
+
+__all__ = ["Graph", "Value"]
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    """An input of a graph, or the result of one of its operations."""
-
-    graph: "Graph" = field(repr=False)
-    source: Source
-    tensor: Tensor
-    # Where a 1-D bias goes; None until a convolution or matmul has settled it.
-    bias_axis: int | None = field(default=None, repr=False)
-
-    @property
-    def shape(self) -> Shape:
-        return self.tensor.shape
-
-    @property
-    def dtype(self) -> str:
-        return self.tensor.dtype
-
-
-class Graph:
+class Graph(GraphCore):
     """Operations on named inputs. Shapes are in logical N, C, (D,) (H,) W order; strides give the layout."""
-
-    def __init__(self) -> None:
-        self._values: dict[Source, Value] = {}
-        self._inputs: dict[str, nodes.Input] = {}
-        self._nodes: list[Node] = []
-        self._outputs: dict[str, tuple[Value, Tensor]] = {}
-
-    def __repr__(self) -> str:
-        return f"<Graph {list(self._inputs)} -> {list(self._outputs)}, {len(self._nodes)} operations>"
-
-    def input(
-        self,
-        name: str,
-        shape: Sequence[int],
-        dtype: Any,
-        layout: str | None = None,
-        strides: Sequence[int] | None = None,
-        constant: bool = False,
-    ) -> Value:
-        """Declare an input: row-major, unless `layout` or `strides` (in elements) is given.
-
-        `constant` promises that its contents stay the same between runs.
-        """
-        self._check_name(name)
-        with _about(f"input {name!r}"):
-            sizes = integers("shape", shape, least=1)
-            tensor = _with_layout(packed(sizes, dtype_name(dtype)), layout, strides)
-        self._inputs[name] = nodes.Input(name, sizes, tensor.dtype, tensor.strides, bool(constant))
-        self._values[name] = Value(self, name, tensor)
-        return self._values[name]
-
-    def output(
-        self,
-        name: str,
-        value: Value,
-        layout: str | None = None,
-        strides: Sequence[int] | None = None,
-        dtype: Any = None,
-    ) -> None:
-        """Name a result. Unless they are given, its layout and dtype follow the inputs'."""
-        self._check_name(name)
-        with _about(f"output {name!r}"):
-            tensor = _with_layout(self._tensor("value", value), layout, strides)
-            if isinstance(value.source, str):
-                raise InputError(f"value must be the result of an operation, not the input {value.source!r}")
-            if tensor.overlaps:
-                raise InputError(f"strides {tensor.strides} make its elements overlap")
-            self._outputs[name] = value, tensor if dtype is None else replace(tensor, dtype=dtype_name(dtype))
 
     def conv(
         self,
@@ -197,50 +126,78 @@ class Graph:
     def tanh(self, x: Value) -> Value:
         return self._unary("tanh", x)
 
-    @property
-    def input_tensors(self) -> dict[str, Tensor]:
-        """The inputs as they were declared."""
-        return {name: self._values[name].tensor for name in self._inputs}
+    def max_pool(
+        self,
+        x: Value,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
+    ) -> Value:
+        """The largest element of each window, as in PyTorch. `stride` is `kernel_size` by default."""
+        window = window_for(self._tensor("x", x).shape, kernel_size, stride, padding, dilation, ceil_mode)
+        return self._append(nodes.MaxPool((x.source,), window))
 
-    @property
-    def output_tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for name, (_, tensor) in self._outputs.items()}
+    def avg_pool(
+        self,
+        x: Value,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Value:
+        """The mean of each window, as in PyTorch. `stride` is `kernel_size` by default."""
+        window = window_for(self._tensor("x", x).shape, kernel_size, stride, padding, 1, ceil_mode)
+        return self._append(nodes.AvgPool((x.source,), window, flag("count_include_pad", count_include_pad)))
 
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        """The name of each of `problem().inputs`; an input that is used twice comes twice."""
-        return as_problem(self._document(), self._tensors())[1]
+    def global_max_pool(self, x: Value) -> Value:
+        """The largest element over all spatial axes, which stay with size 1."""
+        return self.max_pool(x, self._tensor("x", x).shape[2:])
 
-    @property
-    def output_names(self) -> tuple[str, ...]:
-        return tuple(self._outputs)
+    def global_avg_pool(self, x: Value) -> Value:
+        """The mean over all spatial axes, which stay with size 1."""
+        return self.avg_pool(x, self._tensor("x", x).shape[2:])
 
-    def problem(self) -> Problem:
-        """This graph as one convolution or matmul followed by pointwise steps, or an error if it is not."""
-        return as_problem(self._document(), self._tensors())[0]
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        """The same elements in the same logical order, whatever the layout. One size may be -1."""
+        elements, sizes = self._tensor("x", x).elements, integers("shape", shape, least=-1)
+        if sizes.count(-1) == 1 and 0 not in sizes and elements % prod(sizes) == 0:
+            sizes = tuple(elements // -prod(sizes) if size == -1 else size for size in sizes)
+        return self._append(nodes.Reshape((x.source,), sizes))
 
-    @property
-    def key(self) -> str:
-        """A digest of what is computed. Names, order of building and size-1 axes' strides do not count."""
-        return canonical_key(self._document(), self._tensors())
+    def flatten(self, x: Value, start_axis: int = 1, end_axis: int = -1) -> Value:
+        """Merge the axes from `start_axis` to `end_axis`, both included."""
+        shape = self._tensor("x", x).shape
+        start, end = _axis("start_axis", start_axis, len(shape)), _axis("end_axis", end_axis, len(shape))
+        if start > end:
+            raise InputError(f"start_axis {start_axis} must not come after end_axis {end_axis}")
+        return self.reshape(x, (*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]))
 
-    def to_json(self) -> str:
-        return msgspec.json.encode(self._document()).decode()
+    def concat(self, values: Sequence[Value], axis: int = 1) -> Value:
+        """Join values of one dtype whose shapes differ only on `axis`."""
+        if not is_sequence(values) or not len(values):
+            raise InputError(f"values must be a list of one or more values, not {values!r}")
+        first, *_ = (self._tensor("each of values", value) for value in values)
+        return self._append(nodes.Concat(tuple(v.source for v in values), _axis("axis", axis, first.rank)))
 
-    @classmethod
-    def from_json(cls, text: str | bytes) -> "Graph":
-        """The graph that `to_json` wrote, checked as if it were built again."""
-        if not isinstance(text, str | bytes):
-            raise InputError(f"text must be the JSON itself, as str or bytes, not a {type(text).__name__}")
-        document, graph = nodes.decode_document(text), cls()
-        for each in document.inputs:
-            graph.input(each.name, each.shape, each.dtype, strides=each.strides, constant=each.constant)
-        for position, node in enumerate(document.nodes):
-            with _about(f"node {position}"):
-                graph._append(node)
-        for out in document.outputs:
-            graph.output(out.name, graph._value(out.source), strides=out.strides, dtype=out.dtype)
-        return graph
+    def batch_norm(
+        self,
+        x: Value,
+        mean: Value,
+        variance: Value,
+        weight: Value | None = None,
+        bias: Value | None = None,
+        eps: float = 1e-5,
+    ) -> Value:
+        """`(x - mean) / sqrt(variance + eps) * weight + bias` along axis 1, from constant inputs."""
+        given = {"x": x, "mean": mean, "variance": variance}
+        given |= {name: value for name, value in (("weight", weight), ("bias", bias)) if value is not None}
+        for name, value in given.items():
+            self._tensor(name, value)
+        sources = tuple(value.source for value in given.values())
+        return self._append(nodes.BatchNorm(sources, _number("eps", eps), "weight" in given, "bias" in given))
 
     @classmethod
     def from_problem(cls, problem: Problem) -> "Graph":
@@ -260,46 +217,6 @@ class Graph:
                 value = graph._unary(step.kind, value, step.value)
         graph.output(result, value, strides=problem.out.strides, dtype=problem.out.dtype)
         return graph
-
-    def _document(self) -> nodes.Document:
-        outputs = (nodes.Output(name, v.source, t.strides, t.dtype) for name, (v, t) in self._outputs.items())
-        inputs = tuple(self._inputs.values())
-        return nodes.Document(nodes.FORMAT, nodes.VERSION, inputs, tuple(self._nodes), tuple(outputs))
-
-    def _tensors(self) -> dict[Source, Tensor]:
-        return {source: value.tensor for source, value in self._values.items()}
-
-    def _check_name(self, name: str) -> None:
-        if not isinstance(name, str) or not name:
-            raise InputError(f"name must be a string that is not empty, not {name!r}")
-        if name in self._inputs or name in self._outputs:
-            raise InputError(f"name {name!r} is already taken in this graph; choose another")
-
-    def _tensor(self, argument: str, value: object) -> Tensor:
-        if not isinstance(value, Value):
-            kind = type(value).__name__
-            raise InputError(f"{argument} must come from this graph's input() or operations, not be a {kind}")
-        if value.graph is not self:
-            raise InputError(f"{argument} belongs to another graph; declare it in this one")
-        return value.tensor
-
-    def _value(self, source: Source) -> Value:
-        if source not in self._values:
-            raise InputError(
-                f"{source!r} is neither the name of an input nor the position of an earlier node"
-            )
-        return self._values[source]
-
-    def _append(self, node: Node) -> Value:
-        operands = [self._value(source) for source in node.operands]
-        tensor = node.infer([operand.tensor for operand in operands])
-        if isinstance(node, nodes.Product):
-            axis: int | None = tensor.rank - 1 if isinstance(node, nodes.Matmul) else 1
-        else:
-            axis = operands[0].bias_axis
-        value = self._values[len(self._nodes)] = Value(self, len(self._nodes), tensor, axis)
-        self._nodes.append(node)
-        return value
 
     def _product(self, problem: Problem, a: Value, b: Value) -> Value:
         return self._append(nodes.product_node(problem, (a.source, b.source)))
@@ -343,20 +260,14 @@ _NAMES = {
 }
 
 
-@contextmanager
-def _about(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{subject}: {error}") from None
-
-
-def _with_layout(tensor: Tensor, layout: str | None, strides: Sequence[int] | None) -> Tensor:
-    chosen = strides_for(tensor.shape, layout, strides)
-    return tensor if chosen is None else Tensor(tensor.shape, chosen, tensor.dtype)
-
-
 def _number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise InputError(f"{name} must be a number, not a {type(value).__name__}")
     return float(value)
+
+
+def _axis(name: str, value: int, rank: int) -> int:
+    axis = integer(name, value, least=-rank)
+    if axis >= rank:
+        raise InputError(f"{name} {axis} is not one of {rank} axes")
+    return axis % rank

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from graphs.errors import InputError
-from graphs.nodes import Document, Output, Product, Source
+from graphs.nodes import Binary, Document, Output, Product, Source, Unary
 from graphs.problem import Problem, Step
 from graphs.tensor import Tensor, channels_first
 
@@ -27,6 +27,10 @@ def as_problem(graph: Document, tensors: Mapping[Source, Tensor]) -> tuple[Probl
     sources: list[Source] = []
     source = graph.outputs[0].source
     while isinstance(source, int) and not isinstance(node := graph.nodes[source], Product):
+        if not isinstance(node, Binary | Unary):
+            raise InputError(
+                f"the graph has {node.__struct_config__.tag}, but {_RULE}; run it as a tuner.Model"
+            )
         steps.insert(0, node.step([tensors[operand] for operand in node.operands]))
         source, *others = node.operands
         sources = others + sources
@@ -50,9 +54,10 @@ def as_problem(graph: Document, tensors: Mapping[Source, Tensor]) -> tuple[Probl
 
 def canonical_key(graph: Document, tensors: Mapping[Source, Tensor]) -> str:
     """The key of the graph's problem where that says all there is to say, and else one of its structure."""
+    batches = {each.name: [each.min_batch] for each in graph.inputs if each.min_batch}
     with suppress(InputError):
         problem, names = as_problem(graph, tensors)
-        if len(set(names)) == len(names):
+        if len(set(names)) == len(names) and not batches:
             return problem.key
     # Numbering values as a walk from the outputs meets them leaves out names and the order of building.
     walk = list(dict.fromkeys(output.source for output in graph.outputs))
@@ -63,7 +68,7 @@ def canonical_key(graph: Document, tensors: Mapping[Source, Tensor]) -> str:
     ]
     for source in walk:
         if isinstance(source, str):
-            records.append((_plain(tensors[source]), source in constant))
+            records.append((_plain(tensors[source]), source in constant, *batches.get(source, ())))
             continue
         node = graph.nodes[source]
         for operand in node.operands:

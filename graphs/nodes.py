@@ -4,6 +4,7 @@ This is also the JSON format. A new operation is a new tagged class in `Node`.
 """
 
 from collections.abc import Sequence
+from math import inf, prod
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from msgspec import Struct
 from graphs import operations
 from graphs.arguments import choice
 from graphs.errors import InputError
+from graphs.pooling import Window
 from graphs.problem import ACTIVATIONS, Conv, Problem, Step
 from graphs.tensor import Shape, Tensor, packed
 
@@ -32,6 +34,7 @@ class Input(_Record, frozen=True):
     dtype: str
     strides: Shape | None = None
     constant: bool = False
+    min_batch: int | None = None
 
 
 class Output(_Record, frozen=True):
@@ -122,7 +125,90 @@ class Unary(_Record, frozen=True, tag_field="op", tag="pointwise"):
         return _like(operands[0])
 
 
-Node = Matmul | ConvFprop | ConvDgrad | ConvWgrad | Add | Mul | Unary
+class Pool(_Record, frozen=True, tag_field="op"):
+    operands: tuple[Source]
+    window: Window
+
+    def infer(self, operands: Sequence[Tensor]) -> Tensor:
+        (x,) = operands
+        return packed(self.window.output_shape(x.shape), x.dtype, operations.layout_of(x))
+
+
+class MaxPool(Pool, frozen=True, tag="max_pool"):
+    pass
+
+
+class AvgPool(Pool, frozen=True, tag="avg_pool"):
+    count_include_pad: bool = True
+
+    def __post_init__(self) -> None:
+        if set(self.window.dilation) - {1}:
+            raise InputError(f"avg_pool has no dilation, so it must be 1 and not {self.window.dilation}")
+
+
+class Reshape(_Record, frozen=True, tag_field="op", tag="reshape"):
+    operands: tuple[Source]
+    shape: Shape
+
+    def infer(self, operands: Sequence[Tensor]) -> Tensor:
+        (x,) = operands
+        if min(self.shape, default=0) < 1 or prod(self.shape) != x.elements:
+            raise InputError(
+                f"shape {self.shape} must have axes that hold the {x.elements} elements of {x.shape}"
+            )
+        return packed(self.shape, x.dtype)
+
+
+class Concat(_Record, frozen=True, tag_field="op", tag="concat"):
+    operands: tuple[Source, ...]
+    axis: int
+
+    def infer(self, operands: Sequence[Tensor]) -> Tensor:
+        if not operands or not 0 <= self.axis < operands[0].rank:
+            raise InputError(f"concat needs one or more values that have an axis {self.axis}")
+        first = operands[0]
+        before, after = first.shape[: self.axis], first.shape[self.axis + 1 :]
+        for other in operands:
+            if other.dtype != first.dtype:
+                raise InputError(f"concat needs one dtype, not {first.dtype} and {other.dtype}")
+            if other.rank != first.rank or other.shape != (*before, other.shape[self.axis], *after):
+                raise InputError(
+                    f"shapes {first.shape} and {other.shape} may differ only on axis {self.axis}"
+                )
+        shape = (*before, sum(other.shape[self.axis] for other in operands), *after)
+        return packed(shape, first.dtype, operations.layout_of(*operands) if first.rank > 2 else None)
+
+
+class BatchNorm(_Record, frozen=True, tag_field="op", tag="batch_norm"):
+    """The operands are x, the mean, the variance, and then the weight and the bias where it has them."""
+
+    operands: tuple[Source, ...]
+    eps: float
+    has_weight: bool = True
+    has_bias: bool = True
+
+    def __post_init__(self) -> None:
+        if len(self.operands) != (count := 3 + self.has_weight + self.has_bias):
+            raise InputError(f"this batch_norm needs {count} operands, not {len(self.operands)}")
+        if not 0 <= self.eps < inf:
+            raise InputError(f"eps must be finite and at least 0, not {self.eps}")
+
+    @property
+    def parameters(self) -> dict[str, Source]:
+        roles = ["mean", "variance", *["weight"] * self.has_weight, *["bias"] * self.has_bias]
+        return dict(zip(roles, self.operands[1:], strict=True))
+
+    def infer(self, operands: Sequence[Tensor]) -> Tensor:
+        x, *parameters = operands
+        if x.rank < 2:
+            raise InputError(f"x {x.shape} must have at least 2 axes: N and C")
+        for role, tensor in zip(self.parameters, parameters, strict=True):
+            operations.broadcast_operand(role, tensor, x.shape, axis=1)
+        return _like(x)
+
+
+Pointwise = Add | Mul | Unary | BatchNorm
+Node = Matmul | ConvFprop | ConvDgrad | ConvWgrad | Pointwise | MaxPool | AvgPool | Reshape | Concat
 
 
 class Document(_Record, frozen=True):

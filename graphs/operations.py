@@ -26,7 +26,7 @@ def conv_problem(
 ) -> Problem:
     _check_operands(x=x, w=w)
     conv = _geometry(x.shape, w.shape, stride, padding, dilation, groups)
-    y = _result(conv.output_shape(x.shape, w.shape), x.dtype, _layout_of(x, w), out)
+    y = _result(conv.output_shape(x.shape, w.shape), x.dtype, layout_of(x, w), out)
     return Problem("conv_fprop", x, w, y, conv)
 
 
@@ -44,7 +44,7 @@ def conv_dgrad_problem(
     shape = _full_shape("input_shape", input_shape, dy)
     conv = _geometry(shape, w.shape, stride, padding, dilation, groups)
     _check_gradient(dy, conv, shape, w.shape, f"input_shape {shape} and w {w.shape}")
-    return Problem("conv_dgrad", dy, w, _result(shape, dy.dtype, _layout_of(dy, w), out), conv)
+    return Problem("conv_dgrad", dy, w, _result(shape, dy.dtype, layout_of(dy, w), out), conv)
 
 
 def conv_wgrad_problem(
@@ -61,7 +61,7 @@ def conv_wgrad_problem(
     shape = _full_shape("weight_shape", weight_shape, dy)
     conv = _geometry(x.shape, shape, stride, padding, dilation, groups)
     _check_gradient(dy, conv, x.shape, shape, f"x {x.shape} and weight_shape {shape}")
-    return Problem("conv_wgrad", x, dy, _result(shape, x.dtype, _layout_of(x, dy), out), conv)
+    return Problem("conv_wgrad", x, dy, _result(shape, x.dtype, layout_of(x, dy), out), conv)
 
 
 def conv_transpose_problem(
@@ -88,7 +88,7 @@ def conv_transpose_problem(
         _transposed_axis(conv, i, x.shape[i + 2], w.shape[i + 2], extra) for i, extra in enumerate(extras)
     ]
     sizes, post_padding = zip(*axes, strict=True)
-    y = _result((x.shape[0], w.shape[1] * conv.groups, *sizes), x.dtype, _layout_of(x, w), out)
+    y = _result((x.shape[0], w.shape[1] * conv.groups, *sizes), x.dtype, layout_of(x, w), out)
     return Problem("conv_dgrad", x, w, y, replace(conv, post_padding=post_padding))
 
 
@@ -231,7 +231,7 @@ def _transposed_axis(conv: Conv, axis: int, size: int, taps: int, extra: int) ->
     return result, after - surplus
 
 
-def _layout_of(*tensors: Tensor) -> Shape:
+def layout_of(*tensors: Tensor) -> Shape:
     """The layout of the first tensor that is clearly in one; channels-last, the faster, if none is."""
     first, last = channels_first(tensors[0].rank), channels_last(tensors[0].rank)
     for tensor in tensors:

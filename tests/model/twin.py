@@ -1,0 +1,127 @@
+"""A graph and PyTorch's float64 evaluation of it, built side by side; and a schedule run on the CPU."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from msgspec.structs import replace
+
+import tuner
+from graphs.pooling import MaxPooling
+from graphs.problem import Problem
+from graphs.stages import Ref
+from graphs.weights import memory_image
+from tests.interpreter import DTYPES, run_gather, view
+from tests.oracle import evaluate
+
+
+class Twin:
+    """Each method takes and gives pairs: a value of the graph, and the tensor that it should hold."""
+
+    def __init__(self, dtype="float32", seed=0):
+        self.graph, self.dtype = tuner.Graph(), dtype
+        self.inputs, self.constants, self.expected = {}, {}, {}
+        self._random = np.random.default_rng(seed)
+
+    def input(self, shape, scale=1.0, shift=0.0, dtype=None, **options):
+        name, dtype = f"input{len(self.inputs) + len(self.constants)}", dtype or self.dtype
+        array = (self._random.uniform(-1, 1, shape) * scale + shift).astype(DTYPES[dtype])
+        (self.constants if options.get("constant") else self.inputs)[name] = array
+        return self.graph.input(name, shape, dtype, **options), torch.from_numpy(array.astype(np.float64))
+
+    def constant(self, *shape, **options):
+        return self.input(shape, constant=True, **options)
+
+    def output(self, x, **options):
+        name = f"output{len(self.expected)}"
+        self.graph.output(name, x[0], **options)
+        self.expected[name] = x[1].numpy()
+
+    def conv(self, x, channels, size=1, groups=1, transposed=False):
+        own, axes = x[0].shape[1], len(x[0].shape) - 2
+        shape = (own, channels // groups) if transposed else (channels, own // groups)
+        w = self.constant(*shape, *[size] * axes, scale=(own * size**axes / 3) ** -0.5)
+        name, options = "conv_transpose" if transposed else "conv", {"padding": size // 2, "groups": groups}
+        return getattr(self.graph, name)(x[0], w[0], **options), getattr(F, f"{name}{axes}d")(
+            x[1], w[1], **options
+        )
+
+    def linear(self, x, columns):
+        w = self.constant(x[0].shape[-1], columns, scale=x[0].shape[-1] ** -0.5, layout="column_major")
+        return self.graph.matmul(x[0], w[0]), x[1] @ w[1]
+
+    def bias(self, x):
+        bias = self.constant(x[0].shape[1])
+        return self.graph.bias(x[0], bias[0], axis=1), x[1] + bias[1].reshape(-1, *[1] * (x[1].ndim - 2))
+
+    def batch_norm(self, x, weight=True, bias=True):
+        def vector(shift=0.0):
+            return self.constant(x[0].shape[1], shift=shift, dtype="float32")
+
+        given = [
+            vector(),
+            vector(1.5),
+            vector() if weight else (None, None),
+            vector() if bias else (None, None),
+        ]
+        values, tensors = zip(*given, strict=True)
+        return self.graph.batch_norm(x[0], *values, eps=0.01), F.batch_norm(x[1], *tensors, eps=0.01)
+
+    def pool(self, x, kind, *arguments, **options):
+        expected = getattr(F, f"{kind}_pool{x[1].ndim - 2}d")(x[1], *arguments, **options)
+        return getattr(self.graph, f"{kind}_pool")(x[0], *arguments, **options), expected
+
+    def global_pool(self, x, kind):
+        expected = getattr(F, f"adaptive_{kind}_pool{x[1].ndim - 2}d")(x[1], 1)
+        return getattr(self.graph, f"global_{kind}_pool")(x[0]), expected
+
+    def concat(self, parts, axis=1):
+        return self.graph.concat([part[0] for part in parts], axis), torch.cat(
+            [part[1] for part in parts], axis
+        )
+
+    def flatten(self, x):
+        return self.graph.flatten(x[0]), x[1].flatten(1)
+
+    def reshape(self, x, shape):
+        return self.graph.reshape(x[0], shape), x[1].reshape(shape)
+
+    def apply(self, name, *operands):
+        values, tensors = zip(*operands, strict=True)
+        return getattr(self.graph, name)(*values), getattr(torch, name)(*tensors)
+
+
+def max_pool(pooling, source):
+    window, source = pooling.window, torch.from_numpy(source.astype(np.float64))
+    function = getattr(F, f"max_pool{len(window.size)}d")
+    return function(
+        source, window.size, window.stride, window.padding, window.dilation, window.ceil_mode
+    ).numpy()
+
+
+def run_work(work, buffers):
+    """Do a task's work, given the memory at each of its pointers."""
+    if isinstance(work, Problem):
+        *inputs, out = (view(buffers, Ref(number), tensor) for number, tensor in enumerate(work.tensors))
+        out[...] = evaluate(work, inputs)
+    elif isinstance(work, MaxPooling):
+        view(buffers, Ref(1), work.target)[...] = max_pool(work, view(buffers, Ref(0), work.source))
+    else:
+        run_gather(replace(work, refs=tuple(map(Ref, range(len(buffers))))), buffers)
+
+
+def run_schedule(schedule, inputs, constants):
+    """The outputs, computed in an arena that starts full of NaNs. A task's target is spoilt before it runs."""
+    arena = np.full(schedule.arena_bytes, 0xFF, np.uint8)
+    buffers = [arena[offset:] for offset in schedule.offsets_bytes]
+    for number, (name, tensor) in enumerate(schedule.inputs.items()):
+        view(buffers, Ref(number), tensor)[...] = inputs[name]
+    for task in schedule.tasks:
+        memory = [
+            buffers[at] if isinstance(at, int) else memory_image(at, constants) for at in task.locations
+        ]
+        memory = [each[offset:] for each, offset in zip(memory, task.offsets_bytes, strict=True)]
+        target = task.work.out if isinstance(task.work, Problem) else task.work.target
+        view(memory, Ref(-1), target)[...] = np.nan
+        run_work(task.work, memory)
+    outputs = enumerate(schedule.outputs.items(), len(schedule.inputs))
+    return {name: view(buffers, Ref(number), tensor) for number, (name, tensor) in outputs}

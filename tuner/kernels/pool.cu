@@ -1,0 +1,43 @@
+// Max pooling. A thread writes VECTOR channels of one pixel, and threads follow the target's memory.
+//
+// The prelude defines Element, Offset, THREADS, VECTOR, COUNT (of vectors), `locate`, which gives a vector's
+// index on each of the five axes, and for each tensor's axes and each window's the constants used below.
+
+struct __align__(VECTOR * sizeof(Element)) Vector {
+    Element lanes[VECTOR];
+};
+
+DEVICE bool within(Offset position, Offset size) { return position >= 0 && position < size; }
+
+extern "C" __global__ void __launch_bounds__(THREADS) max_pool(const Element* __restrict__ source,
+                                                               Element* __restrict__ target) {
+    const Offset index = (Offset)blockIdx.x * THREADS + threadIdx.x;
+    if (index >= COUNT) return;
+    const Index at = locate(index);
+    source += at.n * SOURCE_N + at.c * VECTOR * SOURCE_C;
+
+    float best[VECTOR];
+#pragma unroll
+    for (int lane = 0; lane < VECTOR; ++lane) best[lane] = __uint_as_float(0xff800000u);
+
+#pragma unroll UNROLL
+    for (Offset tap = 0; tap < TAPS_D * TAPS_H * TAPS_W; ++tap) {
+        const Offset d = at.d * STRIDE_D + tap / (TAPS_H * TAPS_W) * DILATION_D - PADDING_D;
+        const Offset h = at.h * STRIDE_H + tap / TAPS_W % TAPS_H * DILATION_H - PADDING_H;
+        const Offset w = at.w * STRIDE_W + tap % TAPS_W * DILATION_W - PADDING_W;
+        const bool inside = within(d, SIZE_D) & within(h, SIZE_H) & within(w, SIZE_W);
+        // Loading in any case leaves no branch, so that the loads of all taps are in flight together.
+        const Vector found = *(const Vector*)(source + (inside ? d * SOURCE_D + h * SOURCE_H + w * SOURCE_W : 0));
+#pragma unroll
+        for (int lane = 0; lane < VECTOR; ++lane) {
+            const float value = to_float(found.lanes[lane]);
+            best[lane] = inside & ((value > best[lane]) | (value != value)) ? value : best[lane];
+        }
+    }
+
+    Vector result;
+#pragma unroll
+    for (int lane = 0; lane < VECTOR; ++lane) result.lanes[lane] = from_float<Element>(best[lane]);
+    *(Vector*)(target + at.n * TARGET_N + at.c * VECTOR * TARGET_C + at.d * TARGET_D + at.h * TARGET_H +
+               at.w * TARGET_W) = result;
+}
