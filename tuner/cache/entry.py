@@ -41,6 +41,7 @@ class Summary(Struct, frozen=True):
     outcomes: dict[str, int]
     elapsed_s: float
     created_s: float
+    needs_rebuild: bool = False
 
 
 class Entry(Struct, frozen=True):
@@ -60,17 +61,14 @@ class Entry(Struct, frozen=True):
     elapsed_s: float = 0.0  # how long the search took
     outcomes: dict[str, int] = {}  # counted from `trials` unless given
     created_s: float = field(default_factory=time.time)  # since the Unix epoch
+    needs_rebuild: bool = False  # imported without trust: no native code, and configs yet to be checked
+    tuned: bool = True  # False for the choice that `on_miss="heuristic"` makes, which is never stored
 
     def __post_init__(self) -> None:
         if not self.outcomes:
             force_setattr(self, "outcomes", dict(Counter(trial.outcome.value for trial in self.trials)))
             kept = tuple(trial for trial in self.trials if trial.outcome is not Outcome.UNSUPPORTED)
             force_setattr(self, "trials", kept)
-
-    @property
-    def tuned(self) -> bool:
-        """False for the heuristics' choice under `on_miss="heuristic"`, which is never stored."""
-        return self.winner.time_us is not None
 
     @property
     def summary(self) -> Summary:

@@ -27,7 +27,7 @@ def make_folder(folder: Path, shared: bool) -> None:
 
 
 def share(descriptor: int) -> None:
-    with contextlib.suppress(PermissionError):  # it is another member's, who has shared it
+    with contextlib.suppress(OSError):  # it is another member's, who has shared it
         os.fchmod(descriptor, 0o660)
 
 

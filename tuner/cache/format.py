@@ -86,6 +86,11 @@ def encode(entry: Entry) -> bytes:
     return preamble() + b"".join(_SECTION.pack(len(data), zlib.crc32(data)) + data for data in sections)
 
 
+def begins_as_an_entry(file: BinaryIO) -> bool:
+    """True of one that is cut short too, however early."""
+    return _MAGIC.startswith(file.read(len(_MAGIC)))
+
+
 def check_version(file: BinaryIO) -> None:
     data = _exactly(file, _PREAMBLE.size)
     _, version, _ = _PREAMBLE.unpack(data)
@@ -130,5 +135,5 @@ def _exactly(file: BinaryIO, length: int) -> bytes:
 def _decoded(decoder: Any, data: bytes) -> Any:
     try:
         return decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedEntryError(str(error)) from error

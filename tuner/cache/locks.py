@@ -6,6 +6,7 @@ file and not to a process, so they hold between threads too, and NFS carries the
 
 import fcntl
 import os
+import stat
 import struct
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,22 @@ _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _held: dict[tuple[int, Path, str], int] = {}  # descriptors, by thread, folder and digest
 
 
+def open_marker(folder: Path, shared: bool) -> int:
+    make_folder(folder, shared)
+    descriptor = os.open(folder / MARKER, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    if shared:
+        share(descriptor)
+    return descriptor
+
+
+def is_marked_shared(folder: Path) -> bool:
+    """Once shared, a cache stays so: one member's private subfolder would shut the others out."""
+    try:
+        return bool(os.lstat(folder / MARKER).st_mode & stat.S_IWGRP)
+    except OSError:
+        return False
+
+
 @contextmanager
 def locked(folder: Path, digest: str, shared: bool) -> Iterator[None]:
     """Where no lock can be had, the body runs without one: tuning twice is better than not at all."""
@@ -30,10 +47,7 @@ def locked(folder: Path, digest: str, shared: bool) -> Iterator[None]:
         return
     try:
         with suppress(OSError):
-            make_folder(folder, shared)
-            _held[claim] = os.open(folder / MARKER, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            if shared:
-                share(_held[claim])
+            _held[claim] = open_marker(folder, shared)
             byte = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, int(digest[:15], 16), 1, 0)
             fcntl.fcntl(_held[claim], fcntl.F_OFD_SETLKW, byte)
         yield

@@ -54,21 +54,21 @@ def note(cache_folder: Path, item: Item, limits: Limits, shared: bool) -> None:
 
 
 def noted(cache_folder: Path) -> list[tuple[Item, Limits]]:
-    found = []
-    for path in note_paths(cache_folder):
-        try:
-            data = path.read_bytes()
-            if (version := msgspec.json.decode(data, type=_Header).version) > VERSION:
-                warn(f"note {path} has format version {version} and this release reads version {VERSION}")
-                continue
-            each = msgspec.json.decode(data, type=_Note)
-        except FileNotFoundError:
-            continue
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            warn(f"note {path} cannot be read ({error}); remove it")
-            continue
-        found.append((each.item, each.limits))
-    return found
+    return list(filter(None, map(read, note_paths(cache_folder))))
+
+
+def read(path: Path) -> tuple[Item, Limits] | None:
+    try:
+        data = path.read_bytes()
+        if (version := msgspec.json.decode(data, type=_Header).version) <= VERSION:
+            found = msgspec.json.decode(data, type=_Note)
+            return found.item, found.limits
+        warn(f"note {path} has format version {version} and this release reads version {VERSION}")
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        warn(f"note {path} cannot be read ({error}); remove it")
+    return None
 
 
 def note_paths(cache_folder: Path) -> list[Path]:

@@ -21,7 +21,7 @@ from tuner.cache.format import (
     read_entry,
     read_summary,
 )
-from tuner.cache.locks import locked
+from tuner.cache.locks import is_marked_shared, locked, open_marker
 
 if TYPE_CHECKING:
     from tuner.settings import Settings
@@ -54,11 +54,15 @@ class Cache:
     ) -> None:
         self.folder = Path(folder)
         self.layers = tuple(dict.fromkeys((self.folder, *map(Path, read_only))))
-        self.shared = shared
+        self._shared = shared
 
     def __str__(self) -> str:
         below = ", ".join(map(str, self.layers[1:]))
         return f"{self.folder} (over read-only {below})" if below else str(self.folder)
+
+    @property
+    def shared(self) -> bool:
+        return self._shared or is_marked_shared(self.folder)
 
     def path(self, key: Key) -> Path:
         """Where `put` writes."""
@@ -87,12 +91,18 @@ class Cache:
     def write(self, entry: Entry) -> None:
         """`put`, but raising OSError or NewerEntryError."""
         if not entry.tuned:
-            raise ValueError(f"{entry.name} was not measured, so it cannot be stored as a winner")
+            raise ValueError(f"{entry.name} is untuned, so it cannot be stored as a winner")
         path = self.path(entry.key)
         with contextlib.suppress(OSError, DamagedEntryError), path.open("rb") as file:
             check_version(file)
+        if self._shared:
+            os.close(open_marker(self.folder, shared=True))
         publish(path, encode(entry), self.shared)
         misses.clear(self.folder, entry.key.problem, entry.key.limits)
+
+    def discard(self, key: Key) -> None:
+        with contextlib.suppress(OSError):
+            self.path(key).unlink()
 
     def lock(self, key: Key) -> contextlib.AbstractContextManager[None]:
         """Hold off whoever else would tune `key` for this folder. Look in the cache again once inside.
@@ -116,6 +126,16 @@ class Cache:
         """What every entry says of itself, or only the entries of `problem` under any key."""
         return (summary for _, summary in self._visible(read_summary, problem))
 
+    def same_shapes(self, problem: Problem) -> Iterator[Summary]:
+        """The entries whose problems differ from this one at most in strides, geometry and epilogue."""
+        family, name = _folder_names(problem)
+        sizes = name.rpartition("-")[0] + "-"
+        for layer in self.layers:
+            for other in names_in(layer / family):
+                if other.startswith(sizes):
+                    paths = _entries_in(os.path.join(layer, family, other))
+                    yield from filter(None, (_read(path, read_summary) for path in paths))
+
     def listing(self, prefix: str = "") -> Iterator[tuple[str, Summary]]:
         """Each summary, after the path of its file."""
         return self._visible(read_summary, prefix=prefix)
@@ -126,12 +146,11 @@ class Cache:
         seen: set[str] = set()
         for layer in self.layers:
             folders = [os.path.join(layer, *_folder_names(problem))] if problem else problem_folders(layer)
-            for folder in folders:
-                for name in filter(_ENTRY.fullmatch, names_in(folder)):
-                    path = f"{folder}/{name}"
-                    if name.startswith(prefix) and name not in seen and (value := _read(path, reader)):
-                        seen.add(name)
-                        yield path, value
+            for path in (path for folder in folders for path in _entries_in(folder)):
+                name = os.path.basename(path)
+                if name.startswith(prefix) and name not in seen and (value := _read(path, reader)):
+                    seen.add(name)
+                    yield path, value
 
 
 def problem_folders(layer: Path) -> Iterator[str]:
@@ -143,8 +162,11 @@ def problem_folders(layer: Path) -> Iterator[str]:
 
 def entry_paths(layer: Path) -> Iterator[str]:
     """The files that are named and placed as entries are, readable or not."""
-    for folder in problem_folders(layer):
-        yield from (f"{folder}/{name}" for name in names_in(folder) if _ENTRY.fullmatch(name))
+    return (path for folder in problem_folders(layer) for path in _entries_in(folder))
+
+
+def _entries_in(folder: str) -> list[str]:
+    return [f"{folder}/{name}" for name in names_in(folder) if _ENTRY.fullmatch(name)]
 
 
 def read_file(path: str | Path, reader: Callable[[BinaryIO], _Read]) -> _Read:

@@ -1,6 +1,8 @@
-"""`cudnn-tuner cache list` and `cudnn-tuner cache show`."""
+"""The `cudnn-tuner cache` commands, of which `list` and `show` are here."""
 
+import os
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Annotated, Any
 
 import typer
@@ -8,8 +10,11 @@ from msgspec.structs import asdict
 
 from graphs.describe import describe
 from knob_spaces.trials import Trial
-from tuner.cache import Cache, Entry, Summary
+from tuner.cache import Cache, Entry, Summary, open_cache
+from tuner.cache.store import entry_paths
 from tuner.cli import options
+from tuner.cli.cache_bundles import export_entries, import_entries
+from tuner.cli.cache_upkeep import prune_entries, verify_entries
 from tuner.cli.output import counted, format_bytes, format_time, say, say_json, say_table
 from tuner.cli.views import candidate_text, label, limits_text, platform_text, problem_json, trial_json
 from tuner.errors import InputError
@@ -18,22 +23,41 @@ from tuner.settings import resolve
 
 _ID_DIGITS = 12
 _FASTEST_SHOWN = 10
+_MOST_ROWS = 1000
 
 
-def list_entries(cache: options.CacheFolder = None, json: options.Json = False) -> None:
+def list_entries(
+    match: Annotated[
+        str, typer.Option(metavar="TEXT", help="Only entries whose name, problem or card holds this.")
+    ] = "",
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help=f"Stop after N; 0 is all. Else {_MOST_ROWS}, or all with --json."
+        ),
+    ] = None,
+    cache: options.CacheFolder = None,
+    json: options.Json = False,
+) -> None:
     """List the cached winners. Needs no GPU."""
-    store = Cache(resolve(cache=cache).cache)
+    store = open_cache(resolve(cache=cache))
+    matching = (each for each in store.listing() if not match or _matches(each[1], match.lower()))
+    listed = list(islice(matching, (_MOST_ROWS if limit is None and not json else limit) or None))
     if json:
-        say_json([_summary_json(summary, store) for summary in store.summaries()])
+        say_json([_summary_json(summary, path) for path, summary in listed])
         return
     groups: dict[tuple[Any, ...], list[Summary]] = {}
-    for summary in store.summaries():
+    for _, summary in listed:
         groups.setdefault((summary.key.platform, summary.key.limits), []).append(summary)
     for (platform, limits), summaries in groups.items():
         say(f"{platform_text(platform)}; limits: {limits_text(limits)}\n")
         say_table(("problem", "id", "tuned", "speed-up", "winner"), [_row(s) for s in summaries], range(2, 4))
         say()
-    say(f"{counted(sum(map(len, groups.values())), 'entry', 'entries')} in {store.folder}")
+    if next(matching, None):
+        total = len({os.path.basename(path) for layer in store.layers for path in entry_paths(layer)})
+        say(f"{len(listed):,} of {total:,} entries in {store}; --limit 0 lists all, and --match chooses")
+    else:
+        say(f"{counted(len(listed), 'entry', 'entries')} in {store}")
 
 
 def show_entry(
@@ -42,11 +66,10 @@ def show_entry(
     json: options.Json = False,
 ) -> None:
     """Show one entry: its key, its winner and its search. Needs no GPU."""
-    store = Cache(resolve(cache=cache).cache)
-    entry = _find(store, id)
+    path, entry = _find(open_cache(resolve(cache=cache)), id)
     if json:
         history = [trial_json(trial) for trial in entry.trials]
-        say_json(_summary_json(entry.summary, store) | {"problem": entry.key.problem, "history": history})
+        say_json(_summary_json(entry.summary, path) | {"problem": entry.key.problem, "history": history})
         return
     key, libraries = entry.key, entry.key.platform.libraries
     outcomes = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in entry.outcomes.items())
@@ -64,10 +87,10 @@ def show_entry(
         "baseline": f"{format_time(entry.baseline.time_us)}, {candidate_text(entry.baseline.candidate)}",
         "workspace": format_bytes(entry.winner.workspace_bytes),
         "shared memory": format_bytes(entry.winner.shared_memory_bytes),
-        "native code": format_bytes(code_bytes),
+        "native code": "to be rebuilt at the first load" if entry.needs_rebuild else format_bytes(code_bytes),
         "trials": f"{sum(entry.outcomes.values())} in {entry.elapsed_s:.1f} s: {outcomes}",
         "created": _created(entry.summary),
-        "file": str(store.path(key)),
+        "file": path,
     }.items():
         say(f"{name:<15}{text}")
     if fastest := sorted((t for t in entry.trials if t.time_us is not None), key=time_of)[:_FASTEST_SHOWN]:
@@ -76,19 +99,23 @@ def show_entry(
         say_table(header, [_trial_row(trial) for trial in fastest], range(1, 4))
 
 
-def _find(store: Cache, wanted: str) -> Entry:
-    found = list(store.entries(wanted.lower())) if wanted else []
+def _find(store: Cache, wanted: str) -> tuple[str, Entry]:
+    listed = list(store.listing(wanted.lower())) if wanted else []
+    listed = listed or [(path, summary) for path, summary in store.listing() if summary.name == wanted]
+    found = [(path, entry) for path, summary in listed if (entry := store.get(summary.key))]
     if not found:
-        named = (store.get(summary.key) for summary in store.summaries() if summary.name == wanted)
-        found = [entry for entry in named if entry]
-    if not found:
-        raise InputError(
-            f"{store.folder} has no readable entry {wanted!r}; `cudnn-tuner cache list` gives the ids"
-        )
+        raise InputError(f"{store} has no readable entry {wanted!r}; `cudnn-tuner cache list` gives the ids")
     if len(found) > 1:
-        ids = ", ".join(entry.key.digest[:_ID_DIGITS] for entry in found[:5]) + (", ..." * (len(found) > 5))
+        ids = ", ".join(entry.key.digest[:_ID_DIGITS] for _, entry in found[:5]) + (
+            ", ..." * (len(found) > 5)
+        )
         raise InputError(f"{wanted!r} matches {len(found)} entries; give one id: {ids}")
     return found[0]
+
+
+def _matches(summary: Summary, text: str) -> bool:
+    key = summary.key
+    return text in f"{summary.name}\n{describe(key.problem)}\n{key.platform.device.name}".lower()
 
 
 def _speedup(summary: Summary) -> float:
@@ -114,7 +141,7 @@ def _trial_row(trial: Trial) -> tuple[str, ...]:
     return (candidate_text(trial.candidate), format_time(trial.time_us), *sizes)
 
 
-def _summary_json(summary: Summary, store: Cache) -> dict[str, Any]:
+def _summary_json(summary: Summary, path: str) -> dict[str, Any]:
     key = summary.key
     return {
         "id": key.digest,
@@ -131,5 +158,15 @@ def _summary_json(summary: Summary, store: Cache) -> dict[str, Any]:
         "outcomes": summary.outcomes,
         "elapsed_s": summary.elapsed_s,
         "created": _created(summary),
-        "path": str(store.path(key)),
+        "needs_rebuild": summary.needs_rebuild,
+        "path": path,
     }
+
+
+commands = typer.Typer(no_args_is_help=True, help="Look at, ship and look after the cached winners.")
+commands.command("list")(list_entries)
+commands.command("show")(show_entry)
+commands.command("export")(export_entries)
+commands.command("import")(import_entries)
+commands.command("verify")(verify_entries)
+commands.command("prune")(prune_entries)

@@ -1,32 +1,36 @@
 """`cudnn-tuner run`. Nothing here may import the search."""
 
 import shlex
-from typing import Any
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from graphs.workload import Item
-from knob_spaces.platform import Platform
 from knob_spaces.trials import Trial
 from tuner.backend.platform import current_ordinal
-from tuner.cache import Cache, Key
+from tuner.cache import Cache, Key, explain_miss, open_cache
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu
 from tuner.cli.output import Status, format_time, note, say, say_json, say_table
 from tuner.cli.progress import ProblemProgress
 from tuner.cli.views import candidate_text, label, platform_text, problem_json, trial_json
+from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import TunerError, UnavailableError
-from tuner.settings import Settings
+
+_STATUSES = ("ran", "missing", "failed", "skipped")
+_NOT_FOR_TUNE = ("workloads", "json", "require_cached")
 
 
 class _Run(Struct, frozen=True):
     item: Item
-    status: str  # "ran", "missing" or "failed"
+    status: str  # one of _STATUSES
     winner: Trial | None = None
     time_us: float | None = None
     error: str | None = None
+    changed: tuple[str, ...] = ()  # the parts of a missing key that differ from a cached one
 
     @property
     def tflops(self) -> float | None:
@@ -36,28 +40,39 @@ class _Run(Struct, frozen=True):
 def run(
     context: typer.Context,
     workloads: options.Workloads,
+    require_cached: Annotated[
+        bool, typer.Option("--require-cached", help="Run nothing unless every problem is in the cache.")
+    ] = False,
     max_workspace: options.MaxWorkspace = None,
     max_shared_memory: options.MaxSharedMemory = None,
     deterministic: options.Deterministic = False,
     allow_tf32: options.AllowTf32 = False,
+    cold_l2: Annotated[
+        bool,
+        typer.Option(
+            "--cold-l2",
+            help="Time with the L2 cache emptied before every run.",
+            rich_help_panel="Limits (part of the cache key)",
+        ),
+    ] = False,
     dtype: options.Dtype = "float16",
     layout: options.Layout = "nhwc",
     batch: options.Batch = None,
     direction: options.Direction = "fprop",
+    format: Format = None,
+    dim: Dim = None,
     cache: options.CacheFolder = None,
     json: options.Json = False,
 ) -> None:
     """Run and time cached plans on random data. Never searches. Give the limits that tune was given."""
     settings = options.read_settings(cache, max_workspace, max_shared_memory, deterministic, allow_tf32)
-    items = options.read_items(workloads, dtype, layout, batch, direction)
-    platform = require_gpu()
-    runs = []
-    with ProblemProgress("Running", items) as progress:
-        for item in items:
-            runs.append(each := _run(item, platform, settings))
-            progress.finished(item, each.error or format_time(each.time_us), failed=each.status == "failed")
+    settings = replace(settings, limits=replace(settings.limits, cold_l2=cold_l2))
+    items = read_items(workloads, dtype, layout, batch, direction, format, dim)
+    platform, store = require_gpu(), open_cache(settings)
+    keys = [Key(item.problem, platform, settings.limits) for item in items]
+    runs = _runs(items, keys, store, require_cached)
     total_us = sum(each.item.count * each.time_us for each in runs if each.time_us)
-    counts = {status: sum(each.status == status for each in runs) for status in ("ran", "missing", "failed")}
+    counts = {status: sum(each.status == status for each in runs) for status in _STATUSES}
     if json:
         results = [_run_json(each) for each in runs]
         summary = {"counts": counts, "trials": 0, "total_us": total_us}
@@ -70,21 +85,43 @@ def run(
         say(f"Problems: {', '.join(f'{n} {status}' for status, n in counts.items() if n)}; 0 trials")
         say(f"Card: {platform_text(platform)}")
     if counts["missing"]:
-        note(
-            f"error: {settings.cache} has no plan for {counts['missing']} of {len(runs)} problems on this "
-            f"card with these libraries and limits. To tune them:\n  {_tune_command(context)}"
-        )
+        reasons = Counter(each.error for each in runs if each.status == "missing")
+        note(f"error: {store} has no plan for {counts['missing']} of {len(runs)} problems:")
+        note("\n".join(f"  {count} x {reason}" for reason, count in reasons.most_common()))
+        note(f"To tune them:\n  {_tune_command(context)}")
     if counts["ran"] < len(runs):
         raise typer.Exit(Status.FAILED)
 
 
-def _run(item: Item, platform: Platform, settings: Settings) -> _Run:
-    entry = Cache(settings.cache).get(Key(item.problem, platform, settings.limits))
+def _runs(items: list[Item], keys: list[Key], store: Cache, require_cached: bool) -> list[_Run]:
+    pairs = list(zip(items, keys, strict=True))
+    if require_cached and not all(cached := [store.get(key) is not None for key in keys]):
+        return [
+            _Run(item, "skipped") if found else _missing(item, key, store)
+            for (item, key), found in zip(pairs, cached, strict=True)
+        ]
+    runs = []
+    with ProblemProgress("Running", items) as progress:
+        for item, key in pairs:
+            runs.append(each := _run(item, key, store))
+            progress.finished(item, each.error or format_time(each.time_us), failed=each.status == "failed")
+    return runs
+
+
+def _missing(item: Item, key: Key, store: Cache) -> _Run:
+    miss = explain_miss(store, key)
+    return _Run(item, "missing", error=miss.reason, changed=miss.changed)
+
+
+def _run(item: Item, key: Key, store: Cache) -> _Run:
+    entry = store.get(key)
     if entry is None:
-        return _Run(item, "missing", error="not in the cache")
+        return _missing(item, key, store)
+    from tuner.runtime.finding import load_entry
     from tuner.runtime.timing import time_entry
 
     try:
+        entry, _ = load_entry(entry, store, current_ordinal())
         return _Run(item, "ran", entry.winner, time_entry(entry, current_ordinal()))
     except UnavailableError:
         raise
@@ -103,15 +140,19 @@ def _row(each: _Run) -> tuple[str, ...]:
 def _run_json(each: _Run) -> dict[str, Any]:
     fields = problem_json(each.item.name, each.item.problem, each.item.count) | {"status": each.status}
     if each.winner is None or each.error:
-        return fields | {"error": each.error}
-    return fields | {"time_us": each.time_us, "tflops": each.tflops, "winner": trial_json(each.winner)}
+        return (
+            fields | {"error": each.error} | ({"changed": each.changed} if each.status == "missing" else {})
+        )
+    times = {"time_us": each.time_us, "tuned_us": each.winner.time_us, "tflops": each.tflops}
+    return fields | times | {"winner": trial_json(each.winner)}
 
 
 def _tune_command(context: typer.Context) -> str:
-    """`tune` takes every option that `run` does."""
+    """`tune` takes every other option that `run` does."""
     words = ["cudnn-tuner", "tune", *context.params["workloads"]]
     for option in context.command.params:
         value = context.params.get(option.name or "")
-        if option.name not in ("workloads", "json") and value not in (None, option.default):
-            words += [option.opts[0]] if value is True else [option.opts[0], str(value)]
+        if option.name not in _NOT_FOR_TUNE and value not in (None, option.default):
+            for each in value if isinstance(value, list | tuple) else [value]:
+                words += [option.opts[0]] if each is True else [option.opts[0], str(each)]
     return shlex.join(words)

@@ -1,0 +1,49 @@
+"""Running stored programs on the GPU, in a worker, against the reference."""
+
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from knob_spaces.trials import Candidate, Outcome
+from tuner.backend.planner import Planner
+from tuner.cache.checking import Check
+from tuner.cache.entry import Entry
+from tuner.cache.rebuilding import rebuilt
+from tuner.errors import TunerError, UnavailableError
+from tuner.measure.gpu_runner import GpuRunner
+from tuner.program import Program
+
+_NOISE_US = 2.0  # so that the jitter of a very short kernel is not a slowdown
+
+
+class StoredRunner(GpuRunner):
+    """Measures an entry's own stages and native code, where its parent would make them anew."""
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
+        self._stored_on = ordinal
+
+    def program(self, candidate: Candidate) -> Program:
+        return self._stored
+
+    def rerun(self, check: Check, entry: Entry, most_slowdown: float) -> Check:
+        try:
+            if entry.needs_rebuild:
+                entry = rebuilt(entry, Planner.for_device(self._stored_on))
+            self._stored = entry.program
+            with closing(self):
+                self.open(entry.key.problem, entry.key.limits)
+                (trial,) = self.finals([entry.winner.candidate], 0)
+        except UnavailableError:
+            raise
+        except TunerError as error:
+            return replace(check, status="failed", reason=str(error))
+        if trial.outcome is not Outcome.TIMED or trial.time_us is None:
+            return replace(
+                check, status="failed", reason=f"{trial.outcome.replace('_', ' ')}: {trial.reason}"
+            )
+        check = replace(check, status="verified", time_us=trial.time_us)
+        if check.tuned_us and trial.time_us > most_slowdown * check.tuned_us + _NOISE_US:
+            reason = f"it takes {trial.time_us / check.tuned_us:.2f}x its time when tuned"
+            return replace(check, status="slow", reason=reason)
+        return check

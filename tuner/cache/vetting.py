@@ -1,0 +1,49 @@
+"""The checks on an entry that comes from elsewhere. None of them needs a GPU."""
+
+from math import inf
+
+from msgspec.structs import replace
+
+from graphs.formulations import formulations
+from graphs.stages import Contraction
+from knob_spaces.deny import rules
+from knob_spaces.trials import Candidate
+from tuner.cache.entry import Entry
+
+_LATEST_S = 2**35  # about the year 3000; later dates cannot be shown
+_KNOB_VALUES = range(-(2**31), 2**31)
+
+
+def objection(entry: Entry, trusted: bool) -> str | None:
+    """Why the entry must not be stored or run, if there is a reason."""
+    program, key = entry.program, entry.key
+    stages = program.formulation.stages
+    if not stages or not len(stages) == len(program.configs) == len(program.binaries):
+        return "its program does not have one config for each stage"
+    if entry.winner.candidate != Candidate(program.formulation.name, program.configs):
+        return "its program is not its winner"
+    times_us = (entry.winner.time_us, entry.baseline.time_us)
+    if not all(time_us and 0 < time_us < inf for time_us in times_us) or not 0 <= entry.created_s < _LATEST_S:
+        return "its times are not possible ones"
+    if any(value not in _KNOB_VALUES for config in program.configs for _, value in config.knobs):
+        return "a knob's value does not fit in 32 bits"
+    try:
+        # Stages give raw pointers their offsets and generated kernels their bounds, so they count as code.
+        if not trusted and program.formulation not in formulations(key.problem):
+            return (
+                f"its formulation {program.formulation.name!r} is not one that this release makes for the "
+                "problem; tune it again, or import with --trust"
+            )
+        for stage, config in zip(stages, program.configs, strict=True):
+            if isinstance(stage, Contraction):
+                for rule in rules().engines:
+                    if rule.id == config.engine and rule.covers(stage.problem, key.platform):
+                        return f"engine {rule.id} is denied: {rule.reason}"
+    except (ValueError, OverflowError) as error:
+        return f"its key is not valid: {error}"
+    return None
+
+
+def without_code(entry: Entry) -> Entry:
+    program = replace(entry.program, binaries=(None,) * len(entry.program.binaries))
+    return replace(entry, program=program, needs_rebuild=True)
