@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from graphs.formulations.convolutions import as_forward, as_matmul, shift_add
+from graphs.formulations.depthwise import depthwise
 from graphs.formulations.folds import folded, padded_channels, patches, space_to_depth
 from graphs.formulations.layout import as_given, relayout, unfused
 from graphs.formulations.products import as_convolution, padded_sizes, repacked, swapped
@@ -22,6 +23,8 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (repacked,),
     (as_convolution,),
     (split_batch,),
+    (depthwise,),
+    (relayout, depthwise),
     (patches,),
     (patches, as_matmul),
     (patches, as_matmul, split_k),

@@ -103,23 +103,31 @@ def space_to_depth(problem: Problem) -> Iterator[Formulation]:
         yield from _folded(problem, name, [axis.depth() for axis in axes])
 
 
-def folded(problem: Problem) -> Iterator[Formulation]:
-    """The most promising mixtures, for a layer too thin or too strided to fill the tensor cores' tiles.
+def folded(problem: Problem) -> list[Formulation]:
+    """The most promising mixtures, for a layer too thin or too strided to fill the tensor cores' tiles."""
+    if not problem.conv or (min(problem.w.shape[:2]) > 2 * _FEW_CHANNELS and max(problem.conv.stride) == 1):
+        return []
+    ceiling_us = _WORTH_TRYING * _contraction_us(problem)
+    ranked = sorted(mixtures(problem), key=_estimate_us)[:_OFFERED]
+    return [each for each in ranked if _estimate_us(each) < ceiling_us]
 
-    The name says how the outer axes are folded, then the last one, and how many outputs share a position.
-    """
-    axes = _axes(problem)
-    if not axes or (min(problem.w.shape[:2]) > 2 * _FEW_CHANNELS and all(axis.stride == 1 for axis in axes)):
+
+def mixtures(problem: Problem) -> Iterator[Formulation]:
+    """Named by how the outer axes are folded, then the last one, and how many outputs share a position."""
+    if not (axes := _axes(problem)):
         return
     *outer, last = axes
-    outers = {
+    outers: dict[str, list[Fold | None]] = {
         "keep": [axis.keep() for axis in outer],
         "depth": [axis.depth() for axis in outer],
         "patch": [axis.patch() for axis in outer],
     }
-    # Those that have rules of their own.
-    seen = {tuple(map(way, axes)) for way in (_Axis.keep, _Axis.depth, _Axis.patch)}
-    offers: list[Formulation] = []
+    # These have rules of their own.
+    seen = {
+        (*outers["keep"], last.keep()),
+        (*outers["depth"], last.depth()),
+        (*outers["patch"], last.patch()),
+    }
     for group in _GROUPS:
         if group > 1 and (group * problem.y.shape[1] > _MOST_GROUP_CHANNELS or group > last.outputs):
             break
@@ -130,11 +138,7 @@ def folded(problem: Problem) -> Iterator[Formulation]:
             for way, fold in lasts.items():
                 if (*folds, fold) not in seen:
                     seen.add((*folds, fold))
-                    offers += _folded(problem, f"folded_{name}_{way}{group}", [*folds, fold])
-    ceiling_us = _WORTH_TRYING * _contraction_us(problem)
-    yield from [offer for offer in sorted(offers, key=_estimate_us) if _estimate_us(offer) < ceiling_us][
-        :_OFFERED
-    ]
+                    yield from _folded(problem, f"folded_{name}_{way}{group}", [*folds, fold])
 
 
 # A rough model of a recent data-centre GPU. It only ranks the offers; measurement picks the winner.

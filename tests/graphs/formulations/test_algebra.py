@@ -1,15 +1,18 @@
 """Every formulation computes what its problem says, and writes nothing else."""
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 
 from graphs.formulations import formulations
+from graphs.formulations.folds import mixtures
 from graphs.formulations.splitting import split_batch
 from graphs.formulations.views import simplified
 from graphs.stages import ALIGNMENT_BYTES, Gather, Ref
 from tests.graphs.formulations.strategies import convolutions, matmuls
 from tests.interpreter import run_gather, view
 from tests.oracle import evaluate
+from tests.problems import problem
 from tuner.runtime.memory_plan import memory_plan
 
 EXAMPLES = settings(
@@ -30,7 +33,7 @@ def run_stage(stage, buffers):
     out[...] = evaluate(stage.problem, inputs)
 
 
-def check(problem):
+def check(problem, offered):
     # Small integers add up exactly in float16, in any order.
     generator = np.random.default_rng(0)
     values = [generator.integers(-1, 2, tensor.shape) for tensor in problem.inputs]
@@ -38,8 +41,6 @@ def check(problem):
     for number, value in enumerate([*values, evaluate(problem, values)]):
         view(expected, Ref(number), problem.tensors[number])[...] = value
 
-    # A small limit stands in for 2^31 bytes.
-    offered = [*formulations(problem), *split_batch(simplified(problem), problem.a.span_bytes // 2)]
     assert len({formulation.name for formulation in offered}) == len(offered)
     for formulation in offered:
         buffers = [poisoned(size) for size in (*map(len, expected), *formulation.scratch_bytes)]
@@ -57,12 +58,43 @@ def check(problem):
 
 
 @EXAMPLES
-@given(convolutions())
-def test_convolutions(problem):
-    check(problem)
+@given(convolutions() | matmuls() | convolutions("float32") | matmuls("float32"))
+def test_everything_on_offer(problem):
+    check(problem, formulations(problem))
 
 
 @EXAMPLES
-@given(matmuls() | matmuls("float32"))
-def test_matmuls(problem):
-    check(problem)
+@given(convolutions())
+def test_every_mixture_of_folds(problem):
+    """Problems this small are never offered one, as an extra launch costs more than it saves."""
+    check(problem, list(mixtures(simplified(problem))))
+
+
+@EXAMPLES
+@given(convolutions() | matmuls())
+def test_the_batch_split_with_a_small_limit(problem):
+    check(problem, list(split_batch(simplified(problem), problem.a.span_bytes // 2)))
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("conv n=2 c=2 h=6 w=16 k=4 r=3 s=3 pad=1 bias=1 residual=1 activation=relu", "folded_keep_view4"),
+        ("conv n=2 c=4 h=7 w=16 k=4 r=5 s=5 pad=2 stride=2 direction=dgrad", "folded_keep_view2"),
+        ("conv n=2 c=4 h=7 w=16 k=4 r=5 s=5 pad=2 stride=2 direction=wgrad", "folded_keep_view2"),
+        ("conv n=4 c=8 h=16 w=17 k=8 r=1 s=1 direction=wgrad", "as_matmul+split_k4"),
+        ("conv n=2 c=8 h=5 w=3 k=16 r=1 s=1 layout=nchw bias=1 residual=1", "as_matmul"),
+        ("matmul m=5 n=3 k=1031", "split_k4"),
+    ],
+)
+def test_cases_that_random_problems_seldom_reach(words, name):
+    given = problem(words)
+    (chosen,) = {each for each in (*formulations(given), *mixtures(given)) if each.name == name}
+    check(given, [chosen])
+
+
+def test_no_part_of_a_huge_problem_passes_2_to_the_31_bytes():
+    huge = problem("conv n=100 c=64 h=512 w=512 k=64 r=3 s=3 pad=1")
+    (split,) = (each for each in formulations(huge) if each.name == "split_batch")
+    assert sum(stage.problem.x.shape[0] for stage in split.stages) == 100
+    assert max(tensor.span_bytes for stage in split.stages for tensor in stage.problem.tensors) < 2**31
