@@ -27,6 +27,9 @@ def test_the_signature_shows_the_defaults(tmp_path):
         ("max_shared_memory", None),
         ("deterministic", False),
         ("allow_tf32", False),
+        ("cold_l2", False),
+        ("read_only_caches", None),
+        ("shared_cache", False),
         ("reset", False),
     ]
     assert current() == Settings(tmp_path / "default", "tune", 2.0, Limits())

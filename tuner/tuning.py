@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from graphs.arguments import integer
@@ -15,41 +15,26 @@ from graphs.describe import describe
 from graphs.problem import Problem
 from graphs.workload import Item
 from knob_spaces.engines import EngineConfig
-from knob_spaces.platform import Platform
 from knob_spaces.space import KnobSpace
-from tuner.cache import Cache, Entry, Key
+from tuner.cache import Entry, Key, open_cache
 from tuner.errors import InputError, TunerError, UnavailableError
-from tuner.measure.recording import (
-    RecordedProblem,
-    Recorder,
-    Recording,
-    check_writable,
-    read_recording,
-    write_recording,
-)
+from tuner.measure.recording import Recording, Tape, read_recording
 from tuner.measure.replay import ReplayRunner
-from tuner.measure.runner import Runner
 from tuner.program import Program
-from tuner.result import Source, TuneFailure, TuneResult, time_of
+from tuner.result import TuneFailure, TuneResult, time_of
 from tuner.runtime import dispatch
+from tuner.search import live
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
+from tuner.search.pool import BudgetPool
+from tuner.search.request import Request, carry_out
 from tuner.settings import Settings, resolve
 
 if TYPE_CHECKING:
-    from tuner.measure.gpu_runner import GpuRunner
+    from tuner.search.storage import StudyStorage
 
 FilePath = str | os.PathLike[str]
-
-
-class _Request(Struct, frozen=True):
-    settings: Settings
-    budget: Budget
-    seed: int = 0
-    exhaustive: bool = False
-    space: KnobSpace | None = None
-    config: EngineConfig | None = None
 
 
 def tune(
@@ -63,12 +48,14 @@ def tune(
     name: str = "",
     store: bool | None = None,
     replay: FilePath | None = None,
+    study_storage: str | None = None,
     device: int | None = None,
     cache: FilePath | None = None,
     max_workspace: int | str | None = None,
     max_shared_memory: int | str | None = None,
     deterministic: bool | None = None,
     allow_tf32: bool | None = None,
+    cold_l2: bool | None = None,
 ) -> TuneResult:
     """Search for the fastest way to compute `graph`, cached or not, and store the winner for `load`.
 
@@ -83,8 +70,10 @@ def tune(
         store: Whether to write the winner to the cache. By default it is written, except that a winner
             from `space` or `config` does not replace a faster one.
         replay: Search this recording instead of a GPU. Nothing is stored.
+        study_storage: A database URL, such as "sqlite:///studies.db". The study is kept there, and the
+            search goes on from the trials that it already holds.
         device: The GPU's ordinal; by default the current one.
-        cache, max_workspace, max_shared_memory, deterministic, allow_tf32: Override `configure`.
+        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, cold_l2: Override `configure`.
 
     Raises:
         NoCandidateError: Nothing builds, fits the limits and gives the right result.
@@ -108,17 +97,21 @@ def tune(
         max_shared_memory=max_shared_memory,
         deterministic=deterministic,
         allow_tf32=allow_tf32,
+        cold_l2=cold_l2,
     )
     spend = _budget(settings, trials)
     if budget is None and trials is not None:
         spend = replace(spend, seconds=inf)
-    request = _Request(settings, spend, integer("seed", seed, least=0), space=space, config=config)
+    seed = integer("seed", seed, least=0)
+    request = Request(
+        settings.limits, spend, seed, space=space, config=config, storage=_storage(study_storage)
+    )
     problem = graph.problem()
     item = Item(name or describe(problem), problem)
     if replay is not None:
         return _replay(read_recording(replay), item, request)
-    result, entry = _measure(_ordinal(device), item, request)
-    folder = Cache(settings.cache)
+    folder = open_cache(settings)
+    result, entry, _ = live.measure(live.ordinal_of(device), item, request, folder)
     if store is None:
         rival = folder.get(entry.key) if space or config else None
         store = rival is None or result.time_us <= time_of(rival.winner)
@@ -139,72 +132,98 @@ def tune_all(
     record: FilePath | None = None,
     replay: FilePath | None = None,
     ordinal: int | None = None,
+    study_storage: str | None = None,
 ) -> Iterator[TuneResult | TuneFailure]:
     """A result or a failure for each item. Each winner is stored, and `record` saved, before the next begins.
 
-    `trials` holds beside the time budget. Cached problems are skipped, unless `force`, `exhaustive`
-    or `record` asks for their trials. Having no usable GPU is raised, not reported for each item.
+    The problems that are searched pool their time budgets, unless they are recorded or replayed; `trials`
+    holds beside that. Cached problems are skipped, unless `force`, `exhaustive`, `record` or
+    `study_storage` asks for their trials. Having no usable GPU is raised, not reported for each item.
     """
     if record is not None and replay is not None:
         raise InputError("a replay cannot be recorded; give record or replay, not both")
     if exhaustive and trials is not None:
         raise InputError("an exhaustive run has no budget; give exhaustive or trials, not both")
-    request = _Request(settings, _budget(settings, trials), integer("seed", seed, least=0), exhaustive)
+    if record is not None and study_storage is not None:
+        raise InputError(
+            "a recording would lack a stored study's trials; give record or study_storage, not both"
+        )
+    spend, seed = _budget(settings, trials), integer("seed", seed, least=0)
+    request = Request(settings.limits, spend, seed, exhaustive, storage=_storage(study_storage))
     if replay is not None:
         recording = read_recording(replay)
         return _each(items, lambda item: _replay(recording, item, request))
-    tape = None if record is None else _Tape(record)
-    device = _ordinal(ordinal)
-    platform, cache = _platform(device), Cache(settings.cache)
+    tape = None if record is None else Tape(record)
+    device = live.ordinal_of(ordinal)
+    platform, cache = live.platform_of(device), open_cache(settings)
+
+    def cached(item: Item) -> TuneResult | None:
+        if force or exhaustive or tape or request.storage:
+            return None
+        entry = cache.get(Key(item.problem, platform, settings.limits))
+        return _cached(item, entry) if entry else None
+
+    items = list(items)
+    known = {item: result for item in items if (result := cached(item))}
+    pool = BudgetPool(
+        (i for i in items if i not in known), settings.budget_s, platform.device, settings.limits
+    )
 
     def tune_item(item: Item) -> TuneResult:
-        skip_cached = not (force or exhaustive or tape)
-        if skip_cached and (cached := cache.get(Key(item.problem, platform, settings.limits))):
-            return _cached(item, cached)
-        result, entry = _measure(device, item, request, tape)
-        cache.put(entry)
-        return result
+        if item in known:
+            return known[item]
+        spent_s = None
+        try:
+            with cache.lock(Key(item.problem, platform, settings.limits)):
+                if result := cached(item):  # another process has tuned it meanwhile
+                    return result
+                pooled = request if tape else replace(request, allot_s=partial(pool.allot_s, item))
+                result, entry, _ = live.measure(device, item, pooled, cache, tape)
+                cache.put(entry)
+            spent_s = result.elapsed_s
+            return result
+        finally:
+            pool.settle(item, spent_s)
 
     return _each(items, tune_item)
 
 
 def tune_problem(problem: Problem, settings: Settings, ordinal: int, name: str = "") -> Entry:
     """Search for a problem that missed the cache at run time, and store the winner."""
-    cache = Cache(settings.cache)
-    with _gpu_runner(ordinal) as runner:
-        # Another thread may have tuned the same problem while this one waited for the runner.
-        if cached := cache.get(Key(problem, runner.platform, settings.limits)):
+    cache, key = open_cache(settings), Key(problem, live.platform_of(ordinal), settings.limits)
+    with cache.lock(key):
+        # Another thread or process may have tuned the same problem while this one waited for the lock.
+        if cached := cache.get(key):
             return cached
-        item = Item(name or describe(problem), problem)
-        _, entry = _measure(ordinal, item, _Request(settings, _budget(settings, None)))
+        request = Request(settings.limits, Budget(settings.budget_s))
+        _, entry, _ = live.measure(ordinal, Item(name or describe(problem), problem), request, cache)
         cache.put(entry)
     return entry
 
 
+def tune_for_comparison(
+    item: Item, settings: Settings, ordinal: int, budget_s: float | None = None
+) -> tuple[TuneResult, dict[str, Program]]:
+    """Search once, cached or not, store the winner, and give the programs of three of the finalists.
+
+    "tuned" is the winner, "knobs_only" the fastest of the graph as given, and "heuristic" the baseline.
+    Where cuDNN has no engine for the graph as given, the baseline stands in for "knobs_only".
+    """
+    cache = open_cache(settings)
+    request = Request(settings.limits, Budget(settings.budget_s if budget_s is None else budget_s))
+    result, entry, programs = live.measure(ordinal, item, request, cache)
+    cache.put(entry)
+    return result, {"knobs_only": programs["heuristic"]} | programs
+
+
 def heuristic_entry(problem: Problem, settings: Settings, ordinal: int) -> Entry:
     """The heuristics' first candidate that verifies. It is not stored, and optuna is not imported."""
-    with _gpu_runner(ordinal) as runner, closing(runner):
+    with live.gpu_runner(ordinal) as runner:
         ledger = Ledger(runner, problem, settings.limits)
         trial = first_that_verifies(ledger)
         key, program = Key(problem, runner.platform, settings.limits), runner.program(trial.candidate)
         trials = tuple(ledger.trials.values())
         return Entry(key, describe(problem), 1, program, trial, trial, trials, ledger.elapsed_s)
-
-
-class _Tape:
-    """A recording in the making."""
-
-    def __init__(self, path: FilePath) -> None:
-        check_writable(path)
-        self._path = path
-        self._problems: list[RecordedProblem] = []
-
-    def add(self, recorder: Recorder, item: Item, exhaustive: bool) -> None:
-        if recorded := recorder.recorded(item, exhaustive):
-            self._problems.append(recorded)
-            write_recording(
-                self._path, Recording(recorder.platform, tuple(self._problems), recorder.compile_slots)
-            )
 
 
 def _each(
@@ -219,67 +238,21 @@ def _each(
             yield TuneFailure(item.name, item.problem, item.count, error)
 
 
-def _measure(
-    ordinal: int, item: Item, request: _Request, tape: _Tape | None = None
-) -> tuple[TuneResult, Entry]:
-    with _gpu_runner(ordinal) as runner, closing(runner):
-        if tape is None:
-            result = _search(runner, item, request, "searched")
-        else:
-            recorder, complete = Recorder(runner), False
-            try:
-                result, complete = _search(recorder, item, request, "searched"), True
-            finally:
-                tape.add(recorder, item, request.exhaustive and complete)
-        return result, _entry(result, runner.program(result.winner.candidate))
-
-
-def _replay(recording: Recording, item: Item, request: _Request) -> TuneResult:
+def _replay(recording: Recording, item: Item, request: Request) -> TuneResult:
     with closing(ReplayRunner(recording)) as runner:
-        return _search(runner, item, request, "replayed")
+        return carry_out(runner, item, request, "replayed")[0]
 
 
-def _search(runner: Runner, item: Item, request: _Request, source: Source) -> TuneResult:
-    from tuner.search.search import run_config, run_through, search  # optuna is slow to import
+def _storage(url: str | None) -> "StudyStorage | None":
+    if url is None:
+        return None
+    from tuner.search.storage import StudyStorage  # optuna is slow to import
 
-    ledger = Ledger(runner, item.problem, request.settings.limits)
-    if request.config:
-        verdict = run_config(ledger, request.config, request.seed)
-    elif request.exhaustive:
-        verdict = run_through(ledger, request.seed)
-    else:
-        verdict = search(ledger, request.budget, request.seed, request.space)
-    return TuneResult(
-        name=item.name,
-        problem=item.problem,
-        count=item.count,
-        platform=runner.platform,
-        limits=ledger.limits,
-        winner=verdict.winner,
-        baseline=verdict.baseline,
-        trials=tuple(ledger.trials.values()),
-        study=verdict.study,
-        elapsed_s=ledger.elapsed_s,
-        source=source,
-    )
+    return StudyStorage(url)
 
 
 def _budget(settings: Settings, trials: int | None) -> Budget:
     return Budget(settings.budget_s, inf if trials is None else integer("trials", trials, least=1))
-
-
-def _entry(result: TuneResult, program: Program) -> Entry:
-    key = Key(result.problem, result.platform, result.limits)
-    return Entry(
-        key,
-        result.name,
-        result.count,
-        program,
-        result.winner,
-        result.baseline,
-        result.trials,
-        result.elapsed_s,
-    )
 
 
 def _cached(item: Item, entry: Entry) -> TuneResult:
@@ -293,25 +266,3 @@ def _cached(item: Item, entry: Entry) -> TuneResult:
         baseline=entry.baseline,
         source="cached",
     )
-
-
-# A replay must work where no GPU library is installed, so these import theirs only when called.
-
-
-def _ordinal(device: int | None) -> int:
-    from tuner.backend.platform import current_ordinal
-
-    return current_ordinal() if device is None else integer("device", device, least=0)
-
-
-def _platform(ordinal: int) -> Platform:
-    from tuner.backend.platform import live_platform
-
-    return live_platform(ordinal)
-
-
-def _gpu_runner(ordinal: int) -> "AbstractContextManager[GpuRunner]":
-    _platform(ordinal)  # names what is missing, where an import would only fail
-    from tuner.measure.gpu_runner import shared_runner
-
-    return shared_runner(ordinal)

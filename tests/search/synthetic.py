@@ -18,7 +18,8 @@ from tuner.search.ledger import Ledger
 from tuner.search.search import run_through
 
 PLATFORM = Platform(
-    Device("Synthetic", 90, 132, 232448, 2**25, 1, 1, 1), Libraries("9.19.0", "13.0.0", "1.0.0")
+    Device("Synthetic", 90, 132, 232448, 2**25, 1_980_000, 2_619_000, 5120),
+    Libraries("9.19.0", "13.0.0", "1.0.0"),
 )
 
 

@@ -97,7 +97,10 @@ def test_tunes_every_stage_of_a_faster_formulation_and_neglects_a_slow_one():
     assert verdict.baseline.candidate == FIRST_CHOICE
     assert 0 < sum(candidate.formulation == "slow" for candidate in runner.ran) <= 3
     assert runner.blocked_s == 0
-    assert runner.most_in_flight <= runner.compile_slots
+    assert runner.most_in_flight <= 2 * runner.compile_slots  # cuDNN's, and those of our kernels
+    assert verdict.as_given.candidate.formulation == "as_given"
+    assert verdict.as_given.spread_us == 0.25
+    assert verdict.as_given.time_us < verdict.baseline.time_us
 
 
 def test_other_formulations_serve_a_graph_that_cudnn_declines():
@@ -213,7 +216,7 @@ def test_the_study_holds_knobs_as_parameters_and_logs_nothing(capfd):
         "as_given.0.4.STAGES": 3,
         "as_given.0.4.TILE_SIZE": 6,
     }
-    assert (study.trials[0].state.name, study.trials[0].user_attrs) == ("FAIL", {"outcome": "wrong"})
+    assert (study.trials[0].state.name, study.trials[0].user_attrs["outcome"]) == ("FAIL", "wrong")
     assert optuna.logging.get_verbosity() == verbosity
     assert capfd.readouterr() == ("", "")
 

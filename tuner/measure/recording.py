@@ -224,6 +224,21 @@ class Recorder:
         return round(self.now_s() - start_s, 5)
 
 
+class Tape:
+    """A recording in the making."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        check_writable(path)
+        self._path = path
+        self._problems: list[RecordedProblem] = []
+
+    def add(self, recorder: Recorder, item: Item, exhaustive: bool) -> None:
+        if recorded := recorder.recorded(item, exhaustive):
+            self._problems.append(recorded)
+            recording = Recording(recorder.platform, tuple(self._problems), recorder.compile_slots)
+            write_recording(self._path, recording)
+
+
 def _compact(trial: Trial, cost_s: float) -> Trial:
     """Digits beyond the fifth are noise, and would be most of the file."""
     figures = {name: getattr(trial, name) for name in ("time_us", "spread_us", "error")}

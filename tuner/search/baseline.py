@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from graphs.stages import ALIGNMENT_BYTES, Contraction, Ref, Stage
 from knob_spaces.engines import EngineConfig
 from knob_spaces.ladders import configs_of, core
+from knob_spaces.space import KnobSpace
 from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.search.ledger import Ledger
 
@@ -19,10 +20,12 @@ def stage_key(stage: Stage) -> Hashable:
     return replace(stage, refs=tuple(Ref(0, ref.offset_bytes % ALIGNMENT_BYTES) for ref in stage.refs))
 
 
-def listed_candidates(ledger: Ledger, formulation: str) -> Iterator[Candidate]:
+def listed_candidates(
+    ledger: Ledger, formulation: str, precompiled_first: bool = False
+) -> Iterator[Candidate]:
     """A formulation's candidates in the heuristics' order, fallbacks last. Equal stages share a config."""
     stages = ledger.formulations[formulation].stages
-    lists = [list(space.heuristics + space.fallbacks) for space in ledger.spaces(formulation)]
+    lists = [_entries(space, precompiled_first) for space in ledger.spaces(formulation)]
     if len(stages) == 1:
         yield from (Candidate(formulation, (config,)) for config in lists[0])
         return
@@ -42,6 +45,11 @@ def listed_candidates(ledger: Ledger, formulation: str) -> Iterator[Candidate]:
             if chosen not in seen:
                 seen.add(chosen)
                 yield Candidate(formulation, chosen)
+
+
+def _entries(space: KnobSpace, precompiled_first: bool) -> list[EngineConfig]:
+    later = {engine.id for engine in space.engines if precompiled_first and engine.runtime_compiled}
+    return [*sorted(space.heuristics, key=lambda config: config.engine in later), *space.fallbacks]
 
 
 class Baseline:

@@ -1,231 +1,193 @@
-"""Leads: the lines of enquiry that compete for a search's trials."""
+"""The leads that change one stage of a formulation."""
 
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from enum import IntEnum
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest
 from math import inf
-from random import Random
 
-from graphs.stages import Contraction
+from graphs.stages import Contraction, Gather
 from knob_spaces.engines import Engine, EngineConfig
+from knob_spaces.floor import peak_flops
 from knob_spaces.trials import Candidate
 from tuner.search import moves
-from tuner.search.baseline import listed_candidates
-from tuner.search.ledger import Ledger
+from tuner.search.lead import Compiler, Lead, Outlook, Tier
 from tuner.search.standings import StageStandings, Standings
 
 _FIRST_ENTRIES = 10  # as many as PyTorch times
 _FIRST_COMPILED_ENTRIES = 2
+_PROBES = 4  # compiles of an engine before any of them has been timed
 _SCREENS_PER_TRIAL = 12  # about as many as take the time of one trial
 _CENTRES = 3
 _CENTRE_MARGIN = 1.15
+_DEEP_EFFORT = 1.5  # from here on, engines that seldom win are compiled too
 
+# How far behind the best time a formulation may be, to deserve:
+_LIST_WITHIN = 1.5  # the first entries of its lists
+_COMPILES_WITHIN = 1.2  # a first compile of each engine
+_POLISH_WITHIN = 1.1  # other configs of its gathers
 
-class Tier(IntEnum):
-    """A lead waits until those of earlier tiers have nothing to offer."""
-
-    FIRST_ENTRIES = 0
-    OPENINGS = 1
-    HEURISTICS = 2
-    CONTEST = 3
-    FALLBACKS = 4
-
-
-@dataclass
-class Outlook:
-    """What all the leads of a search see."""
-
-    ledger: Ledger
-    rng: Random
-    effort: float
-    best_us: float = inf
-    can_risk: bool = True  # whether a candidate hundreds of times slower than the best is affordable
-    hints: dict[Hashable, EngineConfig] = field(default_factory=dict)  # the best config of each stage
-
-    def patience(self, trials: float, time_us: float, steepness: int) -> float:
-        """`trials` for a lead that stands level with the best, and ever fewer the further it is behind."""
-        lead = 1.0 if time_us <= self.best_us else self.best_us / time_us
-        return trials * self.effort * lead**steepness
-
-
-class Lead(ABC):
-    """A source of candidates. It is followed while its trials since its last gain are within its patience."""
-
-    compiles = False
-    awaited = True  # whether a search with nothing else to do waits for this lead's compiles
-
-    def __init__(self, outlook: Outlook, standings: Standings) -> None:
-        self.outlook = outlook
-        self.standings = standings
-        self.stale = 0
-        self.in_flight = 0
-
-    @property
-    def tier(self) -> Tier:
-        return Tier.CONTEST
-
-    @abstractmethod
-    def patience(self) -> float:
-        """Zero while there is nothing to draw."""
-
-    @abstractmethod
-    def draw(self) -> Candidate | None:
-        """The next candidate that passes the screen."""
-
-    def refreshed(self, candidate: Candidate) -> Candidate:
-        """A candidate drawn earlier, brought up to date with what was learnt while it compiled."""
-        return candidate
-
-    def record_us(self) -> float:
-        """The time to beat for a trial to count as a gain."""
-        return self.standings.time_us
-
-
-class Opening(Lead):
-    """Looks for a first timed candidate of a formulation with several stages."""
-
-    def __init__(self, outlook: Outlook, standings: Standings) -> None:
-        super().__init__(outlook, standings)
-        self._candidates: Iterator[Candidate] | None = listed_candidates(outlook.ledger, standings.name)
-        self.compiles = any(stage.compiles(id) for stage in standings.stages for id in stage.engines)
-
-    @property
-    def tier(self) -> Tier:
-        return Tier.OPENINGS if self.stale < 2 else Tier.CONTEST
-
-    def patience(self) -> float:
-        if self.standings.leader or self.in_flight or not self._candidates:
-            return 0
-        return inf if self.outlook.best_us == inf else 24 * self.outlook.effort
-
-    def draw(self) -> Candidate | None:
-        candidate = next(filter(self.outlook.ledger.admit, self._candidates or ()), None)
-        if candidate is None:
-            self._candidates = None
-        return candidate
+# What one run of an engine that no heuristic names may take, in runs of the best candidate.
+_SLOWEST_WITH_TENSOR_CORES = 30
+_SLOWEST_WITHOUT = 1000
 
 
 class StageLead(Lead):
-    """Changes one stage of its formulation's leader."""
+    """Changes one stage of its formulation's leader. If `engine` is compiled, so is all that it draws."""
 
-    def __init__(self, outlook: Outlook, standings: Standings, stage: StageStandings) -> None:
+    def __init__(self, outlook: Outlook, standings: Standings, stage: StageStandings, engine: int) -> None:
         super().__init__(outlook, standings)
         self.stage = stage
+        self.engine_id = engine
+        self.engine_key = (stage.kind, engine)
+        if stage.compiles(engine):
+            self.compiler = Compiler.CUDNN if stage.kind else Compiler.OURS
 
     def refreshed(self, candidate: Candidate) -> Candidate:
         return self.standings.candidate(self.stage, candidate.configs[self.stage.positions[0]])
 
-    def _first_admitted(self, configs: Iterable[EngineConfig]) -> Candidate | None:
-        candidates = (self.standings.candidate(self.stage, config) for config in configs)
-        return next(filter(self._admit, candidates), None)
+    def _engine_us(self) -> float:
+        """The formulation's time with the best config of this engine."""
+        ranked = self.stage.ranked(self.engine_id)
+        return self.standings.time_with(self.stage, ranked[0]) if ranked else inf
 
-    def _admit(self, candidate: Candidate) -> bool:
-        config = candidate.configs[self.stage.positions[0]]
-        if config in self.stage.drawn:
+    def _too_early(self) -> bool:
+        """A gather's default is close to its best, so its knobs wait until the winner is in sight."""
+        if not isinstance(self.stage.stage, Gather) or not self.standings.leader:
             return False
-        self.stage.drawn.add(config)
-        return self.outlook.ledger.admit(candidate)
+        return not (self.outlook.polishing and self.within(_POLISH_WITHIN))
+
+    def _worth_the_risk(self, engine: Engine | None) -> bool:
+        """Whether an engine that no heuristic names could win, and is affordable if it does not."""
+        work, outlook = self.stage.stage, self.outlook
+        if not isinstance(work, Contraction) or not engine or _uses_tensor_cores(engine):
+            return outlook.best_us * _SLOWEST_WITH_TENSOR_CORES < outlook.risk_us
+        plain_flops = peak_flops(outlook.ledger.runner.platform.device, "float32")
+        outrun = work.problem.dtype != "float32" and work.problem.flops / plain_flops * 1e6 > outlook.best_us
+        return not outrun and outlook.best_us * _SLOWEST_WITHOUT < outlook.risk_us
+
+    def _first_admitted(self, configs: Iterable[EngineConfig]) -> Candidate | None:
+        for config in configs:
+            if config not in self.stage.drawn:
+                self.stage.drawn.add(config)
+                if self.outlook.ledger.admit(candidate := self.standings.candidate(self.stage, config)):
+                    return candidate
+        return None
 
 
 class Listed(StageLead):
-    """Walks down a list of entries, either all precompiled or all in need of compiling."""
+    """Walks down a list of entries: all the precompiled ones, or those of one compiled engine."""
 
     def __init__(
         self, outlook: Outlook, standings: Standings, stage: StageStandings, entries: list[EngineConfig]
     ) -> None:
-        super().__init__(outlook, standings, stage)
+        super().__init__(outlook, standings, stage, entries[0].engine)
         self._entries = deque(entries)
         self._drawn = 0
         self._as_given = standings.name == outlook.ledger.as_given
-        self.compiles = stage.compiles(entries[0].engine)
 
     @property
     def tier(self) -> Tier:
-        if self._as_given and self._drawn < (_FIRST_COMPILED_ENTRIES if self.compiles else _FIRST_ENTRIES):
+        first = self._drawn < (_FIRST_COMPILED_ENTRIES if self.compiler else _FIRST_ENTRIES)
+        if self._as_given and first:
             return Tier.FIRST_ENTRIES
         if not self.standings.leader and self._drawn < 2:
             return Tier.OPENINGS
-        contends = self.standings.time_us <= self.outlook.best_us * (2.0 if self._as_given else 1.0)
-        contends |= self._as_given and not self.standings.leader
-        return Tier.HEURISTICS if contends and not self.compiles else Tier.CONTEST
+        if self.compiler:
+            return Tier.HEURISTICS if first and self.within(_COMPILES_WITHIN) else Tier.CONTEST
+        if self._as_given and not self.standings.leader:
+            return Tier.HEURISTICS
+        return Tier.HEURISTICS if self.within(_LIST_WITHIN if first else 1.0) else Tier.CONTEST
 
     def patience(self) -> float:
-        if not self._entries:
+        if self._too_early():
             return 0
         if self.tier < Tier.CONTEST or self.outlook.best_us == inf:
             return inf
         if not self.standings.leader:
             return 24 * self.outlook.effort
+        if self.compiler is Compiler.CUDNN:
+            if not self.stage.ranked(self.engine_id):
+                unproven = self.outlook.patience(24, self.standings.time_us, steepness=6)
+                return unproven if self.in_flight < _PROBES else 0
+            return self.outlook.patience(48, self._engine_us(), steepness=4)
         # Entries far down a list can be several times faster than its first, so this falls slowly.
-        return self.outlook.patience(48, self.standings.time_us, steepness=3)
+        patience = self.outlook.patience(48, self.standings.time_us, steepness=3)
+        has_room = self.standings.floor_us * 2 < self.outlook.best_us and self.within(10)
+        return max(patience, 2) if has_room else patience
 
     def draw(self) -> Candidate | None:
         self._drawn += 1
-        hint = self.outlook.hints.get(self.stage.key)
-        hints = [hint] if hint and self.stage.compiles(hint.engine) == self.compiles else []
-        return self._first_admitted(chain(hints, self._remaining()))
+        shared = self.outlook.stage_bests.get(self.stage.key)
+        if shared and (shared.engine == self.engine_id or not self.stage.compiles(shared.engine)):
+            self._drawn -= shared not in self.stage.drawn
+            self._entries.appendleft(shared)
+        candidate = self._first_admitted(self._remaining())
+        self.spent = not self._entries
+        return candidate
 
     def _remaining(self) -> Iterator[EngineConfig]:
         while self._entries:
             yield self._entries.popleft()
 
 
+class Seeded(Listed):
+    """Configs that did well on other problems."""
+
+    @property
+    def tier(self) -> Tier:
+        return Tier.HEURISTICS
+
+    def patience(self) -> float:
+        behind = not self.within(_LIST_WITHIN if self.compiler else 3)
+        return 0 if behind or self._too_early() or not self.standings.leader else inf
+
+
 class Fallbacks(Listed):
-    """The fallback list, whose engines can be a hundred times slower than the best."""
+    """The fallback list, whose engines can be a thousand times slower than the best."""
 
     @property
     def tier(self) -> Tier:
         return Tier.FALLBACKS if self.standings.leader or self.stage.heuristics else Tier.HEURISTICS
 
     def patience(self) -> float:
-        if not self._entries:
-            return 0
         if self.outlook.best_us == inf:
             return inf
-        if not self.outlook.can_risk:
-            return 0
         if not self.standings.leader:
             return 2
         return self.outlook.patience(8, self.standings.time_us, steepness=5)
 
-
-class EngineLead(StageLead):
-    def __init__(self, outlook: Outlook, standings: Standings, stage: StageStandings, engine: Engine) -> None:
-        super().__init__(outlook, standings, stage)
-        self.engine = engine
-        self.compiles = stage.compiles(engine.id)
-
-    def _engine_us(self) -> float:
-        """The formulation's time with the best config of this engine."""
-        ranked = self.stage.ranked(self.engine.id)
-        return self.standings.time_with(self.stage, ranked[0]) if ranked else inf
+    def _remaining(self) -> Iterator[EngineConfig]:
+        for config in super()._remaining():
+            if self.outlook.best_us == inf or self._worth_the_risk(self.stage.engines.get(config.engine)):
+                yield config
 
 
-class Neighbours(EngineLead):
+class Neighbours(StageLead):
     """Changes one or two knobs of the best few configs of an engine."""
 
     def __init__(self, outlook: Outlook, standings: Standings, stage: StageStandings, engine: Engine) -> None:
-        super().__init__(outlook, standings, stage, engine)
+        super().__init__(outlook, standings, stage, engine.id)
+        self.engine = engine
         self._near: dict[EngineConfig, Iterator[EngineConfig]] = {}
         self._far: dict[EngineConfig, Iterator[EngineConfig]] = {}
         self._exhausted_at = 0  # how many configs had been timed when the neighbourhoods last ran out
+        self._trials = 12 if isinstance(stage.stage, Gather) else 120
+        # The right split, or the right shape for a compiled kernel, makes up a far wider gap than a tile.
+        self._steepness = 3 if not stage.kind else 4 if self.compiler or engine.has_knob("SPLIT_K") else 6
 
     def record_us(self) -> float:
         return self._engine_us()
 
     def patience(self) -> float:
-        timed = len(self.stage.ranked(self.engine.id))
-        if timed in (0, self._exhausted_at) or self.engine.id in self.stage.fatal_engines:
+        timed = len(self.stage.ranked(self.engine_id))
+        if timed in (0, self._exhausted_at) or self.engine_id in self.stage.fatal_engines:
             return 0
-        # The right split, or the right shape for one of our kernels, makes up a far wider gap than a tile.
-        elastic = not isinstance(self.stage.stage, Contraction) or self.engine.has_knob("SPLIT_K")
-        return self.outlook.patience(120, self.record_us(), steepness=4 if elastic else 6)
+        return (
+            0 if self._too_early() else self.outlook.patience(self._trials, self.record_us(), self._steepness)
+        )
 
     def draw(self) -> Candidate | None:
-        ranked = self.stage.ranked(self.engine.id)
+        ranked = self.stage.ranked(self.engine_id)
         margin_us = self.record_us() * _CENTRE_MARGIN
         best, *others = [c for c in ranked[:_CENTRES] if self.standings.time_with(self.stage, c) <= margin_us]
         arguments = (self.stage.popularity, self.outlook.rng)
@@ -251,33 +213,44 @@ class Neighbours(EngineLead):
         return None
 
 
-class Exploration(EngineLead):
-    """Looks for a first timed config of an engine that no list has supplied one for."""
+class Exploration(StageLead):
+    """Looks for a first good config of an engine that no list has supplied one for."""
 
     def __init__(self, outlook: Outlook, standings: Standings, stage: StageStandings, engine: Engine) -> None:
-        super().__init__(outlook, standings, stage, engine)
+        super().__init__(outlook, standings, stage, engine.id)
+        self.engine = engine
         self._draws = moves.fresh_draws(engine, stage.popularity, outlook.rng)
-        self._exhausted = False
-        listed = any(config.engine == engine.id for config in stage.heuristics)
-        self._last_resort = not listed and any(config.engine == engine.id for config in stage.fallbacks)
-        # The general fusion engines take seconds to compile, and the heuristics list them for the
-        # convolutions that they suit.
-        is_conv = isinstance(stage.stage, Contraction) and stage.stage.problem.conv is not None
-        self.awaited = listed or not (is_conv and engine.has_knob("KERNEL_CFG"))
+        self._listed = any(config.engine == engine.id for config in stage.heuristics)
+        self._last_resort = not self._listed and any(c.engine == engine.id for c in stage.fallbacks)
+        # A compiled engine's configs differ tenfold, so it takes several to judge it.
+        self._enough = 2 * _PROBES if self.compiler is Compiler.CUDNN else 2
+        # Beside cuBLASLt and the compiled engines that the heuristics name, a matmul's other compiled
+        # engines seldom win, and they take longer than a usual search to compile.
+        is_matmul = isinstance(stage.stage, Contraction) and stage.stage.problem.conv is None
+        self._long_shot = bool(self.compiler) and is_matmul and not self._listed
 
     @property
     def tier(self) -> Tier:
-        return Tier.FALLBACKS if self._last_resort else Tier.CONTEST
+        if self._last_resort:
+            return Tier.FALLBACKS
+        # A compile costs the search nothing until it is done, and must start early to be done in time.
+        return Tier.HEURISTICS if self.compiler and self.stale < _PROBES else Tier.CONTEST
 
     def patience(self) -> float:
-        if self._exhausted or self.engine.id in self.stage.fatal_engines:
+        if self.engine_id in self.stage.fatal_engines or self._too_early():
             return 0
-        if self.stage.ranked(self.engine.id):
-            # One config says little of an engine, so one that is not hopeless gets a second draw.
-            return 2 if self.stale == 1 and self._engine_us() < 4 * self.outlook.best_us else 0
+        if self.stage.ranked(self.engine_id):
+            hopeful = self.stale and self._engine_us() < 4 * self.outlook.best_us
+            return self._enough if hopeful and self.within(_LIST_WITHIN) else 0
         if self.outlook.best_us == inf:
-            return 4
-        return self.outlook.patience(3, self.standings.time_us, steepness=8) * self.outlook.can_risk
+            return _PROBES
+        if self._long_shot and self.outlook.effort < _DEEP_EFFORT:
+            return 0
+        if self.compiler and self._listed:
+            return 0
+        if not self._worth_the_risk(self.engine):
+            return 0
+        return self.outlook.patience(_PROBES if self.compiler else 3, self.standings.time_us, steepness=6)
 
     def record_us(self) -> float:
         return 0.0
@@ -285,19 +258,13 @@ class Exploration(EngineLead):
     def draw(self) -> Candidate | None:
         screens = 600 if self.outlook.best_us == inf else int(32 * self.outlook.effort)
         candidate = self._first_admitted(islice(self._draws, screens))
-        self._exhausted = candidate is None
+        self.spent = candidate is None
         return candidate
 
 
-def stage_leads(outlook: Outlook, standings: Standings) -> Iterator[Lead]:
-    for stage in standings.stages:
-        for kind, entries in ((Listed, stage.heuristics), (Fallbacks, stage.fallbacks)):
-            for compiles in (False, True):
-                if alike := [config for config in entries if stage.compiles(config.engine) == compiles]:
-                    yield kind(outlook, standings, stage, alike)
-        for engine in stage.engines.values():
-            yield Neighbours(outlook, standings, stage, engine)
-            yield Exploration(outlook, standings, stage, engine)
+def _uses_tensor_cores(engine: Engine) -> bool:
+    # cuBLASLt uses them, and has no note of it.
+    return "TENSOR_CORE" in engine.numerical_notes or "CUBLASLT_DEPENDENCY" in engine.behavior_notes
 
 
 def _alternating(*sources: Iterator[EngineConfig]) -> Iterator[EngineConfig]:

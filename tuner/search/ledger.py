@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from graphs.describe import describe
 from graphs.problem import Problem
@@ -25,7 +26,8 @@ class Ledger:
         self.formulations = {formulation.name: formulation for formulation in runner.open(problem, limits)}
         self.as_given = next(iter(self.formulations))
         self.trials: dict[Candidate, Trial] = {}
-        self.runs = 0
+        self.ran: list[Candidate] = []  # in order, with those of an earlier search
+        self.restored: set[Candidate] = set()
         self._screened: set[Candidate] = set()
         self._spaces: dict[str, tuple[KnobSpace, ...]] = {}
         self._denials: dict[str, list[Denials]] = {}
@@ -33,6 +35,27 @@ class Ledger:
     @property
     def elapsed_s(self) -> float:
         return self.runner.now_s() - self._start_s
+
+    @property
+    def runs(self) -> int:
+        return len(self.ran) - len(self.restored)
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        start_s = self.runner.now_s()
+        yield
+        self._start_s += self.runner.now_s() - start_s
+
+    def restore(self, trial: Trial) -> None:
+        """Take a trial from an earlier search in place of running it. Finalists are always run afresh."""
+        candidate = trial.candidate
+        formulation = self.formulations.get(candidate.formulation)
+        fits = formulation is not None and len(formulation.stages) == len(candidate.configs)
+        whole = trial.outcome is not Outcome.TIMED or (trial.time_us or 0) > 0
+        if fits and whole and candidate not in self.trials and not self.deny(candidate):
+            self.trials[candidate] = trial
+            self.ran.append(candidate)
+            self.restored.add(candidate)
 
     def spaces(self, formulation: str) -> tuple[KnobSpace, ...]:
         if formulation not in self._spaces:
@@ -71,7 +94,7 @@ class Ledger:
         """The candidate's trial, which is run only if it is admitted."""
         if self.admit(candidate):
             self.trials[candidate] = self.runner.run(candidate, cutoff_us)
-            self.runs += 1
+            self.ran.append(candidate)
         return self.trials[candidate]
 
     def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from random import Random
 
+from knob_spaces.deny import held_knobs
 from knob_spaces.engines import Engine, EngineConfig, Knob
 from knob_spaces.ladders import configs_of, is_amount
 
@@ -77,6 +78,19 @@ def projected(engine: Engine, config: EngineConfig) -> EngineConfig:
         if knob.values:
             knobs[knob.name] = knob.values[_nearest(knob.values, knobs.get(knob.name, 0))]
     return EngineConfig.of(engine.id, knobs)
+
+
+def adapted(engine: Engine, config: EngineConfig) -> EngineConfig | None:
+    """Another problem's config, on the values that this reduced engine offers.
+
+    A knob that the deny rules hold comes out as this problem's heuristics set it, or is left out. None if
+    the id belongs to another engine here, as it may in another version of cuDNN.
+    """
+    offered = {knob.name: knob.values for knob in engine.knobs}
+    if not {name for name, _ in config.knobs} <= offered.keys() | held_knobs(engine).keys():
+        return None
+    known = [(name, value) for name, value in config.knobs if name in offered]
+    return EngineConfig.of(engine.id, {n: offered[n][_nearest(offered[n], value)] for n, value in known})
 
 
 def _other_values(knob: Knob, present: int | None, popularity: Counts, rng: Random) -> list[int]:

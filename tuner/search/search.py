@@ -1,7 +1,7 @@
 """A search from start to finish: the baseline, the candidates, and the final rounds."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from statistics import median
 
@@ -17,6 +17,7 @@ from tuner.errors import InputError
 from tuner.result import time_of
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
+from tuner.search.experience import Experience
 from tuner.search.ledger import Ledger
 from tuner.search.scheduler import Scheduler
 from tuner.search.study import CandidateStudy
@@ -25,45 +26,62 @@ _FINALISTS = 5
 _FINALIST_MARGIN = 1.10
 _TRIALS_PER_FINALIST = 2.5  # what the final rounds are expected to cost
 _MOST_FOR_FINALS = 0.4  # of the budget
-_COMPILES_START_WITHIN = 0.85  # of the budget: a later one would not be done in time
-_SLOWEST_RATIO = 300  # what a trial of an unknown engine may cost, in runs of the best candidate
-_LONGEST_RISK_S = 0.5
+_LONGEST_RISK_S = 0.1  # what one run of an engine that no heuristic names may take, at the usual effort
 _WAIT_S = 0.25
 
 
 class Verdict(Struct, frozen=True):
+    """`as_given` is the fastest finalist of the graph as given, or None if it has no timed candidate."""
+
     winner: Trial
     baseline: Trial
     study: Study
+    as_given: Trial | None
 
 
-def search(ledger: Ledger, budget: Budget, seed: int = 0, within: KnobSpace | None = None) -> Verdict:
+def search(
+    ledger: Ledger,
+    budget: Budget,
+    seed: int = 0,
+    within: KnobSpace | None = None,
+    *,
+    hints: Sequence[Candidate] = (),
+    experience: Experience | None = None,
+) -> Verdict:
     """Search every formulation, or only the space `within` of the graph as given.
 
-    The budget is overrun for as long as there is no baseline, or no timed candidate that may win.
+    `hints` are candidates of similar problems. The budget is overrun for as long as there is no baseline
+    or no timed candidate that may win, and a budget of seconds also for the first heuristic entries.
     """
     if within:
         _check_belongs(within, ledger.spaces(ledger.as_given)[0])
     study, baseline = CandidateStudy(ledger, seed), Baseline(ledger)
-    scheduler = Scheduler(ledger, seed, budget.effort, within)
+    scheduler = Scheduler(ledger, budget, seed, within, hints, experience)
     outlook = scheduler.outlook
+    for earlier in ledger.ran:
+        scheduler.observe(ledger.trials[earlier] if earlier in ledger.restored else study.run(earlier, None))
+    if ledger.restored:  # the finalists may be among them, and must be compiled by then
+        ledger.runner.ready([trial.candidate for trial in ledger.timed()[:_FINALISTS]])
     costs_s: deque[float] = deque(maxlen=9)
     while True:
         first = baseline.waiting()
-        reserve_s = median(costs_s or [0.0]) * (_FINALISTS + 1) * _TRIALS_PER_FINALIST
+        reserve_s = median(costs_s or [0.0]) * (_FINALISTS + 2) * _TRIALS_PER_FINALIST
         until_s = budget.seconds - min(reserve_s, budget.seconds * _MOST_FOR_FINALS)
         left_s = until_s - ledger.elapsed_s
         must_go_on = first is not None or outlook.best_us == inf
-        if not must_go_on and (left_s <= 0 or ledger.runs >= budget.trials):
+        owes = scheduler.owes_first_entries
+        done = not owes and (left_s <= 0 or scheduler.near_floor)
+        if not must_go_on and (done or ledger.runs >= budget.trials):
             break
-        outlook.can_risk = outlook.best_us * 1e-6 * _SLOWEST_RATIO < min(left_s, _LONGEST_RISK_S)
+        outlook.risk_us = min(left_s, _LONGEST_RISK_S * outlook.effort) * 1e6
         # While the baseline compiles others are timed, unless each trial counts against the budget.
         if first and (budget.trials < inf or ledger.runner.ready([first])):
             candidate: Candidate | None = first
         else:
-            in_time = ledger.elapsed_s < budget.seconds * _COMPILES_START_WITHIN
-            may_compile = in_time or (outlook.best_us == inf and (within is not None or not first))
-            candidate = scheduler.propose(may_compile, inf if must_go_on else until_s)
+            desperate = outlook.best_us == inf and (within is not None or not first)
+            candidate = scheduler.propose(
+                inf if must_go_on or owes else until_s, inf if desperate else until_s
+            )
         if candidate:
             trial = study.run(candidate, None if candidate == first else _finite(outlook.best_us))
             scheduler.observe(trial)
@@ -73,6 +91,7 @@ def search(ledger: Ledger, budget: Budget, seed: int = 0, within: KnobSpace | No
             scheduler.wait(_WAIT_S if must_go_on else max(min(_WAIT_S, until_s - ledger.elapsed_s), 0), first)
         else:
             break
+    scheduler.finish()
     if within and outlook.best_us == inf:
         for engine in within.engines:  # denied engines were never drawn, yet they explain the failure
             ledger.deny(Candidate(ledger.as_given, (next(configs_of(engine)),)))
@@ -143,10 +162,13 @@ def _decide(
         )
         margin_us = time_of(timed[0]) * _FINALIST_MARGIN
         finalists = [trial.candidate for trial in timed[:_FINALISTS] if time_of(trial) <= margin_us]
-        fresh = {t.candidate: t for t in ledger.finals(list(dict.fromkeys([*finalists, reference])), seed)}
-        if reference in fresh and any(candidate in fresh for candidate in finalists):
+        given = [t.candidate for t in timed if t.candidate.formulation == ledger.as_given][:1]
+        entrants = list(dict.fromkeys([*finalists, *given, reference]))
+        fresh = {trial.candidate: trial for trial in ledger.finals(entrants, seed)}
+        if all(c in fresh for c in (reference, *given)) and any(c in fresh for c in finalists):
             winner = min((trial for trial in fresh.values() if eligible(trial.candidate)), key=time_of)
-            return Verdict(winner, fresh[reference], study.study)
+            plain = (trial for trial in fresh.values() if trial.candidate.formulation == ledger.as_given)
+            return Verdict(winner, fresh[reference], study.study, min(plain, key=time_of, default=None))
 
 
 def _check_belongs(space: KnobSpace, whole: KnobSpace) -> None:

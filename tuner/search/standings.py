@@ -1,18 +1,21 @@
 """What is known of one formulation: its best candidate, and how each stage's configs compare."""
 
 from collections.abc import Hashable
+from functools import cached_property
 from math import inf
 
 from msgspec.structs import replace
 
-from graphs.stages import Contraction, Stage
+from graphs.stages import Stage
 from knob_spaces.deny import Denials
-from knob_spaces.engines import EngineConfig
+from knob_spaces.engines import Engine, EngineConfig
 from knob_spaces.ladders import reduce, value_counts
 from knob_spaces.space import KnobSpace
 from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.result import time_of
+from tuner.runtime.memory_plan import memory_plan
 from tuner.search.baseline import stage_key
+from tuner.search.experience import kind_of
 from tuner.search.ledger import Ledger
 from tuner.search.moves import projected
 
@@ -23,23 +26,32 @@ class StageStandings:
     def __init__(self, stage: Stage, whole: KnobSpace, denials: Denials, within: KnobSpace | None) -> None:
         self.stage = stage
         self.key = stage_key(stage)
+        self.kind = kind_of(stage)
         self.positions: list[int] = []
+        self.once = True  # it only repacks constants, outside the timed region
         self.popularity = value_counts(whole.heuristics + whole.fallbacks)
         self.heuristics, self.fallbacks = whole.heuristics, whole.fallbacks
         if within:
             whole = replace(whole, engines=within.engines)
             self.heuristics, self.fallbacks = (_inside(within, c) for c in (self.heuristics, self.fallbacks))
-        self.engines = {e.id: e for e in reduce(whole).engines if e.id not in denials.engines}
+        self._space, self._denied = whole, denials.engines
+        self._compiled = {engine.id for engine in whole.engines if engine.runtime_compiled}
         self.drawn: set[EngineConfig] = set()
         self.fatal_engines: set[int] = set()
         # Stages add up, so each config has a cost that does not depend on the other stages' configs.
         self._costs_us: dict[EngineConfig, float] = {}
         self._ranked: dict[int, list[EngineConfig]] = {}
 
+    @cached_property
+    def engines(self) -> dict[int, Engine]:
+        return {e.id: e for e in reduce(self._space).engines if e.id not in self._denied}
+
+    @property
+    def timed_engines(self) -> list[int]:
+        return list(self._ranked)
+
     def compiles(self, engine: int) -> bool:
-        if not isinstance(self.stage, Contraction):
-            return True
-        return engine in self.engines and self.engines[engine].runtime_compiled
+        return not self.kind or engine in self._compiled
 
     def ranked(self, engine: int) -> list[EngineConfig]:
         """An engine's timed configs, fastest first."""
@@ -63,18 +75,21 @@ class StageStandings:
 class Standings:
     """`within` restricts a formulation of one stage."""
 
-    def __init__(self, ledger: Ledger, name: str, within: KnobSpace | None = None) -> None:
+    def __init__(self, ledger: Ledger, name: str, floor_us: float, within: KnobSpace | None = None) -> None:
         self.name = name
+        self.floor_us = floor_us
         self.leader: Candidate | None = None
         self.time_us = inf
         groups: dict[Hashable, StageStandings] = {}
         stages = ledger.formulations[name].stages
+        once = memory_plan(ledger.problem, ledger.formulations[name]).once
         for position, parts in enumerate(zip(stages, ledger.spaces(name), ledger.denials(name), strict=True)):
             if (key := stage_key(parts[0])) not in groups:
                 groups[key] = StageStandings(*parts, within)
             groups[key].positions.append(position)
+            groups[key].once &= once[position]
         self.stages = list(groups.values())
-        self._length = len(stages)
+        self.length = len(stages)
 
     def leading(self, stage: StageStandings) -> EngineConfig:
         assert self.leader
@@ -82,7 +97,7 @@ class Standings:
 
     def candidate(self, stage: StageStandings, config: EngineConfig) -> Candidate:
         """The leader with one stage changed. Only a formulation of one stage needs no leader."""
-        configs = list(self.leader.configs if self.leader else [config] * self._length)
+        configs = list(self.leader.configs if self.leader else [config] * self.length)
         for position in stage.positions:
             configs[position] = config
         return Candidate(self.name, tuple(configs))

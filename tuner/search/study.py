@@ -1,8 +1,11 @@
 """The optuna study, and the sampler that feeds it candidates."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
@@ -11,7 +14,21 @@ from knob_spaces.space import KnobSpace
 from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.search.ledger import Ledger
 
+TRIAL_ATTRIBUTE = "trial"
+
 _verbosity_lock = threading.Lock()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep optuna from announcing each study."""
+    with _verbosity_lock:
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
+        try:
+            yield
+        finally:
+            optuna.logging.set_verbosity(verbosity)
 
 
 class CandidateSampler(optuna.samplers.BaseSampler):
@@ -56,24 +73,20 @@ class CandidateStudy:
         self._distributions: dict[str, BaseDistribution] = {
             "formulation": CategoricalDistribution(list(ledger.formulations))
         }
-        with _verbosity_lock:
-            verbosity = optuna.logging.get_verbosity()
-            optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))
-            try:
-                self.study = optuna.create_study(
-                    sampler=self._sampler,
-                    pruner=optuna.pruners.NopPruner(),
-                    study_name=ledger.problem.key[:16],
-                    direction="minimize",
-                )
-            finally:
-                optuna.logging.set_verbosity(verbosity)
+        with quiet():
+            self.study = optuna.create_study(
+                sampler=self._sampler,
+                pruner=optuna.pruners.NopPruner(),
+                study_name=ledger.problem.key[:16],
+                direction="minimize",
+            )
 
     def run(self, candidate: Candidate, cutoff_us: float | None) -> Trial:
         self._sampler.params = self._params(candidate)
         asked = self.study.ask({name: self._distributions[name] for name in self._sampler.params})
         trial = self._ledger.run(candidate, cutoff_us)
         asked.set_user_attr("outcome", trial.outcome.value)
+        asked.set_user_attr(TRIAL_ATTRIBUTE, msgspec.to_builtins(trial))
         if trial.outcome is Outcome.TIMED:
             self.study.tell(asked, trial.time_us)
         else:

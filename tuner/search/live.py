@@ -1,0 +1,85 @@
+"""Searching on a GPU. A replay must work without the GPU's libraries, so they are imported when called."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from graphs.arguments import integer
+from graphs.workload import Item
+from knob_spaces.platform import Platform
+from knob_spaces.trials import Trial
+from tuner.cache import Cache, Entry, Key
+from tuner.measure.recording import Recorder, Tape
+from tuner.program import Program
+from tuner.result import TuneResult
+from tuner.search.experience import Experience
+from tuner.search.hints import hints_for
+from tuner.search.request import Request, carry_out
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu_runner import GpuRunner
+
+_experience: defaultdict[int, Experience] = defaultdict(Experience)  # by ordinal, used under its runner
+
+
+def ordinal_of(device: int | None) -> int:
+    from tuner.backend.platform import current_ordinal
+
+    return current_ordinal() if device is None else integer("device", device, least=0)
+
+
+def platform_of(ordinal: int) -> Platform:
+    from tuner.backend.platform import live_platform
+
+    return live_platform(ordinal)
+
+
+@contextmanager
+def gpu_runner(ordinal: int) -> Iterator["GpuRunner"]:
+    """This process's runner for one problem."""
+    platform_of(ordinal)  # names what is missing, where an import would only fail
+    from tuner.measure.gpu_runner import shared_runner
+
+    with shared_runner(ordinal) as runner, closing(runner):
+        yield runner
+
+
+def measure(
+    ordinal: int, item: Item, request: Request, cache: Cache, tape: Tape | None = None
+) -> tuple[TuneResult, Entry, dict[str, Program]]:
+    """The result, its entry, and the programs "tuned", "heuristic" and, if there is one, "knobs_only"."""
+    key = Key(item.problem, platform_of(ordinal), request.limits)
+    # A replay could not repeat a search that drew on anything outside its recording.
+    if not (tape or request.space):
+        request = replace(request, hints=hints_for(cache, key), experience=_experience[ordinal])
+    with gpu_runner(ordinal) as runner:
+        result, as_given = (
+            _recorded(runner, item, request, tape) if tape else carry_out(runner, item, request, "searched")
+        )
+        finalists = {"tuned": result.winner, "knobs_only": as_given, "heuristic": result.baseline}
+        programs = {name: runner.program(trial.candidate) for name, trial in finalists.items() if trial}
+    entry = Entry(
+        key,
+        item.name,
+        item.count,
+        programs["tuned"],
+        result.winner,
+        result.baseline,
+        result.trials,
+        result.elapsed_s,
+    )
+    return result, entry, programs
+
+
+def _recorded(
+    runner: "GpuRunner", item: Item, request: Request, tape: Tape
+) -> tuple[TuneResult, Trial | None]:
+    recorder, complete = Recorder(runner), False
+    try:
+        outcome, complete = carry_out(recorder, item, request, "searched"), True
+    finally:
+        tape.add(recorder, item, request.exhaustive and complete)
+    return outcome

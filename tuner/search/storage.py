@@ -1,0 +1,74 @@
+"""Studies in optuna's own storage, where optuna-dashboard opens them and a later search goes on."""
+
+import hashlib
+import re
+import warnings
+
+import msgspec
+import optuna
+from sqlalchemy.exc import SQLAlchemyError
+
+from graphs.describe import describe
+from knob_spaces.trials import Trial
+from tuner.cache import Key
+from tuner.errors import InputError
+from tuner.search.ledger import Ledger
+from tuner.search.study import TRIAL_ATTRIBUTE, quiet
+
+_FAILURES = (SQLAlchemyError, optuna.exceptions.OptunaError, OSError)
+_EXAMPLE = "sqlite:///studies.db"
+
+
+class StudyStorage:
+    """A search runs on a study in memory, and the database is read before it and written after it."""
+
+    def __init__(self, url: str) -> None:
+        if not isinstance(url, str):
+            raise InputError(f"study_storage must be a database URL such as {_EXAMPLE}, not {url!r}")
+        self._url = url
+        try:
+            with quiet():
+                self._storage = optuna.storages.RDBStorage(url)
+        except (*_FAILURES, ImportError, RuntimeError, ValueError) as error:
+            raise InputError(f"{self._failure('opened', error)}; give a URL such as {_EXAMPLE}") from None
+
+    def restore(self, ledger: Ledger, replayed: bool) -> optuna.Study:
+        """The stored study of the ledger's problem, whose trials the ledger is given."""
+        try:
+            with quiet():
+                study = optuna.create_study(
+                    storage=self._storage,
+                    study_name=_name(ledger, replayed),
+                    direction="minimize",
+                    load_if_exists=True,
+                )
+            stored = study.get_trials(deepcopy=False)
+        except _FAILURES as error:
+            raise InputError(f"{self._failure('used', error)}; give one that is writable") from None
+        for each in stored:
+            try:
+                ledger.restore(msgspec.convert(each.user_attrs.get(TRIAL_ATTRIBUTE), Trial))
+            except msgspec.ValidationError:
+                continue  # something else added it to the study
+        return study
+
+    def save(self, searched: optuna.Study, stored: optuna.Study) -> optuna.Study:
+        """Add a search's trials to the stored study, and give the study that holds the most."""
+        try:
+            stored.add_trials(searched.get_trials(deepcopy=False))
+        except (*_FAILURES, ValueError) as error:
+            warnings.warn(f"{self._failure('written', error)}; the winner is kept", stacklevel=2)
+            return searched
+        return stored
+
+    def _failure(self, verb: str, error: Exception) -> str:
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        text = f"the study storage {self._url!r} cannot be {verb}: {cause}"
+        return re.sub(r"://\S*@", "://***@", text)  # a URL may hold a password
+
+
+def _name(ledger: Ledger, replayed: bool) -> str:
+    """Times are comparable only under one key, and a candidate means something only with its formulation."""
+    key = Key(ledger.problem, ledger.runner.platform, ledger.limits)
+    digest = hashlib.sha256(msgspec.json.encode((key, ledger.formulations))).hexdigest()[:16]
+    return f"{'replayed: ' * replayed}{describe(ledger.problem)[:300]} [{digest}]"
