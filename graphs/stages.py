@@ -66,10 +66,14 @@ class Gather(Struct, frozen=True, tag="gather"):
 
 
 class Depthwise(Struct, frozen=True, tag="depthwise"):
-    """A convolution with one filter for each channel, run by our own kernel. `refs` is as for cuDNN."""
+    """A convolution with one filter for each channel, run by our own kernel. `refs` is as for cuDNN.
+
+    A weight gradient writes `parts` tensors like its output, one after another, whose sum is the result.
+    """
 
     problem: Problem
     refs: tuple[Ref, ...]
+    parts: int = 1
 
 
 Stage = Contraction | Gather | Depthwise

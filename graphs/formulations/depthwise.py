@@ -27,8 +27,7 @@ def depthwise(problem: Problem) -> Iterator[Formulation]:
         yield sketch.formulation("depthwise")
 
 
-def partial_sum_count(problem: Problem) -> int:
-    """How many partial sums a weight gradient's stage writes: tensors like its output, one after another."""
+def _partial_sum_count(problem: Problem) -> int:
     channels, _, rows, columns = problem.w.shape
     # Blocks also divide the channels, and the rows of a large filter.
     blocks = ceil(channels / WGRAD_BLOCK_CHANNELS) * ceil(rows * columns / 100)
@@ -37,9 +36,9 @@ def partial_sum_count(problem: Problem) -> int:
 
 def _add_weight_gradient(sketch: Sketch) -> None:
     problem, indices = sketch.problem, Indices()
-    parts = sketch.scratch((partial_sum_count(problem), *problem.out.shape), dtype="float32")
+    parts = sketch.scratch((_partial_sum_count(problem), *problem.out.shape), dtype="float32")
     inner = Problem(problem.op, problem.a, problem.b, packed(problem.out.shape, "float32"), problem.conv)
-    sketch.add(Depthwise(inner, (sketch.a.ref, sketch.b.ref, parts.ref)))
+    sketch.add(Depthwise(inner, (sketch.a.ref, sketch.b.ref, parts.ref), parts.shape[0]))
     element = [indices.axis(size) for size in problem.out.shape]
     sketch.gather(sketch.out, indices, parts, [indices.sum(parts.shape[0]), *element], sketch.epilogue)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import hypot
 
-from graphs.formulations.depthwise import WGRAD_BLOCK_CHANNELS, partial_sum_count
+from graphs.formulations.depthwise import WGRAD_BLOCK_CHANNELS
 from graphs.stages import Depthwise
 from tuner.kernels.compiler import KernelSource
 from tuner.kernels.depthwise_tiling import (
@@ -45,7 +45,7 @@ class WgradDivision:
 
     def __init__(self, stage: Depthwise, knobs: Mapping[str, int]) -> None:
         self.stage, problem = stage, stage.problem
-        self.vector, self.parts = knobs["CHANNELS"], partial_sum_count(problem)
+        self.vector, self.parts = knobs["CHANNELS"], stage.parts
         self.h = tiling(problem, 0, knobs["TILE_H"], knobs["FILTER_ROWS"])
         self.w = tiling(problem, 1, knobs["TILE_W"])
         channels = problem.a.shape[1]

@@ -30,6 +30,8 @@ def run_stage(stage, buffers):
         return
     assert all(ref.offset_bytes % ALIGNMENT_BYTES == 0 for ref in stage.refs)
     *inputs, out = (view(buffers, *each) for each in zip(stage.refs, stage.problem.tensors, strict=True))
+    for part in range(1, getattr(stage, "parts", 1)):
+        view(buffers, Ref(stage.refs[-1].buffer, part * out.nbytes), stage.problem.out)[...] = 0
     out[...] = evaluate(stage.problem, inputs)
 
 
