@@ -1,5 +1,6 @@
 """The few CUDA driver calls that plans need. They spare PyTorch users the import of CuPy."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,9 @@ def driver() -> Any:
 
 
 def failure(name: str, status: Any) -> CudaError:
+    if status.name == "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
+        advice = "the legacy default stream cannot be used during this capture; use the capturing stream"
+        return CudaError(name, f"{status.name} ({advice})")
     return (OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else CudaError)(name, status.name)
 
 
@@ -56,12 +60,23 @@ def primary_context(ordinal: int) -> Any:
 def on_device(ordinal: int) -> Iterator[None]:
     """Make a device current for the block, and let set-up calls pass while a stream is capturing."""
     call("cuCtxPushCurrent", primary_context(ordinal))
-    mode = call("cuThreadExchangeStreamCaptureMode", _relaxed())
+    try:
+        with relaxed():
+            yield
+    finally:
+        driver().cuCtxPopCurrent()
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    """Let set-up and tear-down calls pass while a stream is capturing, where they would ruin the capture."""
+    exchange = driver().cuThreadExchangeStreamCaptureMode
+    status, mode = exchange(_relaxed())
     try:
         yield
     finally:
-        driver().cuThreadExchangeStreamCaptureMode(mode)
-        driver().cuCtxPopCurrent()
+        if not status:
+            exchange(mode)
 
 
 def _relaxed() -> Any:
@@ -119,11 +134,13 @@ class CapturedGraph:
         """The most that a block of any kernel uses. cuDNN itself reports this for few engines."""
         return max(_shared_memory_bytes(self._graph), default=0)
 
-    def __del__(self) -> None:
-        # The driver defers both until launches in flight have ended.
-        if self._executable is not None:
-            self._driver.cuGraphExecDestroy(self._executable)
-        if self._graph is not None:
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._graph is None or finalizing():
+            return
+        with relaxed():
+            # The driver defers both until launches in flight have ended.
+            if self._executable is not None:
+                self._driver.cuGraphExecDestroy(self._executable)
             self._driver.cuGraphDestroy(self._graph)
 
 

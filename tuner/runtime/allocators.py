@@ -91,6 +91,11 @@ def resolve_allocator(allocator: Allocator | str | None) -> Allocator:
     return allocator
 
 
+def is_stream_ordered(allocator: Allocator) -> bool:
+    """Whether freed memory goes only to later work on the stream that had it, so that nothing need wait."""
+    return isinstance(allocator, _CuPyPool | _TorchCache)
+
+
 class TrackingAllocator:
     """Counts what passes through another allocator. `log` gets a line for each allocation, free and copy."""
 
@@ -180,6 +185,11 @@ class Block:
         if key not in self._events:
             self._events[key] = call("cuEventCreate", int(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING))
         call("cuEventRecord", self._events[key], stream)
+
+    def wait(self) -> None:
+        """Return once the work before each `mark` has ended."""
+        for event in list(self._events.values()):
+            call("cuEventSynchronize", event)
 
     def free(self) -> None:
         pointer, self.pointer = self.pointer, 0

@@ -1,14 +1,19 @@
 """The array libraries whose memory plans use in place: PyTorch and CuPy."""
 
 import sys
-from collections.abc import Hashable
-from functools import cache, lru_cache
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from graphs.tensor import ITEM_BYTES, Shape, Tensor
-from tuner.backend.driver import driver
-from tuner.backend.library import DOCTOR
-from tuner.errors import InputError, OutOfMemoryError, UnavailableError
+from tuner.backend.driver import is_capturing
+from tuner.errors import InputError
+from tuner.runtime.allocators import Allocator, resolve_allocator
+from tuner.runtime.captures import capture_on
+from tuner.runtime.failures import translating
+from tuner.runtime.streams import LEGACY, cupy_stream, import_cupy
 
 
 class View(NamedTuple):
@@ -21,6 +26,10 @@ class View(NamedTuple):
 
 
 class Library(Protocol):
+    @property
+    def allocator(self) -> Allocator:
+        """The library's own pool."""
+
     def signature(self, array: Any) -> Hashable:
         """Quickly: equal for two arrays of this library exactly if their views are."""
 
@@ -31,7 +40,16 @@ class Library(Protocol):
     def stream(self, ordinal: int) -> int:
         """The caller's current stream."""
 
+    def using(self, stream: int, ordinal: int) -> AbstractContextManager[object]:
+        """Make a stream the current one for a block."""
+
     def empty(self, shape: Shape, strides: Shape, dtype: str, ordinal: int) -> Any: ...
+
+    def maker(self, tensor: Tensor, ordinal: int) -> Callable[[], Any]:
+        """The quickest `empty`. Call it with the device current; it raises the library's own errors."""
+
+    def wrap(self, pointer: int, view: View, owner: Any) -> Any:
+        """An array over memory that `owner` keeps alive."""
 
     def copy(self, target: Any, source: Any) -> None: ...
 
@@ -52,43 +70,75 @@ class _Torch:
             lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
         )
 
+    @property
+    def allocator(self) -> Allocator:
+        return resolve_allocator("torch")
+
     def signature(self, array: Any) -> Hashable:
         return None if array is None else (array.shape, array.stride(), array.dtype, array.get_device())
 
     def view(self, name: str, array: Any) -> View:
-        if not array.is_cuda:
-            raise InputError(f"{name} is on {array.device}, not on a GPU; move it there with .cuda()")
+        """A pinned tensor has the ordinal -1."""
         if array.layout != self._torch.strided:
             raise InputError(f"{name} has layout {array.layout}; make it dense with .to_dense()")
+        if not array.is_cuda and not (array.is_cpu and array.is_pinned()):
+            raise InputError(f"{name} is on {array.device}, not on a GPU; use .cuda() or .pin_memory()")
         dtype = checked_dtype(name, str(array.dtype).removeprefix("torch."))
         return View(tuple(array.shape), array.stride(), dtype, array.get_device())
 
+    @contextmanager
+    def using(self, stream: int, ordinal: int) -> Iterator[None]:
+        cuda = self._torch.cuda
+        with translating("torch.cuda.stream"):
+            own = cuda.default_stream(ordinal) if stream == LEGACY else cuda.ExternalStream(stream, ordinal)
+        with cuda.stream(own):
+            yield
+
     def empty(self, shape: Shape, strides: Shape, dtype: str, ordinal: int) -> Any:
-        try:
+        with translating("torch.empty_strided"):
             return self._torch.empty_strided(
                 shape, strides, dtype=self._dtypes[dtype], device=self._device(ordinal)
             )
-        except self._torch.OutOfMemoryError as error:
-            raise OutOfMemoryError("torch.empty_strided", str(error)) from None
+
+    def maker(self, tensor: Tensor, ordinal: int) -> Callable[[], Any]:
+        # What torch.compile's own code allocates with: it skips the dispatcher, and most of the time.
+        guards = getattr(getattr(self._torch._C, "_dynamo", None), "guards", None)
+        if direct := getattr(guards, "_empty_strided_cuda", None):
+            self._torch.cuda.init()
+            return partial(direct, tuple(tensor.shape), tuple(tensor.strides), self._dtypes[tensor.dtype])
+        return partial(self.empty, tensor.shape, tensor.strides, tensor.dtype, ordinal)
+
+    def wrap(self, pointer: int, view: View, owner: Any) -> Any:
+        size_bytes, _ = _extent(view.shape, view.strides, view.dtype)
+        array = self.empty((0,), (1,), view.dtype, view.ordinal)
+        with translating("torch.Tensor.set_"):
+            storage = self._torch._C._construct_storage_from_data_pointer(pointer, array.device, size_bytes)
+            array.set_(storage, 0, view.shape, view.strides)
+        array._owner = owner
+        return array
 
     def copy(self, target: Any, source: Any) -> None:
-        target.detach().copy_(source.detach())
+        with translating("torch.Tensor.copy_"):
+            target.detach().copy_(source.detach())
 
     def zero(self, target: Any) -> None:
-        target.detach().zero_()
+        with translating("torch.Tensor.zero_"):
+            target.detach().zero_()
 
     def adopt(self, array: Any) -> Any:
-        return self._torch.from_dlpack(array)
+        with translating("torch.from_dlpack"):
+            return self._torch.from_dlpack(array)
 
 
 class _CuPy:
     def __init__(self) -> None:
-        driver()
-        try:
-            import cupy
-        except ImportError as error:
-            raise UnavailableError(f"CuPy does not import ({error}). {DOCTOR}") from error
-        self._cupy = cupy
+        self._cupy = import_cupy()
+        self._current_stream = self._cupy.cuda.get_current_stream
+        self.pointer = attrgetter("data.ptr")
+
+    @property
+    def allocator(self) -> Allocator:
+        return resolve_allocator("cupy")
 
     def signature(self, array: Any) -> Hashable:
         return None if array is None else (array.shape, array.strides, array.dtype, array.data.device_id)
@@ -100,30 +150,52 @@ class _CuPy:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return View(array.shape, strides, dtype, array.device.id)
 
-    def pointer(self, array: Any) -> int:
-        return array.data.ptr
-
     def stream(self, ordinal: int) -> int:
-        return self._cupy.cuda.get_current_stream(ordinal).ptr
+        return self._current_stream(ordinal).ptr
+
+    def using(self, stream: int, ordinal: int) -> AbstractContextManager[object]:
+        return cupy_stream(stream)
 
     def empty(self, shape: Shape, strides: Shape, dtype: str, ordinal: int) -> Any:
         """On the current device."""
         size_bytes, byte_strides = _extent(shape, strides, dtype)
-        try:
+        with translating("cupy.cuda.alloc"):
             memory = self._cupy.cuda.alloc(size_bytes)
-        except MemoryError as error:
-            raise OutOfMemoryError("cupy.cuda.alloc", str(error)) from None
         return self._cupy.ndarray(shape, numpy_dtype(dtype), memory, byte_strides)
 
+    def maker(self, tensor: Tensor, ordinal: int) -> Callable[[], Any]:
+        shape, dtype = tensor.shape, numpy_dtype(tensor.dtype)
+        size_bytes, byte_strides = _extent(shape, tensor.strides, tensor.dtype)
+        ndarray, alloc = self._cupy.ndarray, self._cupy.cuda.alloc
+        return lambda: ndarray(shape, dtype, alloc(size_bytes), byte_strides)
+
+    def wrap(self, pointer: int, view: View, owner: Any) -> Any:
+        size_bytes, byte_strides = _extent(view.shape, view.strides, view.dtype)
+        cuda = self._cupy.cuda
+        memory = cuda.MemoryPointer(cuda.UnownedMemory(pointer, size_bytes, owner, view.ordinal), 0)
+        return self._cupy.ndarray(view.shape, numpy_dtype(view.dtype), memory, byte_strides)
+
     def copy(self, target: Any, source: Any) -> None:
-        self._cupy.copyto(_bits(target), _bits(source))
+        with translating("cupy.copyto"):
+            self._cupy.copyto(_bits(target), _bits(source))
 
     def zero(self, target: Any) -> None:
-        _bits(target).fill(0)
+        with translating("cupy.ndarray.fill"):
+            _bits(target).fill(0)
 
     def adopt(self, array: Any) -> Any:
         numpy_dtype("bfloat16")  # CuPy knows it only once ml_dtypes is imported
-        return self._cupy.from_dlpack(array)
+        with translating("cupy.from_dlpack"):
+            return self._cupy.from_dlpack(array)
+
+
+def temporary(library: Library, tensor: Tensor, ordinal: int) -> Any:
+    """An array for this call alone. In a capture it lasts as long as the graph, which writes to it."""
+    stream = library.stream(ordinal)
+    if not is_capturing(stream):
+        return library.empty(tensor.shape, tensor.strides, tensor.dtype, ordinal)
+    block = capture_on(stream).block(library.allocator, tensor.span_bytes, ordinal)
+    return library.wrap(block.pointer, View(tensor.shape, tensor.strides, tensor.dtype, ordinal), block)
 
 
 def _bits(array: Any) -> Any:

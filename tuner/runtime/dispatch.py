@@ -1,14 +1,18 @@
 """From a one-shot call to its plan. A call like an earlier one costs a dictionary lookup."""
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from graphs.describe import describe as in_words
 from graphs.problem import Problem
 from graphs.tensor import Shape, Tensor, packed
 from tuner import settings
-from tuner.backend.driver import on_device
-from tuner.errors import InputError
+from tuner.backend.driver import is_capturing, on_device
+from tuner.errors import CacheMissError, InputError
+from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.arguments import Arguments, usable
 from tuner.runtime.arrays import library_of
 from tuner.runtime.executable import Executable
@@ -27,11 +31,21 @@ class _Memory:
 
     def __init__(self, in_force: settings.Settings | None) -> None:
         self.settings = in_force
-        self.launchers: dict[Hashable, Launcher] = {}
+        self.launchers: dict[Hashable, Launcher] = {}  # by the arguments of calls that need no copies
+        self.by_tensors: dict[Hashable, Launcher] = {}
         self.executables: dict[tuple[Problem, int], Executable] = {}
 
 
 _memory = _Memory(None)
+_allocator: Allocator | None = None
+
+
+def set_allocator(allocator: Allocator | str | None) -> None:
+    """Choose where the one-shot functions get their workspaces. None means the arrays' own library."""
+    global _allocator
+    _allocator = None if allocator is None else resolve_allocator(allocator)
+    _memory.launchers.clear()
+    _memory.by_tensors.clear()
 
 
 def forget() -> None:
@@ -48,10 +62,17 @@ def dispatch(
     memory = _memory
     if memory.settings is not settings.current():
         memory = _memory = _Memory(settings.current())
-    key = None
+    key: tuple[Any, ...] | None = None
     if library := library_of(given[0]):
         try:
-            key = (describe, options, *map(library.signature, given), library.signature(out))
+            signature = library.signature
+            # Written out, since a loop over the arrays would be a tenth of the call's time.
+            if out is None and (len(given) == 2 or (given[2] is None and given[-1] is None)):
+                inputs: Sequence[Any] = given[:2]
+                key = (describe, options, signature(given[0]), signature(given[1]))
+            else:
+                inputs = [array for array in given if array is not None]
+                key = (describe, options, *map(signature, given), signature(out))
             try:
                 launcher = memory.launchers.get(key)
             except TypeError:
@@ -60,7 +81,7 @@ def dispatch(
         except (AttributeError, TypeError, RuntimeError):
             key = launcher = None  # an array of another kind, or an odd argument
         if launcher:
-            return launcher.run(library, [array for array in given if array is not None], out)
+            return launcher.run(library, inputs, out)
     named = {
         n: array
         for place, (n, array) in enumerate(zip(names, given, strict=True))
@@ -81,7 +102,7 @@ def _first_call(
     memory: _Memory,
     key: Hashable,
 ) -> Any:
-    arguments = Arguments(named if out is None else named | {"out": out})
+    arguments = Arguments(named if out is None else named | {"out": out}, allocator=_allocator)
     out_name = None if out is None else "out"
     if out_name:
         arguments.check_writable(out_name)
@@ -90,15 +111,14 @@ def _first_call(
             return arguments.delivered(_run_empty(describe, arguments, options), out_name)
         tensors = {name: usable(view) for name, view in arguments.views.items()}
         problem, result = describe(tensors, *options)
-        executable = memory.executables.get((problem, arguments.ordinal))
-        if executable is None:
-            _, executable = find(problem, memory.settings or settings.current(), arguments.ordinal)
-            _remember(memory.executables, (problem, arguments.ordinal), executable)
-        launcher = Launcher(problem, executable, [*(tensors[name] for name in named), result])
+        shown = (*(tensors[name] for name in named), result)
+        launcher = memory.by_tensors.get((problem, shown, arguments.ordinal))
+        if launcher is None:
+            launcher = Launcher(problem, _executable(problem, arguments, memory), shown, _allocator)
+            _remember(memory.by_tensors, (problem, shown, arguments.ordinal), launcher)
 
         inputs = [arguments.conformed(name, tensors[name]) for name in named]
-        in_place = out is not None and result.has_strides(arguments.views["out"].strides)
-        target = arguments.arrays["out"] if in_place else None
+        target = arguments.target(out_name, result)
         if (
             key
             and target is out
@@ -106,6 +126,25 @@ def _first_call(
         ):
             _remember(memory.launchers, key, launcher)
         return arguments.delivered(launcher.run(arguments.library, inputs, target), out_name)
+
+
+def _executable(problem: Problem, arguments: Arguments, memory: _Memory) -> Executable:
+    ordinal = arguments.ordinal
+    if executable := memory.executables.get((problem, ordinal)):
+        return executable
+    in_force = memory.settings or settings.current()
+    capturing = is_capturing(arguments.library.stream(ordinal))
+    try:
+        _, executable = find(problem, replace(in_force, on_miss="error") if capturing else in_force, ordinal)
+    except CacheMissError as error:
+        if not capturing:
+            raise
+        raise CacheMissError(
+            f"no plan is cached for {in_words(problem)}, and none is searched for while the stream is "
+            "capturing; make the same call once before the capture, which is unharmed"
+        ) from error
+    _remember(memory.executables, (problem, ordinal), executable)
+    return executable
 
 
 def _remember(memo: dict[Any, Any], key: Hashable, value: object) -> None:

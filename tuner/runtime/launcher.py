@@ -1,113 +1,238 @@
 """Running an executable on arrays that have its problem's shapes, strides and dtypes."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from graphs.problem import Problem
 from graphs.stages import ALIGNMENT_BYTES
 from graphs.tensor import Tensor
-from tuner.backend.driver import call, driver, failure, on_device, primary_context
-from tuner.runtime.arrays import Library
+from tuner.backend.driver import CapturedGraph, driver, failure, on_device, primary_context, private_stream
+from tuner.errors import CudaError
+from tuner.runtime.allocators import Allocator, Block, is_stream_ordered, note_copy
+from tuner.runtime.arrays import Library, temporary
+from tuner.runtime.captures import capture_on, retire, tidy
 from tuner.runtime.executable import Executable
-from tuner.runtime.workspace import Block, allocate, captured_workspace, keep_for_captures, stream_workspace
+from tuner.runtime.failures import FOREIGN, translated
+from tuner.runtime.replays import Replay, Replays
+from tuner.runtime.residence import managed_ranges, prefetch
+from tuner.runtime.workspace import shared_workspace
+
+_MOST_STREAMS = 64
 
 
 class _Repacked(NamedTuple):
-    pointers: list[int]
+    source: list[int]  # the launcher's count of refreshes, then the pointers of the constants
     arrays: list[Any]  # held, so that no other array can take their addresses
     block: Block
 
 
-class Launcher:
-    """`tensors` are the problem's as the caller's arrays show them: a bias may have fewer axes."""
+class _Lane:
+    """What a launcher keeps for one thread and stream. The stream orders every use, so nothing locks."""
 
-    def __init__(self, problem: Problem, executable: Executable, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, allocator: Allocator, ordinal: int, stream: int, eager: bool) -> None:
+        self.workspace = shared_workspace(allocator, ordinal, stream)
+        self.replays = Replays(eager)
+        self.repacked: _Repacked | None = None
+        self.marks = not is_stream_ordered(allocator)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.lanes: dict[int, _Lane] = {}
+
+
+class Launcher:
+    """`tensors` are the problem's as the caller's arrays show them: a bias may have fewer axes.
+
+    Without an `allocator`, memory comes from the arrays' library. `eager` is for pointers that are
+    known to repeat, and captures the first launch.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        executable: Executable,
+        tensors: Sequence[Tensor],
+        allocator: Allocator | None = None,
+        eager: bool = False,
+    ) -> None:
         self.executable = executable
         self.tensors = tensors
+        self.allocator = allocator
+        self._eager = eager
         self._constants = problem.constants if executable.constant_bytes else ()
-        self._repacked: _Repacked | None = None
+        self._refreshes = 0
         self._ordinal = executable.ordinal
+        self._workspace_bytes = executable.workspace_bytes
         self._context = int(primary_context(self._ordinal))
         self._spans = [tensor.span_bytes for tensor in tensors]
-        self._out = (tensors[-1].shape, tensors[-1].strides, tensors[-1].dtype, self._ordinal)
+        self._makers: dict[Library, Callable[[], Any]] = {}
+        self._local = _PerThread()
         self._current_context = driver().cuCtxGetCurrent
         self._is_capturing = driver().cuStreamIsCapturing
 
-    def run(self, library: Library, inputs: Sequence[Any], out: Any = None) -> Any:
-        """Queue the work on the library's current stream, and give the output."""
+    def run(self, library: Library, inputs: Sequence[Any], out: Any = None, stream: int | None = None) -> Any:
+        """Queue the work on `stream`, or else the library's current one, and give the output."""
         if int(self._current_context()[1]) != self._context:
             with on_device(self._ordinal):
+                return self.run(library, inputs, out, stream)
+        pointer = library.pointer
+        pointers = list(map(pointer, inputs))
+        copies = reduce(or_, pointers) % ALIGNMENT_BYTES or not (
+            out is None or self.can_write(pointers, pointer(out))
+        )
+        if stream is None:
+            stream = library.stream(self._ordinal)
+        elif (copies or out is None) and stream != library.stream(self._ordinal):
+            with library.using(stream, self._ordinal):  # its pool must know the stream of a new array
                 return self.run(library, inputs, out)
-        pointers = list(map(library.pointer, inputs))
+        if copies:
+            return self._run_on_copies(library, inputs, out)
         if out is None:
-            out = library.empty(*self._out)
-        elif not self.can_write(pointers, library.pointer(out)):
-            library.copy(out, self.run(library, inputs))
-            return out
-        if any(pointer % ALIGNMENT_BYTES for pointer in pointers):
-            inputs = [self._aligned(library, *each) for each in zip(inputs, self.tensors, strict=False)]
-            pointers = list(map(library.pointer, inputs))
-        pointers.append(library.pointer(out))
-        self.launch(library, inputs, pointers, library.stream(self._ordinal))
+            try:
+                out = (self._makers.get(library) or self._maker(library))()
+            except FOREIGN as error:
+                raise translated("allocating the output", error) from None
+        pointers.append(pointer(out))
+        self.launch(library, inputs, pointers, stream)
         return out
+
+    def run_bound(
+        self, library: Library, inputs: Sequence[Any], pointers: Sequence[int], stream: int
+    ) -> None:
+        """`launch`, whichever device is current."""
+        if int(self._current_context()[1]) == self._context:
+            return self.launch(library, inputs, pointers, stream)
+        with on_device(self._ordinal):
+            return self.launch(library, inputs, pointers, stream)
 
     def can_write(self, inputs: Sequence[int], out: int) -> bool:
         """Whether an output at `out` is aligned and clear of the inputs."""
         end = out + self._spans[-1]
-        for pointer, span in zip(inputs, self._spans, strict=False):
+        for pointer, span in zip(inputs, self._spans):  # noqa: B905 (the keyword takes as long as the loop)
             if pointer < end and out < pointer + span:
                 return False
         return not out % ALIGNMENT_BYTES
 
     def launch(self, library: Library, inputs: Sequence[Any], pointers: Sequence[int], stream: int) -> None:
-        executable = self.executable
+        """Queue the work, with the device current. `pointers` are aligned, and the output's comes last."""
         status, capturing = self._is_capturing(stream)
         if status:
             raise failure("cuStreamIsCapturing", status)
-        workspace = constants = 0
-        if executable.workspace_bytes:
-            source = captured_workspace if capturing else stream_workspace
-            workspace = source(library, executable.workspace_bytes, self._ordinal, stream)
-        if self._constants:
-            repacked = self._repack(library, inputs, pointers, workspace, stream, bool(capturing))
-            constants = repacked.block.pointer
         if capturing:
-            keep_for_captures(executable)
-        executable.launch(pointers, workspace, constants, stream)
+            return self._launch_in_capture(library, pointers, stream)
+        lane = self._local.lanes.get(stream) or self._new_lane(library, stream)
+        shared = lane.workspace
+        if shared.block.size_bytes < self._workspace_bytes:
+            shared.grow(self._workspace_bytes)
+        workspace = shared.block.pointer if self._workspace_bytes else 0
+        constants = self._repacked(lane, inputs, pointers, workspace, stream) if self._constants else 0
+        # A graph is found only through addresses that are live now, so it never runs on freed memory.
+        key = (workspace, constants, *pointers)
+        try:
+            if replay := lane.replays.ready.get(key):
+                replay.used = True
+                if replay.managed:
+                    prefetch(replay.managed, self._ordinal, stream)
+                replay.launch(stream)
+            else:
+                self._launch_directly(lane.replays, key, stream)
+        finally:
+            if lane.marks:
+                if workspace:
+                    shared.block.mark(stream)
+                if lane.repacked:
+                    lane.repacked.block.mark(stream)
 
     def forget_constants(self) -> None:
-        if self._repacked:
-            with on_device(self._ordinal):
-                call("cuCtxSynchronize")  # any stream may still be reading the old copy
-            self._repacked = None
+        self._refreshes += 1
 
-    def _repack(
-        self,
-        library: Library,
-        inputs: Sequence[Any],
-        pointers: Sequence[int],
-        workspace: int,
-        stream: int,
-        capturing: bool,
-    ) -> _Repacked:
-        given = [pointers[position] for position in self._constants]
-        repacked = self._repacked
-        if repacked is None or repacked.pointers != given:
-            block = allocate(library, self.executable.constant_bytes, self._ordinal)
-            repacked = _Repacked(given, [inputs[position] for position in self._constants], block)
-            self.executable.prepare(pointers, workspace, block.pointer, stream)
-            # In a capture nothing has run yet, so the copy is good for that graph alone.
-            if not capturing:
-                self.forget_constants()
-                call("cuStreamSynchronize", stream)  # later runs may come on any stream
-                self._repacked = repacked
-        if capturing:
-            keep_for_captures(repacked)
-        return repacked
+    def __del__(self, retire: Callable[[object], None] = retire) -> None:
+        retire(self.executable)
 
-    def _aligned(self, library: Library, array: Any, tensor: Tensor) -> Any:
-        if not library.pointer(array) % ALIGNMENT_BYTES:
-            return array
-        copy = library.empty(tensor.shape, tensor.strides, tensor.dtype, self._ordinal)
-        library.copy(copy, array)
-        return copy
+    def _maker(self, library: Library) -> Callable[[], Any]:
+        return self._makers.setdefault(library, library.maker(self.tensors[-1], self._ordinal))
+
+    def _allocator(self, library: Library) -> Allocator:
+        return library.allocator if self.allocator is None else self.allocator
+
+    def _new_lane(self, library: Library, stream: int) -> _Lane:
+        tidy()
+        lanes = self._local.lanes
+        if len(lanes) >= _MOST_STREAMS:
+            del lanes[next(iter(lanes))]
+        lane = lanes[stream] = _Lane(self._allocator(library), self._ordinal, stream, self._eager)
+        return lane
+
+    def _launch_directly(self, replays: Replays, key: tuple[int, ...], stream: int) -> None:
+        workspace, constants, *pointers = key
+        if managed := managed_ranges(pointers, self._spans):
+            prefetch(managed, self._ordinal, stream)
+        launch = self.executable.launch
+        launch(pointers, workspace, constants, stream)
+        if replays.is_due(key):
+            tidy()
+            try:
+                with on_device(self._ordinal), private_stream(self._ordinal) as own:
+                    graph = CapturedGraph(own, lambda: launch(pointers, workspace, constants, own))
+                    replays.add(key, Replay(graph.instantiate(stream), managed))
+            except CudaError:
+                replays.give_up()  # the work is queued, and a graph would only have saved time
+
+    def _launch_in_capture(self, library: Library, pointers: Sequence[int], stream: int) -> None:
+        executable, allocator = self.executable, self._allocator(library)
+        # A thread's first launch makes a cuDNN handle and may load kernels, which a capture forbids.
+        with on_device(self._ordinal):
+            capture = capture_on(stream)
+            capture.code.add(executable)
+            workspace = constants = 0
+            if self._workspace_bytes:
+                workspace = capture.workspace(allocator, self._workspace_bytes, self._ordinal, stream)
+            if self._constants:
+                source = self._source(pointers)
+                copies = [lane.repacked for lane in self._local.lanes.values() if lane.repacked]
+                if block := next((copy.block for copy in copies if copy.source == source), None):
+                    block.wait()  # the graph may be launched on any stream
+                    capture.blocks.append(block)
+                else:
+                    # The constants may not hold their values before the graph runs, so it repacks them.
+                    block = capture.block(allocator, executable.constant_bytes, self._ordinal)
+                    executable.prepare(pointers, workspace, block.pointer, stream)
+                constants = block.pointer
+            executable.launch(pointers, workspace, constants, stream)
+
+    def _source(self, pointers: Sequence[int]) -> list[int]:
+        return [self._refreshes, *map(pointers.__getitem__, self._constants)]
+
+    def _repacked(
+        self, lane: _Lane, inputs: Sequence[Any], pointers: Sequence[int], workspace: int, stream: int
+    ) -> int:
+        source = self._source(pointers)
+        if lane.repacked is None or lane.repacked.source != source:
+            lane.repacked = None
+            allocator, size_bytes = lane.workspace.allocator, self.executable.constant_bytes
+            block = Block(allocator, size_bytes, self._ordinal, stream)
+            note_copy(allocator, "the constants, to repack them", size_bytes)
+            try:
+                self.executable.prepare(pointers, workspace, block.pointer, stream)
+            finally:
+                block.mark(stream)
+            lane.repacked = _Repacked(source, [inputs[position] for position in self._constants], block)
+        return lane.repacked.block.pointer
+
+    def _run_on_copies(self, library: Library, inputs: Sequence[Any], out: Any) -> Any:
+        aligned = list(inputs)
+        for position, (array, tensor) in enumerate(zip(inputs, self.tensors, strict=False)):
+            if library.pointer(array) % ALIGNMENT_BYTES:
+                aligned[position] = temporary(library, tensor, self._ordinal)
+                note_copy(self.allocator, f"input {position}, to align it", tensor.size_bytes)
+                library.copy(aligned[position], array)
+        if out is None or self.can_write(list(map(library.pointer, aligned)), library.pointer(out)):
+            return self.run(library, aligned, out)
+        result = self.run(library, aligned, temporary(library, self.tensors[-1], self._ordinal))
+        note_copy(self.allocator, "the result to the output", self.tensors[-1].size_bytes)
+        library.copy(out, result)
+        return out

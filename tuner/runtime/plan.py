@@ -1,40 +1,84 @@
 """Plans: a graph's winner, built and ready to run."""
 
 import os
+import weakref
+from collections.abc import Hashable
+from contextlib import nullcontext
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
 
 from graphs.builder import Graph
 from graphs.describe import describe
+from graphs.stages import ALIGNMENT_BYTES
 from graphs.tensor import Tensor
 from knob_spaces.trials import Trial
 from tuner.backend.driver import on_device
 from tuner.backend.platform import current_ordinal
 from tuner.cache import Entry
 from tuner.errors import InputError
+from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.arguments import Arguments
-from tuner.runtime.arrays import View
+from tuner.runtime.arrays import Library, View, cupy_library, library_of
+from tuner.runtime.captures import release_memory
 from tuner.runtime.executable import Executable
 from tuner.runtime.finding import find
 from tuner.runtime.launcher import Launcher
+from tuner.runtime.streams import resolve_stream
 from tuner.settings import resolve
+
+_MOST_REMEMBERED = 64
+
+
+class BoundPlan:
+    """A plan with its arrays fixed, from `Plan.bind`. It keeps them alive, and a call checks nothing."""
+
+    def __init__(self, launcher: Launcher, library: Library, arrays: list[Any], output: Any) -> None:
+        self._launcher = launcher
+        self._library = library
+        self._arrays = arrays
+        self._pointers = tuple(map(library.pointer, arrays))
+        self._ordinal = launcher.executable.ordinal
+        self._output = output
+
+    @property
+    def output(self) -> Any:
+        """The array that every call writes."""
+        return self._output
+
+    def __call__(self, stream: Any = None) -> Any:
+        """Queue the work on `stream`, or else the first array's library's current one, and give `output`."""
+        ordinal = self._ordinal
+        stream = self._library.stream(ordinal) if stream is None else resolve_stream(stream, ordinal)
+        self._launcher.run_bound(self._library, self._arrays, self._pointers, stream)
+        return self._output
+
+    def refresh_constants(self) -> None:
+        """Have the next run read the constant inputs again, after they were changed in place."""
+        self._launcher.forget_constants()
 
 
 class Plan:
     """Call it with an array for each of the graph's inputs, by name or in the order of their declaration.
 
     The output is returned. To have it written in place, pass an array under the output's name or `out`.
+    The work goes on `stream`, or else on the current stream of the first input's library.
     """
 
-    def __init__(self, graph: Graph, entry: Entry, executable: Executable) -> None:
+    def __init__(
+        self, graph: Graph, entry: Entry, executable: Executable, allocator: Allocator | None = None
+    ) -> None:
         self._inputs = graph.input_tensors
         ((self._output_name, self._output),) = graph.output_tensors.items()
         self._order = graph.input_names
         self._problem = entry.key.problem
         self._winner = entry.winner
         tensors = [*(self._inputs[name] for name in self._order), self._output]
-        self._launcher = Launcher(self._problem, executable, tensors)
+        self._launcher = Launcher(self._problem, executable, tensors, allocator)
+        self._launchers = weakref.WeakSet([self._launcher])  # with those of its bound plans
+        # For calls that need no copies: how to pick the inputs from their arrays, and where the output is.
+        self._routes: dict[Hashable, tuple[itemgetter[Any], int | None]] = {}
 
     @property
     def winner(self) -> Trial:
@@ -49,23 +93,84 @@ class Plan:
     def device(self) -> int:
         return self._launcher.executable.ordinal
 
-    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
-        arguments, out = self._arguments(arrays, named)
-        with on_device(self.device):
-            inputs = [arguments.conformed(name, self._inputs[name]) for name in self._order]
-            in_place = out is not None and self._output.has_strides(arguments.views[out].strides)
-            target = arguments.arrays[out] if out and in_place else None
-            return arguments.delivered(self._launcher.run(arguments.library, inputs, target), out)
+    def __call__(self, /, *arrays: Any, stream: Any = None, **named: Any) -> Any:
+        if stream is not None:
+            stream = resolve_stream(stream, self.device)
+        values = (*arrays, *named.values())
+        key = None
+        if values and (library := library_of(values[0])):
+            try:
+                key = (*named, *map(library.signature, values))
+                route = self._routes.get(key)
+            except (AttributeError, TypeError, RuntimeError):
+                key = route = None  # an array of another kind
+            if route:
+                pick, out = route
+                return self._launcher.run(library, pick(values), None if out is None else values[out], stream)
+        return self._checked_call(arrays, named, stream, key)
+
+    def bind(self, /, *arrays: Any, **named: Any) -> BoundPlan:
+        """Fix the arrays, given as for a call. Without an output, one is allocated.
+
+        An array that could be used only through a copy is refused.
+        """
+        given, out = self._by_name(arrays, named)
+        arguments = self._arguments(given, out)
+        library, shared = arguments.library, self._launcher
+        for name, view in arguments.views.items():
+            tensor = self._inputs.get(name, self._output)
+            if name in arguments.uploaded:
+                rule = "is in host memory that the GPU cannot use in place; pass a device or pinned array"
+            elif not tensor.has_strides(view.strides):
+                rule = f"has strides {view.strides}; pass an array with the graph's, {tensor.strides}"
+            elif library.pointer(arguments.arrays[name]) % ALIGNMENT_BYTES:
+                rule = f"does not start at a multiple of {ALIGNMENT_BYTES} bytes; pass an array that does"
+            else:
+                continue
+            raise InputError(f"a bound plan makes no copies, but {name} {rule}")
+        inputs = [arguments.arrays[name] for name in self._order]
+        if out is None:
+            tensor = self._output
+            with on_device(self.device):
+                output = target = library.empty(tensor.shape, tensor.strides, tensor.dtype, self.device)
+        else:
+            output, target = given[out], arguments.arrays[out]
+            if not shared.can_write(list(map(library.pointer, inputs)), library.pointer(target)):
+                raise InputError(
+                    f"a bound plan makes no copies, but {out} overlaps an input; pass another array"
+                )
+        launcher = Launcher(self._problem, shared.executable, shared.tensors, shared.allocator, eager=True)
+        self._launchers.add(launcher)
+        return BoundPlan(launcher, library, [*inputs, target], output)
 
     def refresh_constants(self) -> None:
-        """Have the next run read the constant inputs again, after they were changed in place."""
-        self._launcher.forget_constants()
+        """Have the next run, bound or not, read the constant inputs again, after a change in place."""
+        for launcher in list(self._launchers):
+            launcher.forget_constants()
 
     def __repr__(self) -> str:
         return f"<Plan for {describe(self._problem)} on GPU {self.device}>"
 
-    def _arguments(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Arguments, str | None]:
-        """The checked arrays, and the name under which an output is among them."""
+    def _checked_call(
+        self, arrays: tuple[Any, ...], named: dict[str, Any], stream: int | None, key: Hashable
+    ) -> Any:
+        given, out = self._by_name(arrays, named)
+        library = library_of(next(iter(given.values()))) or cupy_library()
+        with on_device(self.device), nullcontext() if stream is None else library.using(stream, self.device):
+            arguments = self._arguments(given, out)
+            used = {name: arguments.conformed(name, tensor) for name, tensor in self._inputs.items()}
+            if out:
+                used[out] = arguments.target(out, self._output)
+            if key and all(used[name] is array for name, array in given.items()):
+                if len(self._routes) >= _MOST_REMEMBERED:
+                    self._routes.clear()
+                place = [*list(self._inputs)[: len(arrays)], *named].index
+                self._routes[key] = (itemgetter(*map(place, self._order)), place(out) if out else None)
+            inputs = [used[name] for name in self._order]
+            return arguments.delivered(self._launcher.run(library, inputs, used[out] if out else None), out)
+
+    def _by_name(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+        """The inputs in the order of their declaration, then any output; and that output's name."""
         names = list(self._inputs)
         if len(arrays) > len(names):
             raise InputError(f"got {len(arrays)} arrays for the inputs {', '.join(names)}")
@@ -86,12 +191,15 @@ class Plan:
             given[name] = array
         if missing := [name for name in names if name not in given]:
             raise InputError(f"no array was passed for {', '.join(missing)}")
-        arguments = Arguments({name: given[name] for name in (*names, *filter(None, [out]))}, self.device)
+        return {name: given[name] for name in (*names, *filter(None, [out]))}, out
+
+    def _arguments(self, given: dict[str, Any], out: str | None) -> Arguments:
+        arguments = Arguments(given, self.device, self._launcher.allocator)
         for name, view in arguments.views.items():
             _check(name, view, self._inputs.get(name, self._output))
         if out:
             arguments.check_writable(out)
-        return arguments, out
+        return arguments
 
 
 def _check(name: str, view: View, tensor: Tensor) -> None:
@@ -111,11 +219,13 @@ def load(
     max_shared_memory: int | str | None = None,
     deterministic: bool | None = None,
     allow_tf32: bool | None = None,
+    allocator: Allocator | str | None = None,
 ) -> Plan:
     """The cached plan for a graph. It never searches, and raises CacheMissError if there is none.
 
     The limits are part of the cache key. Those left out are the configured ones, and `device` is the
-    current one by default.
+    current one by default. Workspaces and repacked constants come from `allocator`, or else from the
+    library of the arrays.
     """
     if not isinstance(graph, Graph):
         raise InputError(f"graph must be a tuner.Graph, not a {type(graph).__name__}")
@@ -127,5 +237,9 @@ def load(
         allow_tf32=allow_tf32,
     )
     problem = graph.problem()
+    if device is not None and type(device) is not int:
+        raise InputError(f"device must be a GPU's ordinal, such as 0, not {device!r}")
+    chosen = None if allocator is None else resolve_allocator(allocator)
     ordinal = current_ordinal() if device is None else device
-    return Plan(graph, *find(problem, replace(settings, on_miss="error"), ordinal))
+    release_memory()
+    return Plan(graph, *find(problem, replace(settings, on_miss="error"), ordinal), chosen)

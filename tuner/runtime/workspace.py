@@ -1,59 +1,34 @@
-"""Workspaces. They come from the caller's own array library, so its pool sees and orders them."""
+"""Workspaces. All plans on a thread and stream share one, since they run one after another."""
 
 import threading
-from typing import Any, NamedTuple
+import weakref
 
-from tuner.backend.driver import call, on_device
-from tuner.runtime.arrays import Library
-
-_MOST_STREAMS = 32
+from tuner.runtime.allocators import Allocator, Block
 
 
-class Block(NamedTuple):
-    pointer: int
-    size_bytes: int
-    owner: Any
+class Workspace:
+    def __init__(self, allocator: Allocator, ordinal: int, stream: int) -> None:
+        self.allocator = allocator
+        self._ordinal, self._stream = ordinal, stream
+        self.block = Block(allocator, 0, ordinal)
+
+    def grow(self, size_bytes: int) -> Block:
+        # The old block goes first, so that the two need not fit together.
+        self.block = Block(self.allocator, 0, self._ordinal)
+        self.block = Block(self.allocator, size_bytes, self._ordinal, self._stream)
+        return self.block
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.blocks: dict[tuple[Library, int, int], Block] = {}
+        self.workspaces: weakref.WeakValueDictionary[tuple[int, int, int], Workspace]
+        self.workspaces = weakref.WeakValueDictionary()
 
 
 _local = _PerThread()
-_captured_blocks: dict[tuple[int, int, int], Block] = {}
-_captured: dict[int, object] = {}
 
 
-def allocate(library: Library, size_bytes: int, ordinal: int) -> Block:
-    with on_device(ordinal):
-        owner = library.empty((-(-size_bytes // 4),), (1,), "float32", ordinal)
-    return Block(library.pointer(owner), size_bytes, owner)
-
-
-def stream_workspace(library: Library, size_bytes: int, ordinal: int, stream: int) -> int:
-    """A workspace that all plans on this thread and stream share, since they run one after another."""
-    blocks, key = _local.blocks, (library, ordinal, stream)
-    block = blocks.get(key)
-    if block is None or block.size_bytes < size_bytes:
-        del block
-        blocks.pop(key, None)
-        if len(blocks) >= _MOST_STREAMS:
-            del blocks[next(iter(blocks))]
-        block = blocks[key] = allocate(library, size_bytes, ordinal)
-    return block.pointer
-
-
-def captured_workspace(library: Library, size_bytes: int, ordinal: int, stream: int) -> int:
-    """A workspace for the capture in progress on `stream`. It never moves, and no other graph gets it."""
-    key = (int(call("cuStreamGetCaptureInfo", stream)[1]), stream, threading.get_ident())
-    block = _captured_blocks.get(key)
-    if block is None or block.size_bytes < size_bytes:
-        block = _captured_blocks[key] = allocate(library, size_bytes, ordinal)
-        keep_for_captures(block)
-    return block.pointer
-
-
-def keep_for_captures(thing: object) -> None:
-    """Keep something alive for good, as a graph that the user captured refers to it."""
-    _captured[id(thing)] = thing
+def shared_workspace(allocator: Allocator, ordinal: int, stream: int) -> Workspace:
+    """It is freed with the last plan that holds it."""
+    key = (id(allocator), ordinal, stream)
+    return _local.workspaces.setdefault(key, Workspace(allocator, ordinal, stream))
