@@ -12,7 +12,7 @@ from graphs.problem import Problem
 from graphs.tensor import Tensor
 
 DIRECTIONS = ("fprop", "dgrad", "wgrad")
-FORMATS = ("csv", "tsv", "json", "toml", "miopen", "benchdnn", "tunableop", "onnx")
+FORMATS = ("csv", "tsv", "json", "toml", "words", "miopen", "benchdnn", "tunableop", "onnx")
 
 
 class Item(Struct, frozen=True):

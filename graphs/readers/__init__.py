@@ -1,77 +1,122 @@
-"""Reads workloads: a built-in network's name, a file, or one problem in words."""
+"""Reads workloads: a built-in network's name, a file, standard input, or one problem in words."""
 
-import codecs
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from graphs.builder import Graph
 from graphs.errors import InputError
 from graphs.networks import NETWORKS, network_items
-from graphs.readers.fields import OPS
-from graphs.readers.line import EXAMPLES, read_line
-from graphs.readers.table import read_table
+from graphs.readers import benchdnn, miopen, tunableop
+from graphs.readers.documents import read_json, read_toml
+from graphs.readers.files import decoded, is_model, read_bytes
+from graphs.readers.line import EXAMPLES, read_line, read_words
+from graphs.readers.onnx_model import read_onnx
+from graphs.readers.reading import Reading, check_count
+from graphs.readers.spellings import OPS
+from graphs.readers.table import find_header, read_table
+from graphs.readers.writing import workload_text, write_workload
 from graphs.workload import Defaults, Item, merged
 
-MAX_FILE_BYTES = 64 * 2**20
+__all__ = ["read_workloads", "workload_text", "write_workload"]
+
+_READERS = {
+    "csv": read_table,
+    "tsv": read_table,
+    "json": read_json,
+    "toml": read_toml,
+    "words": read_words,
+    "miopen": miopen.read_miopen,
+    "tunableop": tunableop.read_tunableop,
+}
+_FIRST_LINE = r"(?:\s*+#[^\n]*+)*+\s*+"
+# What the first line that is no comment looks like.
+_STARTS = {
+    "toml": re.compile(_FIRST_LINE + r"(?:\[\[? *[A-Za-z_]+ *\]\]? *(?:#|\n|$)|(?!sep=)\w+ *= *[\"'\[0-9])"),
+    "json": re.compile(r'\s*+(?:\{\s*+["}]|\[\s*+[][{])'),
+    "words": re.compile(_FIRST_LINE + r"[A-Za-z_0-9]+ +\w+ ?= ?[^\s,;]+,? +\w+ ?="),
+}
+# What some line looks like, as a log or a script holds much else.
+_SIGNATURES = {"tunableop": tunableop.SIGNATURE, "miopen": miopen.SIGNATURE, "benchdnn": benchdnn.SIGNATURE}
+_SUFFIXES = (".csv", ".tsv", ".json", ".toml", ".txt", ".log", ".onnx")
 
 
 def read_workloads(
     sources: Sequence[str], defaults: Defaults, warn: Callable[[str], None] = warnings.warn
 ) -> list[Item]:
-    """The distinct problems of all `sources`, in the order in which they first come."""
+    """The distinct problems of all `sources`, in the order in which they first come.
+
+    `warn` is told what was skipped, and how anything doubtful was taken.
+    """
+    if list(sources).count("-") > 1:
+        raise InputError("standard input can be read only once; give one '-'")
     items: list[Item] = []
     for source in sources:
+        label = "standard input" if source == "-" else source
+        reading = Reading("stdin" if source == "-" else Path(source).stem, defaults)
         try:
-            items += _read_source(source, defaults)
+            _read_source(source, reading)
+            if not reading.items:
+                raise InputError("; ".join(["it holds no problem to tune", *reading.warnings]))
         except InputError as error:
-            raise InputError(f"{source}: {error}") from None
-    return merged(items)
+            raise InputError(f"{label}: {error}") from None
+        for text in reading.warnings:
+            warn(f"{label}: {text}")
+        items += reading.items
+    distinct = merged(items) if len(sources) > 1 else items
+    check_count(len(distinct))
+    return distinct
 
 
-def _read_source(source: str, defaults: Defaults) -> list[Item]:
+def _read_source(source: str, reading: Reading) -> None:
     network = source.lower().replace("_", "-")
     if source in NETWORKS or (network in NETWORKS and not os.path.isfile(source)):
-        return network_items(network, defaults)
+        items = network_items(network, reading.defaults)
     # Unlike Path.exists, this does not raise for a line that is too long to be a file's name.
-    if os.path.exists(source):
-        return _read_file(Path(source), defaults)
-    if "=" in source and not source.lower().endswith((".csv", ".json")):
-        return read_line(source, defaults)
+    elif source == "-" or os.path.exists(source):
+        return _read_file(None if source == "-" else Path(source), reading)
+    elif miopen.SIGNATURE.search(source):
+        return miopen.read_miopen(source, reading)
+    elif "=" in source and not source.lower().endswith(_SUFFIXES):
+        items = read_line(source, reading)
+    else:
+        raise InputError(_not_found(source, network))
+    for item in items:
+        reading.add(item)
+
+
+def _not_found(source: str, network: str) -> str:
     if source.lower() in OPS:
-        raise InputError(f"put the whole problem in quotes, as in {EXAMPLES}")
-    close = get_close_matches(network, NETWORKS, n=1, cutoff=0.7)
-    raise InputError(
-        f"no such file or built-in network; did you mean {close[0]!r}?"
-        if close
-        else f"no such file or built-in network ({', '.join(NETWORKS)}); a problem in words is {EXAMPLES}"
-    )
+        return f"put the whole problem in quotes, as in {EXAMPLES}"
+    if close := get_close_matches(network, NETWORKS, n=1, cutoff=0.7):
+        return f"no such file or built-in network; did you mean {close[0]!r}?"
+    return f"no such file or built-in network ({', '.join(NETWORKS)}); a problem in words is {EXAMPLES}"
 
 
-def _read_file(path: Path, defaults: Defaults) -> list[Item]:
-    text = _read_text(path)
-    if text.lstrip().startswith(("{", "[")):
-        return [Item(path.stem, Graph.from_json(text).problem())]
-    return read_table(text, path.stem, defaults)
+def _read_file(path: Path | None, reading: Reading) -> None:
+    format = reading.defaults.format
+    data = read_bytes(path, format)
+    if is_model(data, format):
+        return read_onnx(data, reading)
+    text = decoded(data)
+    format = format or _recognised(text, path.suffix.lower()[1:] if path else "")
+    if format == "benchdnn":
+        benchdnn.read_benchdnn(text, reading, path.parent if path else Path())
+    else:
+        _READERS[format](text, reading)
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"it cannot be read: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"a workload file may have at most {MAX_FILE_BYTES >> 20} MiB; split it")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise InputError(
-            "it is not UTF-8 text; save it as a CSV table in UTF-8, or write it with Graph.to_json"
-        )
-    return text
+def _recognised(text: str, suffix: str) -> str:
+    """The suffix only picks whose error it is when the content is like nothing."""
+    start = next((format for format, pattern in _STARTS.items() if pattern.match(text)), None)
+    if start == "json" and text.rstrip().endswith(("}", "]")):
+        return start
+    # A title or a log's first line may look like the start of anything.
+    if start == "toml" and re.search(r"^ *(?:\[\[|\w+ *= *\[)", text, re.MULTILINE):
+        return start
+    if find_header(text) and start != "words":
+        return "csv"
+    found = next((format for format, pattern in _SIGNATURES.items() if pattern.search(text)), start)
+    return found or (suffix if suffix in _READERS else "csv")

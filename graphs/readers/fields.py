@@ -1,121 +1,104 @@
-"""From named fields to problems: the one path that every text form of a workload takes."""
+"""From named fields to problems: the path that words, tables, TOML and hand-written JSON share."""
 
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
+from functools import lru_cache
 
-from graphs.arguments import choice, dtype_name, integer, per_axis, suggestion
+from msgspec.structs import replace
+
+from graphs.arguments import per_axis
 from graphs.describe import describe
 from graphs.errors import InputError
-from graphs.layers import conv_layer, matmul_layer
-from graphs.operations import Padding, bias_axis, with_epilogue
-from graphs.problem import Problem
-from graphs.tensor import packed
-from graphs.workload import DIRECTIONS, Defaults, Item, in_direction
+from graphs.operations import with_epilogue
+from graphs.problem import Conv, Problem, Step
+from graphs.readers import shapes, spellings
+from graphs.readers.reading import Reading, check_axes
+from graphs.readers.spellings import CONV_FIELDS, MATMUL_FIELDS, OPS, PER_AXIS, TAPS, entries, whole_number
+from graphs.tensor import Shape
+from graphs.workload import Defaults, Item, in_direction
 
-# The direction that each operation's name settles, if any.
-OPS = {
-    "conv": None,
-    "conv_transpose": None,
-    "matmul": None,
-    "gemm": None,
-    "conv_fprop": "fprop",
-    "conv_dgrad": "dgrad",
-    "conv_wgrad": "wgrad",
+_MATMUL = frozenset(MATMUL_FIELDS)
+_CONV = {
+    axes: frozenset(CONV_FIELDS)
+    - {f"{name}_{axis}" for name in (*PER_AXIS, "out") for axis in TAPS if axis not in axes}
+    for axes in ("w", "hw", "dhw")
 }
-# Each spatial axis, and the field for the filter's size along it.
-_TAPS = {"d": "t", "h": "r", "w": "s"}
-_PER_AXIS = ("pad", "stride", "dilation", "output_padding")
-_COMMON = ("op", "name", "count", "dtype", "direction", "bias", "residual", "activation")
-_CONV = ("n", "c", *_TAPS, "k", *_TAPS.values(), *_PER_AXIS, "groups", "transposed", "layout", *_COMMON)
-_CONV += tuple(f"{name}_{axis}" for name in _PER_AXIS for axis in _TAPS)
-_MATMUL = ("m", "n", "k", "batch", "trans_a", "trans_b", *_COMMON)
-FIELDS = tuple(dict.fromkeys(_CONV + _MATMUL))
-_ALIASES = {"g": "groups", "padding": "pad", **{f"padding_{axis}": f"pad_{axis}" for axis in _TAPS}}
-_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-# Spreadsheets write 64 as 64.0 or 64.00. Three zeros may be a thousands separator, so they do not pass.
-_INTEGER = re.compile(r"([+-]?[0-9]{1,30})(\.00?)?")
+_ACTIVATIONS = {"swish": "silu", "leakyrelu": "leaky_relu", "none": None, "identity": None, "linear": None}
 
 
-def field_names(words: Iterable[str], what: str) -> list[str]:
-    """The fields that these keys or column headings name. An unknown one may matter, so it is an error."""
-    names: list[str] = []
-    for word in words:
-        name = re.sub(r"[\s-]+", "_", word.strip().lower())
-        name = _ALIASES.get(name, name)
-        if name not in FIELDS:
-            raise InputError(f"unknown {what} {word.strip()[:40]!r}; {suggestion(name, FIELDS)}")
-        if name in names:
-            raise InputError(f"the {what} {name!r} is given twice; keep one")
-        names.append(name)
-    return names
-
-
-def items_from_fields(given: Mapping[str, str], defaults: Defaults, name: str | None = None) -> list[Item]:
+def items_from_fields(given: Mapping[str, str], reading: Reading, name: str | None = None) -> list[Item]:
     """One item for each direction of the layer that `given` describes.
 
     An empty field is left unsaid, unless it is part of this convolution's shape.
     """
-    fields = _Fields(given)
-    is_matmul = "m" in fields or ("m" in fields.empty and "c" not in fields)
-    op = choice("op", fields.get("op", "matmul" if is_matmul else "conv"), OPS)
-    dtype = dtype_name(fields.get("dtype", defaults.dtype))
-    plain = _matmul(fields, dtype) if op in ("matmul", "gemm") else _conv(fields, op, dtype, defaults)
-    forward = _with_epilogue(fields, plain)
-    direction = _stated_direction(fields, op)
-    if forward.epilogue and direction in ("dgrad", "wgrad"):
-        raise InputError(f"bias, residual and activation belong to the forward pass, not to {direction}")
-    layer = Item(fields.get("name") or name or describe(forward), forward, fields.number("count", 1))
-    return in_direction(layer, direction or defaults.direction)
+    fields = dict(given)
+    name, count = fields.pop("name", "").strip() or name, fields.pop("count", "").strip()
+    forward, direction = _layer(tuple(fields.items()), reading.defaults)
+    if "tf32" in fields.get("dtype", "").lower():
+        reading.remark(spellings.TF32_REMARK)
+    layer = Item(name or describe(forward), forward, whole_number("count", count, 1) if count else 1)
+    items = in_direction(layer, direction or reading.defaults.direction)
+    # A name that was given to a gradient needs no suffix to tell it from the forward problem.
+    return [replace(items[0], name=layer.name)] if name and direction in ("dgrad", "wgrad") else items
 
 
 class _Fields(dict[str, str]):
-    def __init__(self, given: Mapping[str, str]) -> None:
-        super().__init__({name: text.strip() for name, text in given.items() if text.strip()})
-        self.empty = given.keys() - self.keys()
+    def __init__(self, given: tuple[tuple[str, str], ...]) -> None:
+        super().__init__({name: word for name, text in given if (word := text.strip())})
+        self.empty = [name for name, _ in given if name not in self]
 
-    def keep_to(self, known: Collection[str], what: str) -> None:
-        if extra := [name for name in self if name not in known]:
-            way_out = "its batch size is n" if extra[0] == "batch" else "leave it out"
-            raise InputError(f"{extra[0]} does not apply to {what}; {way_out}")
+    def keep_to(self, known: frozenset[str], what: str) -> None:
+        if not known.issuperset(self):
+            extra = next(name for name in self if name not in known)
+            raise InputError(f"{extra} does not apply to {what}; leave it out")
 
     def require(self, names: Collection[str], what: str) -> None:
         if missing := [name for name in names if name not in self]:
             raise InputError(f"{what} needs {', '.join(names)}; give {', '.join(missing)}")
 
     def number(self, name: str, default: int = 1) -> int:
-        return _integer(name, self[name], least=1) if name in self else default
+        return whole_number(name, self[name], 1) if name in self else default
 
     def flag(self, name: str) -> bool:
-        text = self.get(name, "0")
-        word = match[1] if (match := _INTEGER.fullmatch(text)) else text.lower()
-        if word not in _FLAGS:
-            raise InputError(f"{name} must be 0 or 1 (or false or true), not {text!r}")
-        return _FLAGS[word]
+        return name in self and spellings.flag(name, self[name])
 
     def each_axis(self, name: str, axes: str, default: str) -> list[tuple[str, str]]:
         """The field that speaks for each axis, and its text: `pad_h` wins over `pad=1` or `pad=1x2`."""
-        shared = per_axis(name, self.get(name, default).lower().split("x"), len(axes))
-        own = (f"{name}_{axis}" for axis in axes)
-        return [
-            (key, self[key]) if key in self else (name, text) for key, text in zip(own, shared, strict=True)
-        ]
+        shared = _per_axis(name, self.get(name, default), axes)
+        return [(key, self[key]) if key in self else (name, text) for key, text in shared]
 
-    def numbers(self, name: str, axes: str, least: int) -> list[int]:
-        return [_integer(key, text, least) for key, text in self.each_axis(name, axes, str(least))]
+    def numbers(self, name: str, axes: str, least: int) -> Shape:
+        return tuple([whole_number(key, text, least) for key, text in self.each_axis(name, axes, str(least))])
 
 
-def _integer(name: str, text: str, least: int) -> int:
-    match = _INTEGER.fullmatch(text.strip())
-    if not match:
-        hint = f", or one for each axis as in {name}=2x1" if name in _PER_AXIS else ""
-        raise InputError(f"{name} is {text[:40]!r}; write a whole number in digits alone{hint}")
-    return integer(name, int(match[1]), least)
+@lru_cache(maxsize=1024)
+def _per_axis(name: str, text: str, axes: str) -> list[tuple[str, str]]:
+    texts = per_axis(name, entries(text), len(axes))
+    return [
+        (TAPS[axis] if name == "kernel" else f"{name}_{axis}", each)
+        for axis, each in zip(axes, texts, strict=True)
+    ]
+
+
+# A log or a profile repeats the same few layers many times over.
+@lru_cache(maxsize=4096)
+def _layer(given: tuple[tuple[str, str], ...], defaults: Defaults) -> tuple[Problem, str | None]:
+    """The forward problem, and the direction if the fields state one."""
+    fields = _Fields(given)
+    is_matmul = "m" in fields or ("m" in fields.empty and "c" not in fields)
+    op = spellings.op_name(fields.get("op", "matmul" if is_matmul else "conv"))
+    dtype = spellings.listed_dtype(fields.get("dtype", defaults.dtype))
+    plain = _matmul(fields, dtype) if op == "matmul" else _conv(fields, op, dtype, defaults)
+    forward = _with_epilogue(fields, plain)
+    direction = _stated_direction(fields, op)
+    if forward.epilogue and direction in ("dgrad", "wgrad"):
+        raise InputError(f"bias, residual and activation belong to the forward pass, not to {direction}")
+    return forward, direction
 
 
 def _stated_direction(fields: _Fields, op: str) -> str | None:
     if "direction" not in fields:
         return OPS[op]
-    direction = choice("direction", fields["direction"], (*DIRECTIONS, "all"))
+    direction = spellings.direction_name(fields["direction"])
     if OPS[op] not in (None, direction):
         raise InputError(f"{op} contradicts direction={direction}; leave one out")
     return direction
@@ -124,50 +107,102 @@ def _stated_direction(fields: _Fields, op: str) -> str | None:
 def _matmul(fields: _Fields, dtype: str) -> Problem:
     fields.keep_to(_MATMUL, "a matmul")
     fields.require("mnk", "a matmul")
-    m, n, k, batch = map(fields.number, ("m", "n", "k", "batch"))
-    return matmul_layer(
-        m, n, k, dtype, batch=batch, trans_a=fields.flag("trans_a"), trans_b=fields.flag("trans_b")
+    m, n, k = map(fields.number, "mnk")
+    shared = _batch(fields, "batch")
+    a, b = (_batch(fields, name) or (() if shared == (1,) else shared) for name in ("batch_a", "batch_b"))
+    return shapes.product(
+        (*(1,) * (len(b) - len(a)), *a, m, k),
+        (*(1,) * (len(a) - len(b)), *b, k, n),
+        dtype,
+        (fields.flag("trans_a"), fields.flag("trans_b")),
+        [fields.number(name) if name in fields else None for name in ("lda", "ldb", "ldc")],
     )
 
 
+def _batch(fields: _Fields, name: str) -> Shape:
+    sizes = entries(fields[name]) if name in fields else []
+    check_axes(len(sizes) + 2)
+    return tuple(whole_number(name, size, 1) for size in sizes)
+
+
 def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> Problem:
-    axes = "dhw" if {"d", "t"} & set(fields) else "hw" if {"h", "r"} & set(fields) else "w"
-    what, taps = f"a {len(axes)}-D convolution", [_TAPS[axis] for axis in axes]
-    absent = {f"{name}_{axis}" for name in _PER_AXIS for axis in _TAPS if axis not in axes}
-    fields.keep_to(set(_CONV) - absent, what)
-    fields.require(["c", *axes, "k", *taps], what)
-    for name in ("n", *(f"{name}_{axis}" for name in ("pad", "stride") for axis in axes)):
-        if name in fields.empty and name.partition("_")[0] not in fields:
-            raise InputError(f"{name} is empty; fill it in, or take the column out to use the default")
+    axes = "dhw" if "d" in fields or "t" in fields else "hw" if "h" in fields or "r" in fields else "w"
+    what = f"a {len(axes)}-D convolution"
+    fields.keep_to(_CONV[axes], what)
+    fields.require(["c", *axes, "k", *(TAPS[axis] for axis in axes if "kernel" not in fields)], what)
+    if "n" in fields and "batch" in fields and fields.number("n") != fields.number("batch"):
+        raise InputError("n and batch both give a convolution's batch size, and they differ; keep one")
+    _check_empty(fields, axes)
     transposed = fields.flag("transposed") or op == "conv_transpose"
     output_padding = fields.numbers("output_padding", axes, least=0)
     if any(output_padding) and not transposed:
         raise InputError("output_padding applies only to a transposed convolution; add transposed=1")
-    return conv_layer(
-        (fields.number("n", defaults.batch or 1), *map(fields.number, ("c", *axes))),
-        fields.number("k"),
-        [fields.number(name) for name in taps],
-        dtype,
-        Defaults(layout=fields.get("layout", defaults.layout)).layout,
-        stride=fields.numbers("stride", axes, least=1),
-        padding=_padding(fields, axes),
-        dilation=fields.numbers("dilation", axes, least=1),
-        groups=fields.number("groups"),
-        transposed=transposed,
-        output_padding=output_padding,
-    )
+    batch = fields.number("n" if "n" in fields else "batch", defaults.batch or 1)
+    x_shape, taps = (batch, *map(fields.number, ("c", *axes))), fields.numbers("kernel", axes, least=1)
+    conv = _geometry(fields, axes, x_shape[2:], taps, transposed)
+    layouts = _layouts(fields.get("layout", defaults.layout))
+    extra = output_padding if transposed else None
+    problem = shapes.convolution(x_shape, fields.number("k"), taps, conv, dtype, layouts, extra)
+    for axis, size in zip(axes, problem.out.shape[2:], strict=True):
+        if (stated := fields.number(f"out_{axis}", size)) != size:
+            raise InputError(f"out_{axis} is {stated}, but the other sizes give {size}; check pad and stride")
+    return problem
 
 
-def _padding(fields: _Fields, axes: str) -> Padding:
-    entries = fields.each_axis("pad", axes, "0")
-    if {text.lower() for _, text in entries} in ({"same"}, {"valid"}):
-        return entries[0][1]
-    sides = [[_integer(name, side, least=0) for side in text.split(":")] for name, text in entries]
-    return [both[0] if len(both) == 1 else both for both in sides]
+def _check_empty(fields: _Fields, axes: str) -> None:
+    for name in fields.empty:
+        whole, _, axis = name.partition("_")
+        if name in ("n", "batch"):
+            is_needed = "n" not in fields and "batch" not in fields
+        else:
+            is_needed = whole in ("pad", "stride") and axis != "" and axis in axes and whole not in fields
+        if is_needed:
+            raise InputError(f"{name} is empty; fill it in, or take the column out to use the default")
+
+
+@lru_cache(maxsize=64)
+def _layouts(text: str) -> shapes.Layouts:
+    names = [Defaults(layout=word.rpartition(".")[2]).layout for word in text.split(":", 3)]
+    if len(names) not in (1, 3):
+        raise InputError(f"layout {text[:40]!r} must be one layout, or those of input:filter:output")
+    x, w, y = names * (3 // len(names))
+    return x, w, y
+
+
+def _geometry(fields: _Fields, axes: str, sizes: Shape, taps: Shape, transposed: bool) -> Conv:
+    stride, dilation = fields.numbers("stride", axes, least=1), fields.numbers("dilation", axes, least=1)
+    pads = fields.each_axis("pad", axes, "0")
+    words = {text.lower() for _, text in pads}
+    if words == {"same"}:
+        if transposed:
+            raise InputError("padding 'same' is not defined for a transposed convolution; give numbers")
+        totals = map(shapes.same_padding, sizes, taps, stride, dilation)
+        sides = [(total // 2, total - total // 2) for total in totals]
+    else:
+        sides = [_sides(name, "0" if words == {"valid"} else text) for name, text in pads]
+    before, after = zip(*sides, strict=True)
+    return Conv(before, after, stride, dilation, fields.number("groups"))
+
+
+def _sides(name: str, text: str) -> tuple[int, int]:
+    before, colon, after = text.partition(":")
+    return whole_number(name, before, 0), whole_number(name, after if colon else before, 0)
 
 
 def _with_epilogue(fields: _Fields, problem: Problem) -> Problem:
-    out, activation = problem.out, fields.get("activation", "none")
-    bias = packed((out.shape[bias_axis(problem)],), out.dtype) if fields.flag("bias") else None
-    residual = out if fields.flag("residual") else None
-    return with_epilogue(problem, bias, residual, None if activation.lower() == "none" else activation)
+    if fields.flag("bias"):
+        problem = shapes.with_bias(problem)
+    if fields.flag("residual"):
+        problem = with_epilogue(problem, residual=problem.out)
+    word = fields.get("activation", "none")[:40].lower()
+    if activation := _ACTIVATIONS.get(word, word):
+        problem = with_epilogue(problem, activation=activation)
+    if "slope" not in fields:
+        return problem
+    if not activation or problem.epilogue[-1].kind != "leaky_relu":
+        raise InputError("slope applies only to activation=leaky_relu; leave it out")
+    try:
+        slope = float(fields["slope"].replace(",", "."))
+    except ValueError:
+        raise InputError(f"slope is {fields['slope'][:40]!r}; write a number such as 0.1") from None
+    return replace(problem, epilogue=(*problem.epilogue[:-1], Step("leaky_relu", value=slope)))

@@ -1,17 +1,39 @@
-"""One problem in words: "conv n=32 c=64 h=56 w=56 k=64 r=3 s=3 pad=1"."""
+"""Problems in words, one a line: "conv n=32 c=64 h=56 w=56 k=64 r=3 s=3 pad=1"."""
 
+import re
 import shlex
+from collections.abc import Iterator
 
 from graphs.errors import InputError
-from graphs.readers.fields import field_names, items_from_fields
-from graphs.workload import Defaults, Item
+from graphs.readers.fields import items_from_fields
+from graphs.readers.reading import Reading
+from graphs.readers.spellings import field_names
+from graphs.workload import Item
 
 EXAMPLES = '"conv n=32 c=64 h=56 w=56 k=64 r=3 s=3 pad=1" or "matmul m=4096 n=4096 k=4096"'
+# shlex takes quadratic time over one long word.
+MAX_LINE_LENGTH = 10_000
+_QUOTING = re.compile(r"""['"\\]""")
 
 
-def read_line(line: str, defaults: Defaults) -> list[Item]:
+def content_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are neither empty nor comments, stripped, with their numbers."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if (content := line.strip()) and content[0] != "#":
+            yield number, content
+
+
+def read_words(text: str, reading: Reading) -> None:
+    for number, line in content_lines(text):
+        reading.take(number, read_line, line, reading)
+
+
+def read_line(line: str, reading: Reading) -> list[Item]:
+    if len(line) > MAX_LINE_LENGTH:
+        raise InputError(f"a problem in words may have at most {MAX_LINE_LENGTH:,} characters")
+    line = line.replace(" = ", "=")
     try:
-        op, *words = shlex.split(line.replace(" = ", "="))
+        op, *words = shlex.split(line) if _QUOTING.search(line) else line.split()
     except ValueError:
         raise InputError("a quotation mark or backslash is left open") from None
     if "=" in op:
@@ -21,4 +43,4 @@ def read_line(line: str, defaults: Defaults) -> list[Item]:
         if not value.strip():
             raise InputError(f"{key!r} has no value; write each field as key=value")
     names = field_names(["op", *(key for key, _, _ in pairs)], "key")
-    return items_from_fields(dict(zip(names, [op, *(value for _, _, value in pairs)], strict=True)), defaults)
+    return items_from_fields(dict(zip(names, [op, *(value for _, _, value in pairs)], strict=True)), reading)

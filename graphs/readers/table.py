@@ -2,74 +2,215 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
 
+from graphs.arguments import layout_name
 from graphs.errors import InputError
-from graphs.readers.fields import field_names, items_from_fields
-from graphs.workload import Defaults, Item
+from graphs.readers import spellings
+from graphs.readers.fields import items_from_fields
+from graphs.readers.reading import Reading, Unsupported
+from graphs.readers.spellings import field_name, squeezed
+from graphs.workload import Item
 
-_DELIMITERS = ",;\t"
+MAX_COLUMNS = 1000
+MAX_LINES_ABOVE_HEADER = 100
+TOTALS = ("total", "totals", "grand total", "subtotal", "sum")
+_DELIMITERS = ",;\t|"
+_SIZES = {"m", "n", "k", "c", "d", "h", "w", "t", "r", "s", "kernel", "batch"}
+# Headings that may stand for several fields, or for none: the value under them tells.
+_VAGUE = ("type", "kind", "mode", "format", "pass", "layertype")
+_VALUE_READERS = {
+    "dtype": spellings.listed_dtype,
+    "layout": layout_name,
+    "direction": spellings.direction_name,
+    "op": spellings.op_name,
+}
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.0+)?")
+_DECIMAL_COMMA = re.compile(r"[0-9]+,00?")
+_NUMERIC_ROW = re.compile(r"""[\s"]*[0-9][0-9.]*([\s"]*[,;\t|][\s"]*[0-9.]+){2}""")
 
 
-def read_table(text: str, name: str, defaults: Defaults) -> list[Item]:
+def find_header(text: str) -> tuple[int, str] | None:
+    """The number of the first line that names several sizes, and the delimiter that it uses."""
+    lines = enumerate(io.StringIO(text[: 2**20]), start=1)
+    commented = None
+    for number, line in islice(((n, line) for n, line in lines if line.strip()), MAX_LINES_ABOVE_HEADER):
+        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+            names = [field_name(cell[:80]) for cell in line.split(delimiter, MAX_COLUMNS)]
+            if len(_SIZES.intersection(names)) >= 2:
+                if not _is_comment(line):
+                    return number, delimiter
+                # NumPy writes its header as a comment, but a comment may also describe the real one.
+                commented = number, delimiter
+                break
+    return commented
+
+
+def read_table(text: str, reading: Reading) -> None:
     """A row with no name of its own is called `name:line`."""
-    items: list[Item] = []
-    columns: list[str] = []
-    for line, cells in _rows(text):
-        try:
-            if columns:
-                items += items_from_fields(_fields(columns, cells), defaults, f"{name}:{line}")
-            else:
-                columns = _header(cells)
-        except InputError as error:
-            raise InputError(f"line {line}: {error}") from None
-    if not items:
-        raise InputError("it holds no problem; a table needs a header such as m,n,k and a row under it")
-    return items
-
-
-def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are neither empty nor comments, with their line numbers."""
-    # A comment becomes an empty line before parsing, as it may hold a lone quotation mark.
-    lines = ["\n" if _is_comment(line) else line for line in io.StringIO(text, newline=None)]
-    header = next((line for line in lines if line.strip()), "")
-    reader = csv.reader(
-        lines, delimiter=max(_DELIMITERS, key=header.count), skipinitialspace=True, strict=True
-    )
+    lines = io.StringIO(text).readlines()
+    start, delimiter = find_header(text) or (0, "")
+    _skip_title(lines[: start - 1] if start else lines[:MAX_LINES_ABOVE_HEADER], reading)
+    if not start:
+        if text.strip():
+            raise InputError(
+                "it holds no problem in a known format; a table needs a header such as m,n,k or "
+                "n,c,h,w,k,r,s, and --format names any other format"
+            )
+        return
+    if _is_comment(lines[start - 1]):
+        lines[start - 1] = lines[start - 1].lstrip("# ")
+    rows = _rows(lines, start, delimiter)
+    (_, headings), first = next(rows), list(islice(rows, 1))
     try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield reader.line_num, cells
+        columns = _Columns(headings, first[0][1] if first else [], delimiter, reading)
+    except InputError as error:
+        raise InputError(f"line {start}: {error}") from None
+    for line, cells in chain(first, rows):
+        if cells == headings:
+            reading.skip(line, "the header again")
+        elif delimiter != "|" or "".join(cells).strip("-: "):
+            reading.take(line, columns.items, cells, line)
+
+
+def _skip_title(lines: list[str], reading: Reading) -> None:
+    for number, line in enumerate(lines, start=1):
+        if _NUMERIC_ROW.match(line):
+            raise InputError(
+                f"line {number}: the table has no header above this row; "
+                "start it with the columns' names, such as m,n,k"
+            )
+        if line.strip(_DELIMITERS + ' "\n') and not _is_comment(line) and not line.startswith("sep="):
+            reading.skip(number, "text above the header")
+
+
+def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows from line `start` on that are neither empty nor comments, each with its first line."""
+    row_line = 0
+
+    def source() -> Iterator[str]:
+        nonlocal row_line
+        for number, line in enumerate(islice(lines, start - 1, None), start):
+            # A comment is dropped before parsing, as it may hold a lone quotation mark.
+            if row_line or "#" not in line or not _is_comment(line):
+                row_line = row_line or number
+                yield line
+
+    try:
+        for cells in csv.reader(source(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            if "".join(cells).strip():
+                yield row_line, cells
+            row_line = 0
     except csv.Error as error:
-        raise InputError(f"line {reader.line_num}: this is not valid CSV ({error})") from None
+        raise InputError(f"line {row_line}: this is not valid CSV ({error})") from None
 
 
 def _is_comment(line: str) -> bool:
-    # "#1" may be a layer's name and "#N/A" a spreadsheet's error; neither row may vanish unnoticed.
+    # "#1,..." may be a layer's row and "#N/A,..." a spreadsheet's error; neither may vanish unnoticed.
     text = line.lstrip()
-    return text.startswith("#") and text.lstrip("#")[:1] in ("", " ", "\n")
+    if text.startswith('"# '):
+        # A spreadsheet quotes a comment that holds a delimiter.
+        return text.rstrip(_DELIMITERS + "\n").endswith('"') and text.count('"') == 2
+    return text.startswith("#") and (
+        text.lstrip("#")[:1] in ("", " ", "\n") or not any(each in text for each in _DELIMITERS)
+    )
 
 
-def _header(cells: list[str]) -> list[str]:
-    while not cells[-1].strip():
-        cells = cells[:-1]
-    if all(cell.strip().isdigit() for cell in cells):
-        raise InputError("the table has no header; start it with the columns' names, such as m,n,k")
-    columns = field_names(cells, "column")
-    for name in ("pad", "stride", "dilation"):
-        own = [f"{name}_{axis}" for axis in "dhw" if axis in columns]
-        missing = [column for column in own if column not in columns]
-        if 0 < len(missing) < len(own) and name not in columns:
+class _Columns:
+    """Which field each cell of a row holds."""
+
+    def __init__(self, headings: list[str], first_row: list[str], delimiter: str, reading: Reading) -> None:
+        if len(headings) > MAX_COLUMNS:
+            raise InputError(f"a table may have at most {MAX_COLUMNS:,} columns")
+        self._reading, self._delimiter = reading, delimiter
+        self._width = max(place for place, heading in enumerate(headings, start=1) if heading.strip())
+        self._places: dict[str, int] = {}
+        others = [
+            place
+            for place, heading in enumerate(headings[: self._width])
+            if not self._claim(place, field_name(heading), headings)
+        ]
+        ignored = []
+        for place in others:
+            value = first_row[place].strip() if place < len(first_row) else ""
+            if not self._claim(place, self._unlisted(headings[place].strip(), value), headings):
+                ignored += [repr(headings[place].strip()[:40])] * bool(headings[place].strip() or value)
+        if ignored:
+            reading.remark(f"ignored the column{'s' * (len(ignored) > 1)} {', '.join(ignored)}")
+        self._check_axes()
+        self._last = max(self._places.values(), default=0)
+
+    def _claim(self, place: int, field: str | None, headings: list[str]) -> bool:
+        if field is None or (field == "name" and field in self._places):
+            return False
+        if (other := self._places.setdefault(field, place)) != place:
             raise InputError(
-                f"the column {missing[0]} is missing; give {', '.join(own)}, or {name} for all axes"
+                f"the column {field!r} is given twice, as {headings[other][:40]!r} and "
+                f"{headings[place][:40]!r}; keep one"
             )
-    return columns
+        return True
 
+    def _unlisted(self, heading: str, value: str) -> str | None:
+        """The field of a column that has none of the usual names, or None if it is safe to ignore."""
+        word = squeezed(heading)
+        if word in _VAGUE:
+            for field, read in _VALUE_READERS.items():
+                with suppress(InputError):
+                    try:
+                        read(value)
+                    except Unsupported:
+                        if field == "op":
+                            continue
+                    return None if field in self._places else field
+            return None
+        if word == "b" and "m" in self._places:
+            return "batch"
+        if word in ("p", "q"):
+            axis = "h" if word == "p" else "w"
+            if "pad" in self._places or f"pad_{axis}" in self._places:
+                return f"out_{axis}"
+            raise InputError(
+                f"the column {heading!r} may be a padding or a size; call it pad_{axis} or out_{axis}"
+            )
+        meant = spellings.meant_field(heading)
+        # Beside the column that it resembles, it is no misspelling of that one.
+        if meant and (meant not in self._places or meant in spellings.PER_AXIS):
+            raise InputError(
+                f"unknown column {heading[:40]!r}; did you mean {meant!r}? "
+                "If it is no part of the problem, delete it or give it another name"
+            )
+        return None
 
-def _fields(columns: list[str], cells: list[str]) -> dict[str, str]:
-    if len(cells) < len(columns) or any(cell.strip() for cell in cells[len(columns) :]):
-        raise InputError(f"the row has {len(cells)} cells, but the header has {len(columns)}")
-    fields = dict(zip(columns, cells, strict=False))
-    if fields.get("name", "").strip().lower() in ("total", "totals", "grand total"):
-        raise InputError("this looks like a row of totals, not a problem; delete it or give it another name")
-    return fields
+    def _check_axes(self) -> None:
+        for name in ("pad", "stride", "dilation"):
+            own = [f"{name}_{axis}" for axis in "dhw" if axis in self._places]
+            missing = [column for column in own if column not in self._places]
+            if 0 < len(missing) < len(own) and name not in self._places:
+                raise InputError(
+                    f"the column {missing[0]} is missing; give {', '.join(own)}, or {name} for all axes"
+                )
+
+    def items(self, cells: list[str], line: int) -> list[Item]:
+        if len(cells) <= self._last or "".join(cells[self._width :]).strip():
+            raise InputError(f"the row has {len(cells)} cells, but the header has {self._width}")
+        fields = {field: cells[place] for field, place in self._places.items()}
+        name = fields.pop("name", "").strip()
+        if name.lower() in TOTALS or cells[0].strip().lower() in TOTALS:
+            raise InputError(
+                "this looks like a row of totals, not a problem; delete it or give it another name"
+            )
+        if "," in "".join(fields.values()):
+            fields = {field: self._plain_number(text.strip()) for field, text in fields.items()}
+        # An apostrophe is how a spreadsheet is told that a cell is text.
+        return items_from_fields(
+            fields, self._reading, name.removeprefix("'") or f"{self._reading.name}:{line}"
+        )
+
+    def _plain_number(self, text: str) -> str:
+        """Where commas separate cells they are no decimal mark; where semicolons do, they are."""
+        if self._delimiter == ",":
+            return text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
+        return text.partition(",")[0] if _DECIMAL_COMMA.fullmatch(text) else text

@@ -6,7 +6,7 @@ from graphs.builder import Graph
 from graphs.describe import describe
 from graphs.errors import InputError
 from graphs.readers import read_workloads
-from graphs.readers.fields import FIELDS, OPS
+from graphs.readers.spellings import FIELDS, OPS
 from graphs.workload import Defaults
 
 CONV = "conv n=2 c=4 h=8 w=9 k=6 r=3 s=3"
@@ -94,7 +94,7 @@ def test_the_gradients_of_a_linear_layer():
         (f"{CONV} pad", "'pad' has no value"),
         (f"{CONV} pad=1,2", "as in pad=2x1"),
         (f"{CONV} pad_d=1", "pad_d does not apply to a 2-D convolution"),
-        (f"{CONV} batch=2", "its batch size is n"),
+        (f"{CONV} batch=3", "n and batch both give"),
         (f"{CONV} groups=4", "groups=4 must divide"),
         (f"{CONV} dilation=5", "more than the padded input"),
         (f"{CONV} output_padding=1", "only to a transposed"),
@@ -176,8 +176,8 @@ def test_a_table_may_mix_operations_and_sources_merge(saved):
         (TABLE.replace("\n8,", "\n,"), "line 3: n is empty"),
         (TABLE.replace("2,2\n", "2,\n"), "line 3: stride_w is empty"),
         (TABLE.replace(",stride_w", ""), "line 1: the column stride_w is missing"),
-        (b"PK\x03\x04\x00\x00", "not UTF-8 text"),
-        ('{"m": 2', "not a valid graph"),
+        (b"PK\x03\x04\x00\x00", "neither text nor"),
+        ('{"m": 2', "line 1: this is not valid JSON"),
     ],
 )
 def test_bad_files_are_refused_with_the_file_and_the_cause(saved, content, message):

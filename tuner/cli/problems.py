@@ -1,8 +1,15 @@
 """`cudnn-tuner problems`."""
 
+from typing import Annotated
+
+import typer
+
 from graphs.describe import describe
+from graphs.errors import InputError
+from graphs.readers import workload_text, write_workload
+from graphs.workload import Item
 from tuner.cli import options
-from tuner.cli.output import counted, say, say_json, say_table
+from tuner.cli.output import counted, note, say, say_json, say_table
 from tuner.cli.views import label, problem_json
 from tuner.cli.workloads import Dim, Format, read_items
 
@@ -16,12 +23,31 @@ def problems(
     format: Format = None,
     dim: Dim = None,
     json: options.Json = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print the workload as a CSV table.")] = False,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write the workload: as CSV to a .csv, else as JSON."
+        ),
+    ] = None,
 ) -> None:
     """List the distinct problems in workloads. Needs no GPU."""
+    if json and csv:
+        raise InputError("give --json or --csv, not both")
     items = read_items(workloads, dtype, layout, batch, direction, format, dim)
-    if json:
-        say_json([problem_json(item.name, item.problem, item.count) for item in items])
-        return
+    if output is not None:
+        write_workload(items, output, "csv" if csv else "json" if json else None)
+        note(f"wrote {counted(len(items), 'distinct problem')} to {output}")
+    elif csv:
+        say(workload_text(items, "csv").removesuffix("\n"))
+    elif json:
+        # With the whole problem beside its summary, this list is a workload too.
+        say_json([problem_json(i.name, i.problem, i.count) | {"problem": i.problem} for i in items])
+    else:
+        _say_items(items)
+
+
+def _say_items(items: list[Item]) -> None:
     rows = [
         (label(item.name, item.problem), str(item.count), _gflop(item.problem.flops), describe(item.problem))
         for item in items

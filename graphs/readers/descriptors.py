@@ -1,0 +1,92 @@
+"""The sizes in one of benchdnn's descriptors, less its name."""
+
+import re
+from functools import lru_cache
+
+from graphs.errors import InputError
+from graphs.problem import Conv, Problem, matmul_shape
+from graphs.readers import shapes
+from graphs.readers.reading import check_axes
+from graphs.readers.spellings import whole_number
+from graphs.tensor import Shape
+
+_PAIR = re.compile(r"_*(g|mb|[io]c|[iokspd][dhw])(-?[0-9]+)_*")
+_LEAST = {"p": -(2**31), "d": 0}
+# An axis that has only these values is as good as absent.
+_UNSAID = {("s", 1), ("p", 0), ("d", 0)}
+
+
+@lru_cache(maxsize=4096)
+def conv_descriptor(
+    text: str, batch: int | None, default_batch: int, dtype: str, layouts: shapes.Layouts
+) -> Problem:
+    """`batch` overrides the descriptor's own mb, and `default_batch` stands in for it."""
+    values = _values(text)
+    if missing := [key for key in ("ic", "oc") if key not in values]:
+        raise InputError(f"a convolution needs ic and oc; give {', '.join(missing)}")
+    sizes, taps, before, after, stride, dilation = zip(
+        *(_axis(values, axis) for axis in _axes(values)), strict=True
+    )
+    x_shape = (batch or values.get("mb", default_batch), values["ic"], *sizes)
+    conv = Conv(before, after, stride, dilation, values.get("g", 1))
+    return shapes.convolution(x_shape, values["oc"], taps, conv, dtype, layouts)
+
+
+def _values(text: str) -> dict[str, int]:
+    values: dict[str, int] = {}
+    place = 0
+    while place < len(text):
+        pair = _PAIR.match(text, place)
+        if not pair:
+            raise InputError(
+                f"{text[place : place + 20]!r} does not start with a key and a number; "
+                "a descriptor is like mb8ic64ih56oc64kh3ph1"
+            )
+        key, digits = pair.groups()
+        if key in values:
+            raise InputError(f"{key} is given twice; keep one")
+        values[key], place = whole_number(key, digits, _LEAST.get(key[0], 1)), pair.end()
+    return values
+
+
+def _axes(values: dict[str, int]) -> str:
+    """Whose keys give each axis: h alone is a square, and d alone a cube."""
+    given = {key[-1] for key, value in values.items() if (key[0], value) not in _UNSAID}
+    stated = "".join(axis for axis in "dhw" if axis in given)
+    if stated in ("", "dh", "dw"):
+        raise InputError("give the sizes of w (1-D), of h or h and w (2-D), or of d or d, h and w (3-D)")
+    return {"h": "hh", "d": "ddd"}.get(stated, stated)
+
+
+def _axis(values: dict[str, int], axis: str) -> Shape:
+    """The input's size, the filter's, the padding before and after, the stride and the dilation."""
+    size, taps, out, before = (values.get(key + axis) for key in "ikop")
+    if size is None or taps is None:
+        raise InputError(f"the {axis} axis needs both i{axis} and k{axis}")
+    stride, dilation = values.get(f"s{axis}", 1), values.get(f"d{axis}", 0) + 1
+    if out is None:
+        return size, taps, before or 0, before or 0, stride, dilation
+    reach = (taps - 1) * dilation + 1
+    total = (out - 1) * stride + reach - size
+    before = max(total, 0) // 2 if before is None else before
+    for after in (before, max(total - before, 0)):
+        # More than this, and whole outputs would see nothing but padding that nobody asked for.
+        if (size + before + after - reach) // stride + 1 == out and after <= max(before, reach - 1):
+            return size, taps, before, after, stride, dilation
+    raise InputError(
+        f"o{axis}{out} does not follow from i{axis}{size}, k{axis}{taps}, s{axis}{stride}, "
+        f"p{axis}{before} and d{axis}{dilation - 1}; correct it or leave it out"
+    )
+
+
+@lru_cache(maxsize=4096)
+def matmul_descriptor(text: str, dtype: str, transposed: tuple[bool, bool]) -> Problem:
+    parts = [part.split("x") for part in text.rstrip("_").split(":")]
+    if len(parts) not in (2, 3):
+        raise InputError("a matmul's descriptor is like 12x384x64:12x64x384")
+    check_axes(max(map(len, parts)))
+    a, b, *stated = (tuple([whole_number("a size", size, 1) for size in part]) for part in parts)
+    out = matmul_shape(a, b)
+    if stated not in ([], [out]):
+        raise InputError(f"the result is given as {stated[0]}, but the operands give {out}")
+    return shapes.product(*shapes.without_unit_batch(a, b), dtype, transposed)

@@ -1,0 +1,219 @@
+"""Finds the convolutions and matmuls of an ONNX graph, each with the bias and activation that follow it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import isclose, prod, sqrt
+from typing import Any
+
+from msgspec.structs import replace
+
+from graphs.errors import InputError
+from graphs.problem import Problem, Step
+from graphs.readers import onnx_products, shapes
+from graphs.readers.onnx_products import Attributes
+from graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Reading, Unsupported, check_axes
+from graphs.tensor import Shape
+from graphs.workload import Item, in_direction
+
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_QUANTIZED = ("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "MatMulNBits")
+# Products that other operators hold, which would be missed in a list of harmless ones.
+_HOLDERS = (
+    "Einsum",
+    "Attention",
+    "LSTM",
+    "GRU",
+    "RNN",
+    "DeformConv",
+    "FusedConv",
+    "FusedGemm",
+    "FusedMatMul",
+)
+_ACTIVATIONS = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+# By their numbers in TensorProto.DataType.
+_DTYPES = {1: "float32", 10: "float16", 16: "bfloat16"}
+_OTHER_DTYPES = {2: "uint8", 3: "int8", 6: "int32", 7: "int64", 11: "float64"}
+# The field that holds each type of attribute, by its number in AttributeProto.AttributeType.
+_ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 7: "ints"}
+
+
+def subgraphs(node: Any) -> Iterator[Any]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _kind(node: Any) -> str:
+    return str(node.op_type) if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def _attributes(node: Any) -> Attributes:
+    values = {}
+    for each in node.attribute:
+        if field := _ATTRIBUTE_FIELDS.get(each.type):
+            value = getattr(each, field)
+            values[each.name] = (
+                list(value) if field == "ints" else value.decode(errors="replace") if field == "s" else value
+            )
+    return values
+
+
+class Nodes:
+    """`unset` holds the options that would set the sizes that the graph's inputs leave open."""
+
+    def __init__(self, graph: Any, unset: list[str], reading: Reading) -> None:
+        self._nodes, self._unset, self._reading = list(graph.node), unset, reading
+        self._types: dict[str, tuple[int, Shape | None]] = {}
+        for value in (*graph.value_info, *graph.output, *graph.input):
+            tensor = value.type.tensor_type
+            is_known = tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
+            shape = tuple(dim.dim_value for dim in tensor.shape.dim) if is_known else None
+            if shape is not None or value.name not in self._types:
+                self._types[value.name] = tensor.elem_type, shape
+        self._types |= {each.name: (each.data_type, tuple(each.dims)) for each in graph.initializer}
+        self._stored = {each.name: each for each in graph.initializer}
+        self._outputs = {value.name for value in graph.output}
+        self._users: dict[str, list[int]] = defaultdict(list)
+        for place, node in enumerate(self._nodes):
+            for name in node.input:
+                self._users[name].append(place)
+            if _kind(node) == "Constant" and node.output and node.attribute:
+                self._stored[node.output[0]] = node.attribute[0].t
+        self._fused: set[int] = set()
+
+    def read(self) -> None:
+        for place, node in enumerate(self._nodes):
+            label, kind = repr(node.name) if node.name else str(place), _kind(node)
+            if kind in _PRODUCTS:
+                self._reading.take(label, self._items, node)
+            elif place not in self._fused:
+                self._skip(label, node, "")
+
+    def _skip(self, label: str, node: Any, within: str) -> None:
+        if node.op_type in _QUANTIZED:
+            self._reading.skip(label, BAD_DTYPE, _kind(node))
+        elif node.op_type in _PRODUCTS + _HOLDERS:
+            self._reading.skip(label, "products that are not read", _kind(node) + within)
+        else:
+            self._reading.skip(label, NO_PRODUCT, _kind(node))
+        for graph in subgraphs(node):
+            for inner in graph.node:
+                self._skip(label, inner, f" inside {_kind(node)}")
+
+    def _items(self, node: Any) -> list[Item]:
+        kind, defaults = node.op_type, self._reading.defaults
+        if len(node.input) < 2 or not all(node.input[:2]) or not node.output:
+            raise InputError(f"a {kind} needs two inputs and an output")
+        code = self._types.get(node.input[0], (0, None))[0]
+        if code and code not in _DTYPES:
+            raise Unsupported(
+                "its dtype is not supported", BAD_DTYPE, _OTHER_DTYPES.get(code, f"type {code}")
+            )
+        operands = [self._operand(name, kind) for name in node.input[:3] if name]
+        dtype = _DTYPES.get(code, defaults.dtype)
+        if kind == "MatMul":
+            problem = onnx_products.matmul(operands, dtype)
+        elif kind == "Gemm":
+            problem = onnx_products.gemm(operands, _attributes(node), dtype)
+        else:
+            problem = onnx_products.conv(operands, _attributes(node), dtype, defaults.layout, kind != "Conv")
+        problem, value = self._with_bias(problem, node)
+        step, places = self._activation(value)
+        if step:
+            problem = replace(problem, epilogue=(*problem.epilogue, step))
+            self._fused.update(places)
+        return in_direction(Item(str(node.name or node.output[0]), problem), defaults.direction)
+
+    def _shape(self, name: str) -> Shape | None:
+        return self._types.get(name, (0, None))[1]
+
+    def _operand(self, name: str, kind: str) -> Shape:
+        shape = self._shape(name)
+        if shape is None and self._unset:
+            raise InputError(
+                f"the shape of {name!r} depends on symbolic sizes; give {', '.join(self._unset[:8])}"
+            )
+        if shape is None:
+            raise Unsupported("its shapes are not known", "shapes that ONNX cannot infer", kind)
+        check_axes(len(shape))
+        if min(shape, default=1) < 1:
+            raise InputError(f"{name!r} has shape {shape}, with a size below 1")
+        return shape
+
+    def _followers(self, value: str) -> dict[str, int]:
+        """The nodes that use `value`, by kind; none where it has to be stored for others anyway."""
+        places = self._users[value]
+        if value in self._outputs or len(places) > 2:
+            return {}
+        found = {_kind(self._nodes[p]): p for p in places if p not in self._fused and self._nodes[p].output}
+        return found if len(found) == len(places) else {}
+
+    def _other_input(self, place: int, value: str) -> str:
+        return next((name for name in self._nodes[place].input if name != value), "")
+
+    def _with_bias(self, problem: Problem, node: Any) -> tuple[Problem, str]:
+        """Take in what adds a number to each channel. In inference, a batch normalization folds into that."""
+        value, biased = node.output[0], shapes.with_bias(replace(problem, epilogue=()))
+        if problem.epilogue not in ((), biased.epilogue):
+            return problem, value
+        bias, rank = biased.inputs[2], len(self._shape(value) or ())
+        while len(followers := self._followers(value)) == 1:
+            [(kind, place)] = followers.items()
+            follower = self._nodes[place]
+            if kind == "BatchNormalization":
+                is_inference = len(follower.output) == 1 and not _attributes(follower).get("training_mode")
+                fits = is_inference and follower.input[0] == value and (problem.conv is not None or rank == 2)
+            else:
+                shape, tail = (
+                    self._shape(self._other_input(place, value)) or (),
+                    bias.shape[1:] if problem.conv else bias.shape[-1:],
+                )
+                fits = kind == "Add" and shape[-len(tail) :] == tail and prod(shape) == bias.elements
+            if not fits:
+                break
+            self._fused.add(place)
+            problem, value = biased, follower.output[0]
+        return problem, value
+
+    def _activation(self, value: str) -> tuple[Step | None, list[int]]:
+        """The activation that alone uses `value`, and the nodes that make it up."""
+        followers = self._followers(value)
+        places = list(followers.values())
+        if followers.keys() == {"Sigmoid", "Mul"}:
+            gate = self._nodes[followers["Sigmoid"]].output[0]
+            return Step("silu") if self._followers(gate) == {"Mul": followers["Mul"]} else None, places
+        if followers.keys() == {"Div", "Mul"}:
+            return self._written_out_gelu(value, followers["Div"], followers["Mul"])
+        if len(followers) != 1:
+            return None, []
+        kind, attributes = next(iter(followers)), _attributes(self._nodes[places[0]])
+        if kind == "LeakyRelu":
+            return Step("leaky_relu", value=onnx_products.number(attributes, "alpha", 0.01)), places
+        if kind == "Gelu":
+            return Step("gelu_tanh" if attributes.get("approximate") == "tanh" else "gelu"), places
+        return Step(_ACTIVATIONS[kind]) if kind in _ACTIVATIONS else None, places
+
+    def _written_out_gelu(self, value: str, divide: int, multiply: int) -> tuple[Step | None, list[int]]:
+        """x * (erf(x / sqrt(2)) + 1) * 0.5, as PyTorch exports it below opset 20."""
+        places, values = [divide], [value]
+        for kind in ("Erf", "Add", "Mul", "Mul"):
+            values.append(self._nodes[places[-1]].output[0])
+            if (followers := self._followers(values[-1])).keys() != {kind}:
+                return None, []
+            places.append(followers[kind])
+        constants = ((0, sqrt(2)), (2, 1), (4, 0.5))
+        matches = all(
+            self._is_scalar(self._other_input(places[i], values[i]), number) for i, number in constants
+        )
+        return Step("gelu") if matches and places[3] == multiply else None, places
+
+    def _is_scalar(self, name: str, number: float) -> bool:
+        from onnx.numpy_helper import to_array
+
+        tensor = self._stored.get(name)
+        # Data in another file is never opened.
+        if tensor is None or tensor.data_location or tensor.data_type not in _DTYPES:
+            return False
+        try:
+            return isclose(float(to_array(tensor).item()), number, rel_tol=0.01)
+        except (ValueError, TypeError):
+            return False

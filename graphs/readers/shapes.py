@@ -1,0 +1,88 @@
+"""Problems from checked sizes. Each is built once, as a long list spends most of its time here."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from graphs.arguments import layout_order
+from graphs.errors import InputError
+from graphs.operations import bias_axis, conv_transpose_problem, with_epilogue
+from graphs.problem import Conv, Problem, matmul_shape
+from graphs.tensor import Shape, Tensor, packed, packed_strides
+
+# Those of x, w and y.
+Layouts = tuple[str, str, str]
+
+_order = lru_cache(maxsize=64)(layout_order)
+
+
+def _tensor(shape: Shape, dtype: str, layout: str) -> Tensor:
+    return Tensor(shape, packed_strides(shape, _order(layout, len(shape))), dtype)
+
+
+def convolution(
+    x_shape: Shape,
+    out_channels: int,
+    taps: Sequence[int],
+    conv: Conv,
+    dtype: str,
+    layouts: Layouts,
+    output_padding: Sequence[int] | None = None,
+) -> Problem:
+    """A forward convolution, or with an `output_padding` a transposed one."""
+    channels, groups = x_shape[1], conv.groups
+    if channels % groups or out_channels % groups:
+        raise InputError(
+            f"groups={groups} must divide the channels in (c={channels}) and out (k={out_channels})"
+        )
+    x = _tensor(x_shape, dtype, layouts[0])
+    if output_padding is None:
+        w = _tensor((out_channels, channels // groups, *taps), dtype, layouts[1])
+        return Problem(
+            "conv_fprop", x, w, _tensor(conv.output_shape(x_shape, w.shape), dtype, layouts[2]), conv
+        )
+    w = _tensor((channels, out_channels // groups, *taps), dtype, layouts[1])
+    padding = list(zip(conv.pre_padding, conv.post_padding, strict=True))
+    found = conv_transpose_problem(x, w, conv.stride, padding, output_padding, conv.dilation, groups)
+    return Problem("conv_dgrad", x, w, _tensor(found.out.shape, dtype, layouts[2]), found.conv)
+
+
+def same_padding(size: int, taps: int, stride: int, dilation: int) -> int:
+    """The padding of both sides together that gives ceil(size / stride) outputs."""
+    return max(0, (size - 1) // stride * stride + (taps - 1) * dilation + 1 - size)
+
+
+def product(
+    a_shape: Shape,
+    b_shape: Shape,
+    dtype: str,
+    transposed: tuple[bool, bool] = (False, False),
+    leading: Sequence[int | None] = (None, None, None),
+) -> Problem:
+    """[..., m, k] times [..., k, n]. `leading` holds the distances between the stored rows of A, B and C."""
+    out = _matrix("C", matmul_shape(a_shape, b_shape), dtype, False, leading[2])
+    a = _matrix("A", a_shape, dtype, transposed[0], leading[0])
+    return Problem("matmul", a, _matrix("B", b_shape, dtype, transposed[1], leading[1]), out)
+
+
+def _matrix(name: str, shape: Shape, dtype: str, transposed: bool, leading: int | None) -> Tensor:
+    order = _order("column_major" if transposed else "row_major", len(shape))
+    stored = list(shape)
+    # With one stored row, there is no distance to the next.
+    if leading is not None and shape[order[-2]] > 1:
+        if leading < shape[order[-1]]:
+            raise InputError(
+                f"the leading dimension of {name} is {leading}, but must be at least {shape[order[-1]]}"
+            )
+        stored[order[-1]] = leading
+    return Tensor(shape, packed_strides(stored, order), dtype)
+
+
+def without_unit_batch(a_shape: Shape, b_shape: Shape) -> tuple[Shape, Shape]:
+    """Shapes of equal rank, less the batch axes that are 1 in both, so that equal products merge."""
+    pairs = zip(a_shape[:-2], b_shape[:-2], strict=True)
+    batch = [pair for pair in pairs if pair != (1, 1)]
+    return (*(a for a, _ in batch), *a_shape[-2:]), (*(b for _, b in batch), *b_shape[-2:])
+
+
+def with_bias(problem: Problem) -> Problem:
+    return with_epilogue(problem, packed((problem.out.shape[bias_axis(problem)],), problem.out.dtype))

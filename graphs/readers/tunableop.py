@@ -1,0 +1,62 @@
+"""The GEMM signatures in PyTorch's TunableOp files, untuned or with results."""
+
+import re
+from functools import lru_cache
+
+from graphs.errors import InputError
+from graphs.problem import Problem
+from graphs.readers import shapes
+from graphs.readers.line import content_lines
+from graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Reading
+from graphs.readers.spellings import TF32_REMARK, listed_dtype, whole_number
+from graphs.workload import Item, in_direction
+
+SIGNATURE = re.compile(r'^[ "]{0,8}(?:\w{0,40}TunableOp_|Validator"?[,;\t])', re.MULTILINE)
+
+_OPERATOR = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched)TunableOp_(.+)_([NT]{2})")
+_SIZES = re.compile(r"([nt])([nt])_(-?\d+)_(-?\d+)_(-?\d+)(?:_B_(-?\d+))?(?:_ld_(\d+)_(\d+)_(\d+))?")
+
+
+def read_tunableop(text: str, reading: Reading) -> None:
+    for number, line in content_lines(text):
+        operator, signature, *_ = (cell.strip('" ') for cell in [*re.split("[,;\t]", line, maxsplit=2), ""])
+        if operator.startswith("ScaledGemm"):
+            reading.skip(number, BAD_DTYPE, "ScaledGemm")
+        elif operator.startswith("Gemm"):
+            reading.take(number, _items, operator, signature, number, reading)
+        # Validator rows are the file's header: the versions that wrote it.
+        elif operator != "Validator" and line.strip(',;\t" '):
+            reading.skip(number, NO_PRODUCT)
+
+
+def _items(operator: str, signature: str, number: int, reading: Reading) -> list[Item]:
+    if "_tf32_" in operator:
+        reading.remark(TF32_REMARK)
+    return in_direction(
+        Item(f"{reading.name}:{number}", _problem(operator, signature)), reading.defaults.direction
+    )
+
+
+@lru_cache(maxsize=4096)
+def _problem(operator: str, signature: str) -> Problem:
+    kind, sizes = _OPERATOR.fullmatch(operator), _SIZES.fullmatch(signature)
+    if not kind or not sizes:
+        raise InputError(
+            f"{operator[:60]},{signature[:60]} is no signature that PyTorch writes; "
+            "one is GemmTunableOp_Half_TN,tn_M_N_K_ld_LDA_LDB_LDC"
+        )
+    dtype = listed_dtype(kind[2])
+    if kind[3].lower() != sizes[1] + sizes[2] or (kind[1] == "GemmStridedBatched") != bool(sizes[6]):
+        raise InputError(f"{operator[:60]} and {signature[:60]} disagree on the transposes or the batch")
+    # BLAS is column-major, so PyTorch asks it for the transposed product: the operands change places.
+    n, m, k, batch, ldb, lda, ldc = (
+        whole_number(name, text or "1", 1)
+        for name, text in zip(("m", "n", "k", "B", "lda", "ldb", "ldc"), sizes.groups()[2:], strict=True)
+    )
+    problem = shapes.product(
+        *shapes.without_unit_batch((batch, m, k), (batch, k, n)),
+        dtype,
+        (sizes[2] == "t", sizes[1] == "t"),
+        (lda, ldb, ldc) if sizes[7] else (None, None, None),
+    )
+    return shapes.with_bias(problem) if kind[1] == "GemmAndBias" else problem
