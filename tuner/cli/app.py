@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tuner
-from tuner.cli.cache import list_entries, show_entry
+from tuner.cli.cache import commands as cache_commands
 from tuner.cli.doctor import doctor
 from tuner.cli.engines import engines
 from tuner.cli.output import Status, note
@@ -22,10 +22,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for _command in (tune, problems, engines, run, report, doctor, demo):
     app.command()(_command)
 
-_cache = typer.Typer(no_args_is_help=True, help="Look at the cached winners.")
-_cache.command("list")(list_entries)
-_cache.command("show")(show_entry)
-app.add_typer(_cache, name="cache")
+app.add_typer(cache_commands, name="cache")
 
 
 def _print_version(asked: bool) -> None:

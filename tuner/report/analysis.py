@@ -36,9 +36,9 @@ class Rejection(Struct, frozen=True):
 
 
 def engines_text(candidate: Candidate) -> str:
-    """A candidate without its knobs."""
-    engines = "engine " + " | ".join(str(config.engine) for config in candidate.configs)
-    return engines if candidate.formulation == AS_GIVEN else f"{candidate.formulation}: {engines}"
+    """A candidate without its knobs, such as "engine 62" or "channels_last 1|62|1"."""
+    engines = "|".join(str(config.engine) for config in candidate.configs)
+    return f"{'engine' if candidate.formulation == AS_GIVEN else candidate.formulation} {engines}"
 
 
 def timed(trials: Sequence[Trial]) -> list[Trial]:

@@ -26,9 +26,15 @@ _MEANINGS = {
     Outcome.TIMED_OUT: "It did not finish in time.",
 }
 _PLOTS = {
-    "progress": ("Best time against trials", "Hollow points were clearly slow, and timed only once."),
+    "progress": (
+        "Best time against trials",
+        "Hollow points were timed only once. Triangles are off the scale.",
+    ),
     "workspace": ("Time against workspace", "The line is the best time within each workspace."),
-    "engines": ("Which engines were fast", "Every timed trial of the fastest engines."),
+    "engines": (
+        "Which engines were fast",
+        "The trials of the fastest formulations, with an engine for each stage.",
+    ),
     "knobs": ("Which knobs mattered", "Slowest over fastest, among trials that differ in that knob alone."),
 }
 
@@ -109,12 +115,13 @@ def _rejected(tuned: Tuned) -> list[Element]:
     items = []
     for each in rejections(tuned.trials, tuned.outcomes):
         shown = each.reasons[:_REASONS_SHOWN]
-        lines = [reason if count == 1 else f"{count:,} such as: {reason}" for reason, count in shown]
+        lines = [reason if count == 1 else f"{count:,} like this: {reason}" for reason, count in shown]
         if rest := sum(count for _, count in each.reasons[_REASONS_SHOWN:]):
             lines.append(f"{rest:,} for other reasons")
         title = tag("b", f"{each.count:,} {each.outcome.replace('_', ' ')}. ")
         items.append(tag("li", title, _MEANINGS.get(each.outcome), *(tag("div.muted", x) for x in lines)))
-    parts = [tag("h3", "Why candidates were rejected"), tag("ul", *items)]
+    nothing = "None was." if tuned.outcomes else "The search is not at hand."
+    parts = [tag("h3", "Why candidates were rejected"), tag("ul", *items) if items else tag("p", nothing)]
     if total := sum(tuned.outcomes.values()):
         passed = tuned.outcomes.get(Outcome.TIMED, 0)
         search = f"{passed:,} of {counted(total, 'candidate')} were verified and timed"

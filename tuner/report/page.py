@@ -32,7 +32,9 @@ _COLUMNS = {
 _NOTES = (
     "The baseline is the first choice of cuDNN's heuristics that passes verification and fits the limits. "
     "Baseline and tuned times come from the final rounds, where both are timed together; a problem's plots "
-    "show the earlier timings of the search, which can differ a little. Totals add up single problems, and "
+    "show the earlier timings of the search, which can differ a little. A clearly slow trial is timed "
+    "only once, with its launch included, so it reads high, as does a knob's ratio that uses it. "
+    "Totals add up single problems, and "
     "leave out whatever else a model runs. The floor and the roofline are estimates from the card's data "
     "sheet, and a problem whose tensors stay in L2 can beat them."
 )
@@ -151,11 +153,12 @@ def _totals(section: Section) -> Element:
     search_s = sum(each.elapsed_s for each in section.tuned)
     tiles = (
         ("Total before", duration(before), f"{counted(problems, 'problem')}, {runs:,} with repeats"),
-        ("Total after", duration(after), f"the hardware's floor is about {duration(section.floor_us)}"),
+        ("Total after", duration(after), f"hardware floor about {duration(section.floor_us)}"),
         ("Speed-up", factor(before / after), f"geometric mean {factor(section.mean_speedup or 1)}"),
         ("Search", f"{search_s:,.1f} s", counted(trials, "candidate")),
     )
-    cards = (tag("div.card", tag("h3", a), tag("div.total", b), tag("p.muted", c)) for a, b, c in tiles)
+    shown = tiles if trials else tiles[:-1]
+    cards = (tag("div.card", tag("h3", a), tag("div.total", b), tag("p.muted", c)) for a, b, c in shown)
     return tag("div.totals", *cards)
 
 

@@ -7,10 +7,11 @@ const OTHER = "#9aa5b3";
 const INK = "#1c2430";
 const GRID = "#eceff3";
 const LONGEST_SHOWN = 10;
+const CEILING = 4;
 
 // plotly reads tags and entities in its labels, links included.
 const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const tail = (text, most) => ([...text].length > most ? "…" + [...text].slice(1 - most).join("") : text);
+const shortened = (text) => text.replace(/^(.{18}).{2,}(.{15})$/u, "$1…$2");
 const least = (values) => values.reduce((a, b) => Math.min(a, b));
 const most = (values) => values.reduce((a, b) => Math.max(a, b));
 const places = (values) => values.map((_, place) => place);
@@ -29,10 +30,11 @@ function logAxis(text, values) {
   const span = high - low;
   const pad = Math.max(0.06 * span, 0.02);
   const layout = axis(text, { type: "log", range: [low - pad, high + pad] });
-  if (span < 0.7) return layout;
+  if (span < 0.3) return { ...layout, nticks: 6 };
+  const digits = span > 3 ? [1] : span > 0.9 ? [1, 2, 5] : [1, 1.5, 2, 3, 4, 5, 7];
   const tickvals = [];
   for (let power = Math.floor(low); power <= Math.ceil(high); power++) {
-    for (const digit of span > 3 ? [1] : [1, 2, 5]) tickvals.push(Number(`${digit}e${power}`));
+    for (const digit of digits) tickvals.push(Number(`${digit}e${power}`));
   }
   return { ...layout, tickvals, ticktext: tickvals.map((value) => value.toLocaleString("en")) };
 }
@@ -40,7 +42,7 @@ function logAxis(text, values) {
 // Rows are placed by number, so that two equal labels stay two rows.
 const rowAxis = (labels) => ({
   tickvals: places(labels),
-  ticktext: labels.map((label) => literal(tail(label, 36)) + " "),
+  ticktext: labels.map((label) => literal(shortened(label)) + " "),
   range: [Math.max(labels.length, 4) - 0.5, -0.5],
   automargin: true,
   showgrid: false,
@@ -53,9 +55,14 @@ const line = (name, x, y, style) => ({ name, x, y, line: style, mode: "lines", h
 const bars = (name, x, hovertext, color) => (
   { name, x, y: places(x), hovertext, marker: { color }, type: "bar", orientation: "h", hoverinfo: "text" }
 );
-const timeAxis = (problem) => logAxis("time (µs)", [...problem.trials.time_us, problem.baseline_us, problem.tuned_us]);
 
-function trialPoints({ trials }, x, y) {
+// The slowest trials take a thousand times as long as the best, and would flatten all that matters.
+const ceiling = (problem) => CEILING * Math.max(problem.baseline_us, problem.tuned_us);
+const shownTimes = (problem) => problem.trials.time_us.map((time) => Math.min(time, ceiling(problem)));
+const timeAxis = (problem) => logAxis("time (µs)", [...shownTimes(problem), problem.baseline_us, problem.tuned_us]);
+
+function trialPoints(problem, x, y, beyond = "triangle-up") {
+  const { trials } = problem;
   const texts = trials.candidate.map((candidate, at) => {
     const stages = literal(candidate).replaceAll(" | ", "<br>");
     return `${micros(trials.time_us[at])}, workspace ${bytes(trials.workspace_bytes[at])}<br>${stages}`;
@@ -64,7 +71,7 @@ function trialPoints({ trials }, x, y) {
     size: 6,
     opacity: 0.7,
     color: trials.engine.map((engine) => (engine === 0 ? TUNED : OTHER)),
-    symbol: trials.dropped.map((dropped) => (dropped ? "circle-open" : "circle")),
+    symbol: trials.time_us.map((time, at) => (time > ceiling(problem) ? beyond : "circle") + (trials.dropped[at] ? "-open" : "")),
   };
   return { ...points("trial", x, y, texts, marker), showlegend: false };
 }
@@ -117,10 +124,10 @@ const PLOTS = {
   },
 
   progress(problem) {
-    const times = problem.trials.time_us;
+    const times = shownTimes(problem);
     const x = places(times).map((at) => at + 1);
     let best = Infinity;
-    const bests = times.map((time) => (best = Math.min(best, time)));
+    const bests = problem.trials.time_us.map((time) => (best = Math.min(best, time)));
     return [
       [
         trialPoints(problem, x, times),
@@ -133,7 +140,7 @@ const PLOTS = {
   },
 
   workspace(problem) {
-    const { time_us: times, workspace_bytes: sizes } = problem.trials;
+    const [times, sizes] = [shownTimes(problem), problem.trials.workspace_bytes];
     // The axis is logarithmic, with a place of its own for no workspace at all.
     const powers = [...sizes, problem.baseline_workspace_bytes, problem.tuned_workspace_bytes].filter(Boolean).map(Math.log2);
     const [low, high] = powers.length ? [Math.floor(least(powers)), Math.ceil(most(powers))] : [1, 0];
@@ -143,7 +150,7 @@ const PLOTS = {
     for (let power = low; power <= high; power += step) ticks.push(2 ** power);
     const order = places(sizes).sort((a, b) => sizes[a] - sizes[b] || times[a] - times[b]);
     let best = Infinity;
-    const bests = order.map((trial) => (best = Math.min(best, times[trial])));
+    const bests = order.map((trial) => (best = Math.min(best, problem.trials.time_us[trial])));
     const mark = (name, size, time, color, symbol) => points(
       name, [at(size)], [time], `${name}: ${micros(time)}, workspace ${bytes(size)}`, { color, symbol, size: 12, line: { color: "#fff", width: 1 } },
     );
@@ -159,12 +166,11 @@ const PLOTS = {
   },
 
   engines(problem) {
-    const { engine, time_us: times } = problem.trials;
-    const rows = engine.map((row) => (row < 0 ? null : row));
+    const rows = problem.trials.engine.map((row) => (row < 0 ? null : row));
     const yaxis = rowAxis(problem.engines);
     const baseline = line("baseline", [problem.baseline_us, problem.baseline_us], yaxis.range, { color: BASELINE, width: 1.5, dash: "dash" });
-    const xaxis = logAxis("time (µs)", [...times.filter((_, at) => engine[at] >= 0), problem.baseline_us]);
-    return [[trialPoints(problem, times, rows), baseline, winnerKey()], { xaxis, yaxis }];
+    const trials = trialPoints(problem, shownTimes(problem), rows, "triangle-right");
+    return [[trials, baseline, winnerKey()], { xaxis: timeAxis(problem), yaxis }];
   },
 
   knobs({ knobs, engines }) {
@@ -193,7 +199,7 @@ function draw(element, numbers) {
   const shared = {
     font: { family: "system-ui, sans-serif", size: 12, color: INK },
     margin: { l: 50, r: 12, t: 30, b: 40 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
     hovermode: "closest",
     hoverlabel: { bgcolor: "#fff", bordercolor: OTHER, font: { color: INK }, align: "left" },
   };

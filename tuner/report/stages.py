@@ -25,7 +25,7 @@ def _stage_text(stage: Stage, problem: Problem) -> str:
     if isinstance(stage, Gather):
         return _gather_text(stage, sources[0], target)
     who = {Contraction: "cuDNN", Depthwise: "Our depthwise kernel"}.get(type(stage), "Our kernel")
-    return f"{who} runs {describe(stage.problem)} on {sources[0]} and {sources[1]}, and writes {target}"
+    return f"{who} computes {target} from {sources[0]} and {sources[1]}: {describe(stage.problem)}"
 
 
 def _gather_text(stage: Gather, source: str, target: str) -> str:
