@@ -10,12 +10,13 @@ from xml.etree.ElementTree import Element
 from graphs.describe import describe
 from graphs.problem import Problem
 from graphs.stages import ALIGNMENT_BYTES
+from graphs.workload import Item
 from tuner.report.details import REPLAYED, figure, panel
 from tuner.report.markup import duration, factor, html, table, tag
 from tuner.report.plots import section_numbers
 from tuner.report.sections import Conditions, Section, Tuned
 from tuner.report.text import candidate_text, counted, format_bytes, limits_text, platform_text
-from tuner.result import time_of
+from tuner.result import TuneFailure, time_of
 
 _COLUMNS = {
     "problem": "Select a row to see its search",
@@ -208,7 +209,7 @@ def _names(name: str, problem: Problem) -> tuple[str, Element | None]:
 
 
 def _left_out(section: Section) -> Element:
-    reasons = [
+    reasons: list[tuple[TuneFailure | Item, str]] = [
         *((failure, f"Failed: {failure.error}") for failure in section.failed),
         *(
             (item, "Not in the cache for this card, these libraries and these limits")
