@@ -2,8 +2,11 @@
 
 import random
 
+from msgspec.structs import replace
+
+from graphs.formulations import formulations
 from graphs.operations import conv_problem, matmul_problem
-from graphs.stages import AS_GIVEN, Contraction, Formulation, Ref
+from graphs.stages import AS_GIVEN
 from graphs.tensor import packed
 from knob_spaces.engines import EngineConfig
 from knob_spaces.limits import Limits
@@ -36,9 +39,27 @@ def trial(number, outcome=Outcome.TIMED):
 def entry(problem=None, name="layer", code_bytes=16, limits=None):
     problem = problem or matmul()
     trials = (trial(10), trial(1, Outcome.UNSUPPORTED), trial(2, Outcome.WRONG), trial(0))
-    formulation = Formulation(AS_GIVEN, (Contraction(problem, (Ref(0), Ref(1), Ref(2))),))
+    formulation = formulations(problem)[0]
     code = SerializedPlan(random.Random(0).randbytes(code_bytes))
     program = Program(formulation, trial(0).candidate.configs, (code,))
     return Entry(
         Key(problem, PLATFORM, limits or Limits()), name, 3, program, trial(0), trial(10), trials, 1.5
     )
+
+
+def elsewhere(entry, name=PLATFORM.device.name, **libraries):
+    """The entry as if tuned on another card, or with other libraries."""
+    platform = Platform(replace(PLATFORM.device, name=name), replace(PLATFORM.libraries, **libraries))
+    return on(platform, entry)
+
+
+def on(platform, entry):
+    return replace(entry, key=replace(entry.key, platform=platform))
+
+
+def running(entry, formulation=None, configs=None):
+    """The entry with another program, which its winner then names too."""
+    formulation = formulation or entry.program.formulation
+    configs = configs or entry.program.configs
+    winner = replace(entry.winner, candidate=Candidate(formulation.name, configs))
+    return replace(entry, program=Program(formulation, configs, (None,) * len(configs)), winner=winner)

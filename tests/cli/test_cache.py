@@ -1,7 +1,10 @@
 import pytest
+from msgspec.structs import replace
 
+from graphs.builder import Graph
 from knob_spaces.limits import Limits
-from tests.cache.samples import conv, entry
+from tests.cache.samples import PLATFORM, conv, elsewhere, entry, on
+from tuner.backend.platform import libraries
 from tuner.cache import Cache
 
 
@@ -49,3 +52,50 @@ def test_show_by_name(cli, stored):
 @pytest.mark.parametrize(("wanted", "cause"), [("layer", "matches 2 entries"), ("../*", "cache list")])
 def test_show_needs_exactly_one_entry(cli, stored, wanted, cause):
     assert cause in cli("cache", "show", wanted, status=2).stderr
+
+
+def test_list_matches_and_stops_at_a_limit(cli, stored):
+    assert len(cli.json("cache", "list", "--match", "CONV")) == 2
+    assert "1 of 3 entries" in cli("cache", "list", "--limit", 1).stdout
+
+
+def test_export_a_workload_then_import_it(cli):
+    here = on(replace(PLATFORM, libraries=libraries()), entry())
+    Cache(cli.cache).put(here)
+    Cache(cli.cache).put(elsewhere(entry(), "Other"))
+    Cache(cli.cache).put(entry(conv()))
+    (cli.folder / "layer.json").write_text(Graph.from_problem(here.key.problem).to_json())
+    done = cli(
+        "cache", "export", "plans.zip", "layer.json", "matmul m=1 n=1 k=1", "--device", "test", status=1
+    )
+    assert "Wrote 1 entry" in done.stdout
+    assert "lacks 1 of 2 problems" in done.stderr
+
+    target = Cache(cli.folder / "target")
+    target.put(here)
+    Cache(cli.cache).put(old := elsewhere(entry(conv(4)), cudnn="9.0.1"))
+    Cache(cli.cache).put(new := on(here.key.platform, entry(conv(5))))
+    assert cli.json("cache", "export", "plans.zip")["entries"] == 5
+    done = cli("cache", "import", "plans.zip", "--cache", target.folder)
+    assert all(part in done.stdout for part in ("cuDNN 9.0.1, not", "1 kept", "0 refused", "--trust"))
+    assert all(target.get(each.key).needs_rebuild for each in (old, new))
+
+
+def test_export_never_replaces_a_file_that_is_not_a_bundle(cli, stored):
+    (cli.folder / "model.csv").write_text("mine")
+    assert "left untouched" in cli("cache", "export", "model.csv", status=2).stderr
+    assert "not a whole bundle" in cli("cache", "import", "model.csv", status=2).stderr
+    assert (cli.folder / "model.csv").read_text() == "mine"
+
+
+def test_verify_finds_damage_and_prune_removes_it(cli, stored):
+    path = Cache(cli.cache).path(stored[0].key)
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    done = cli("cache", "verify", status=1)
+    assert "only the checksums" in done.stderr
+    assert all(part in done.stdout for part in (str(path), "2 intact, 1 damaged"))
+
+    assert "Would remove 3 files" in cli("cache", "prune", "--older-than", "0s", "--dry-run").stdout
+    assert cli.json("cache", "prune", "--older-than", "30d")["counts"] == {"damaged": 1}
+    assert cli.json("cache", "verify")["counts"]["intact"] == 2
+    assert "such as 30d" in cli("cache", "prune", "--older-than", "30", status=2).stderr

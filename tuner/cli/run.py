@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from graphs.workload import Item
 from knob_spaces.trials import Trial
@@ -47,14 +47,7 @@ def run(
     max_shared_memory: options.MaxSharedMemory = None,
     deterministic: options.Deterministic = False,
     allow_tf32: options.AllowTf32 = False,
-    cold_l2: Annotated[
-        bool,
-        typer.Option(
-            "--cold-l2",
-            help="Time with the L2 cache emptied before every run.",
-            rich_help_panel="Limits (part of the cache key)",
-        ),
-    ] = False,
+    cold_l2: options.ColdL2 = False,
     dtype: options.Dtype = "float16",
     layout: options.Layout = "nhwc",
     batch: options.Batch = None,
@@ -65,8 +58,9 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Run and time cached plans on random data. Never searches. Give the limits that tune was given."""
-    settings = options.read_settings(cache, max_workspace, max_shared_memory, deterministic, allow_tf32)
-    settings = replace(settings, limits=replace(settings.limits, cold_l2=cold_l2))
+    settings = options.read_settings(
+        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, cold_l2=cold_l2
+    )
     items = read_items(workloads, dtype, layout, batch, direction, format, dim)
     platform, store = require_gpu(), open_cache(settings)
     keys = [Key(item.problem, platform, settings.limits) for item in items]

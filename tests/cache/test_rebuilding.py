@@ -1,0 +1,100 @@
+"""Rebuilding, and the untuned choice, with the real cuDNN planning from a device profile."""
+
+import pytest
+from msgspec.structs import replace
+
+from graphs.formulations import formulations
+from graphs.stages import AS_GIVEN, Contraction
+from knob_spaces.deny import Denials
+from knob_spaces.engines import EngineConfig
+from knob_spaces.limits import Limits
+from tests.cache.samples import entry, on, running
+from tests.problems import problem
+from tuner.backend.planner import Planner
+from tuner.cache.rebuilding import rebuilt, stage_space
+from tuner.cache.vetting import without_code
+from tuner.errors import NoCandidateError
+from tuner.program import CompiledKernel
+from tuner.runtime.finding import untuned_entry
+
+LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
+
+
+@pytest.fixture(scope="module")
+def planner():
+    return Planner.for_profile("h100")
+
+
+def untuned(planner, words, limits=None, default_bytes=2**30):
+    return untuned_entry(problem(words), limits or Limits(), planner, lambda: default_bytes)
+
+
+def imported(planner, words, config, limits=None):
+    bare = running(entry(problem(words), limits=limits), configs=(config,))
+    return without_code(on(planner.platform, bare))
+
+
+def test_our_kernels_are_compiled_again_and_precompiled_engines_need_nothing(planner):
+    layer = problem(f"{LAYER} bias=1 activation=gelu")
+    unfused = next(each for each in formulations(layer) if each.name == "unfused")
+    configs = tuple(stage_space(stage, planner).heuristics[0] for stage in unfused.stages)
+    fresh = rebuilt(without_code(running(entry(layer), unfused, configs)), planner)
+    assert not fresh.needs_rebuild
+    assert [type(binary) for binary in fresh.program.binaries] == [type(None), CompiledKernel]
+    assert fresh.program.binaries[1].code.startswith(b"\x7fELF")
+
+
+def test_a_rebuild_applies_the_deny_rules_and_the_limits(planner):
+    words = f"{LAYER} direction=wgrad"
+    space = planner.space(problem(words))
+    compiled = next(engine for engine in space.engines if engine.runtime_compiled)
+    unsteady = next(engine for engine in space.engines if "NONDETERMINISTIC" in engine.numerical_notes)
+    hungry = next(config for config in space.heuristics if planner.screen(problem(words), config))
+    for config, limits, cause in [
+        (EngineConfig.of(compiled.id, {"SPLIT_K_SLC": 1999}), Limits(), "SPLIT_K_SLC=1999 is denied"),
+        (EngineConfig(unsteady.id), Limits(deterministic=True), "NONDETERMINISTIC"),
+        (EngineConfig(9999), Limits(), "engine 9999"),
+        (hungry.changed("__class__", 1), Limits(), "no knob"),
+        (hungry, Limits(max_workspace_bytes=0), "workspace"),
+    ]:
+        with pytest.raises(NoCandidateError, match=cause):
+            rebuilt(imported(planner, words, config, limits), planner)
+
+
+def test_the_untuned_choice_is_the_first_precompiled_heuristic(planner):
+    found, space = untuned(planner, LAYER), planner.space(problem(LAYER))
+    first = next(config for config in space.heuristics if not space.engine(config.engine).runtime_compiled)
+    assert (found.program.formulation.name, found.program.configs) == (AS_GIVEN, (first,))
+    assert (found.tuned, found.winner.time_us) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("words", "limits"),
+    [
+        (f"{LAYER} direction=wgrad", Limits(max_workspace_bytes=0)),
+        (f"{LAYER} direction=wgrad", Limits(deterministic=True)),
+        (f"{LAYER} dtype=float32", Limits()),
+        (f"{LAYER} bias=1 activation=gelu", Limits()),
+        ("matmul m=100 n=64 k=64 dtype=float32", Limits()),
+    ],
+)
+def test_the_untuned_choice_keeps_to_the_limits_and_has_cudnn_compile_nothing(planner, words, limits):
+    program = untuned(planner, words, limits).program
+    for stage, config in zip(program.formulation.stages, program.configs, strict=True):
+        space = stage_space(stage, planner)
+        assert Denials(stage, space, planner.platform, limits).reason(config) is None
+        if isinstance(stage, Contraction):
+            assert not space.engine(config.engine).runtime_compiled
+            if limits.max_workspace_bytes is not None:
+                assert planner.screen(stage.problem, config) <= limits.max_workspace_bytes
+
+
+def test_without_a_limit_the_free_memory_bounds_the_workspace(planner):
+    words = "conv n=2 c=64 h=57 w=56 k=64 r=3 s=3 pad=1 direction=wgrad"
+    roomy, tight = (untuned(planner, words, default_bytes=size).program for size in (2**30, 0))
+    assert planner.screen(problem(words), roomy.configs[0]) > 0
+    assert tight == untuned(planner, words, Limits(max_workspace_bytes=0)).program
+
+
+def test_a_shared_memory_limit_is_left_to_the_worker(planner):
+    assert untuned(planner, LAYER, replace(Limits(), max_shared_memory_bytes=48 * 1024)) is None
