@@ -6,3 +6,29 @@ import tuner
 @pytest.fixture(autouse=True)
 def short_searches(private_cache):
     tuner.configure(budget=0.05)
+
+
+@pytest.fixture
+def xw():
+    """Arrays for the plan of `staged`."""
+    from tests.runtime import staged
+    from tests.runtime.reference import randn
+
+    return randn(*staged.X, channels_last=True), randn(*staged.W, channels_last=True)
+
+
+@pytest.fixture
+def direct_launches(monkeypatch):
+    """The streams of the launches that were not replays. Threads left by other tests do not stop captures."""
+    from tuner.runtime import replays
+    from tuner.runtime.executable import Executable
+
+    streams, launch = [], Executable.launch
+
+    def counted(self, pointers, workspace, constants, stream):
+        streams.append(stream)
+        launch(self, pointers, workspace, constants, stream)
+
+    monkeypatch.setattr(Executable, "launch", counted)
+    monkeypatch.setattr(replays, "may_capture_unasked", lambda: True)
+    return streams

@@ -2,8 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import or_
 from typing import Any, NamedTuple
 
 from graphs.problem import Problem
@@ -18,6 +16,7 @@ from tuner.runtime.executable import Executable
 from tuner.runtime.failures import FOREIGN, translated
 from tuner.runtime.replays import Replay, Replays
 from tuner.runtime.residence import managed_ranges, prefetch
+from tuner.runtime.streams import PER_THREAD
 from tuner.runtime.workspace import shared_workspace
 
 _MOST_STREAMS = 64
@@ -36,7 +35,8 @@ class _Lane:
         self.workspace = shared_workspace(allocator, ordinal, stream)
         self.replays = Replays(eager)
         self.repacked: _Repacked | None = None
-        self.marks = not is_stream_ordered(allocator)
+        # PyTorch's pool takes the per-thread streams of all threads for one stream.
+        self.marks = stream == PER_THREAD or not is_stream_ordered(allocator)
 
 
 class _PerThread(threading.local):
@@ -80,10 +80,11 @@ class Launcher:
             with on_device(self._ordinal):
                 return self.run(library, inputs, out, stream)
         pointer = library.pointer
-        pointers = list(map(pointer, inputs))
-        copies = reduce(or_, pointers) % ALIGNMENT_BYTES or not (
-            out is None or self.can_write(pointers, pointer(out))
-        )
+        pointers, bits = [], 0
+        for array in inputs:
+            pointers.append(address := pointer(array))
+            bits |= address
+        copies = bits % ALIGNMENT_BYTES or not (out is None or self.can_write(pointers, pointer(out)))
         if stream is None:
             stream = library.stream(self._ordinal)
         elif (copies or out is None) and stream != library.stream(self._ordinal):

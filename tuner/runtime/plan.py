@@ -219,6 +219,7 @@ def load(
     max_shared_memory: int | str | None = None,
     deterministic: bool | None = None,
     allow_tf32: bool | None = None,
+    cold_l2: bool | None = None,
     allocator: Allocator | str | None = None,
 ) -> Plan:
     """The cached plan for a graph. It never searches, and raises CacheMissError if there is none.
@@ -235,6 +236,7 @@ def load(
         max_shared_memory=max_shared_memory,
         deterministic=deterministic,
         allow_tf32=allow_tf32,
+        cold_l2=cold_l2,
     )
     problem = graph.problem()
     if device is not None and type(device) is not int:

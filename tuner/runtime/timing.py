@@ -2,11 +2,11 @@
 
 from tuner.backend.driver import on_device
 from tuner.cache import Entry
-from tuner.errors import OutOfMemoryError
 from tuner.measure.data import GuardedBuffer, random_inputs
 from tuner.measure.timing import FINAL_SAMPLE_US, Timer, repeats_for
 from tuner.runtime.arrays import cupy_library
 from tuner.runtime.executable import Executable
+from tuner.runtime.failures import translating
 
 
 def time_entry(entry: Entry, ordinal: int) -> float:
@@ -16,12 +16,9 @@ def time_entry(entry: Entry, ordinal: int) -> float:
 
     problem = entry.key.problem
     executable = Executable(problem, entry.program, ordinal)
-    with on_device(ordinal), cupy.cuda.Stream(non_blocking=True) as stream:
-        try:
-            buffers = [*random_inputs(problem), GuardedBuffer(problem.out.span_bytes)]
-            blocks = [GuardedBuffer(executable.workspace_bytes), GuardedBuffer(executable.constant_bytes)]
-        except MemoryError as error:
-            raise OutOfMemoryError("allocating the problem's tensors", str(error)) from None
+    with on_device(ordinal), translating("timing the plan"), cupy.cuda.Stream(non_blocking=True) as stream:
+        buffers = [*random_inputs(problem), GuardedBuffer(problem.out.span_bytes)]
+        blocks = [GuardedBuffer(executable.workspace_bytes), GuardedBuffer(executable.constant_bytes)]
         pointers = [buffer.pointer for buffer in buffers]
         workspace, constants = (block.pointer for block in blocks)
         executable.prepare(pointers, workspace, constants, stream.ptr)
