@@ -1,4 +1,4 @@
-"""Tuned convolutions and matmuls on NVIDIA GPUs. What `__all__` lists is public, and nothing else is."""
+"""Tuned convolutions and matmuls on NVIDIA GPUs. Only what `__all__` lists, and `tuner.torch`, is public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -19,9 +19,14 @@ if TYPE_CHECKING:
         UnavailableError,
         WorkerError,
     )
+    from tuner.model.benchmark import Benchmark
+    from tuner.model.model import Model
+    from tuner.model.run import Run
     from tuner.result import TuneResult
+    from tuner.runtime.allocators import Allocator, TrackingAllocator
+    from tuner.runtime.dispatch import set_allocator
     from tuner.runtime.functions import conv, conv_dgrad, conv_transpose, conv_wgrad, matmul
-    from tuner.runtime.plan import Plan, load
+    from tuner.runtime.plan import BoundPlan, Plan, load
     from tuner.settings import configure
     from tuner.spaces import knob_space
     from tuner.tuning import tune
@@ -29,6 +34,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Allocator",
+    "Benchmark",
+    "BoundPlan",
     "CacheMissError",
     "CacheWarning",
     "Candidate",
@@ -39,10 +47,13 @@ __all__ = [
     "InputError",
     "Knob",
     "KnobSpace",
+    "Model",
     "NoCandidateError",
     "OutOfMemoryError",
     "Outcome",
     "Plan",
+    "Run",
+    "TrackingAllocator",
     "Trial",
     "TuneResult",
     "TunerError",
@@ -56,6 +67,7 @@ __all__ = [
     "knob_space",
     "load",
     "matmul",
+    "set_allocator",
     "tune",
 ]
 
@@ -67,8 +79,11 @@ _MODULES = (
     "knob_spaces.engines",
     "knob_spaces.space",
     "knob_spaces.trials",
+    "tuner.runtime.allocators",
+    "tuner.runtime.dispatch",
     "tuner.runtime.functions",
     "tuner.runtime.plan",
+    "tuner.model.model",
     "tuner.spaces",
     "tuner.result",
     "tuner.tuning",
@@ -76,6 +91,8 @@ _MODULES = (
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torch":  # not in `__all__`, where a star import would need PyTorch and then hide it
+        return import_module("tuner.torch")
     if name in __all__:
         for module in map(import_module, _MODULES):
             if hasattr(module, name):

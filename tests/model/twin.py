@@ -110,7 +110,7 @@ def run_work(work, buffers):
 
 
 def run_schedule(schedule, inputs, constants):
-    """The outputs, computed in an arena that starts full of NaNs. A task's target is spoilt before it runs."""
+    """The outputs, computed in an arena that starts full of NaNs. A target is spoilt before its task."""
     arena = np.full(schedule.arena_bytes, 0xFF, np.uint8)
     buffers = [arena[offset:] for offset in schedule.offsets_bytes]
     for number, (name, tensor) in enumerate(schedule.inputs.items()):

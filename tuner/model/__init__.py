@@ -1,0 +1,1 @@
+"""Whole models: built from cached plans, served by runtimes, and saved in one file."""

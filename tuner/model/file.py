@@ -1,0 +1,97 @@
+"""A saved model: a preamble with the version, then one checksummed MessagePack record."""
+
+import io
+import os
+import struct
+import zlib
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from knob_spaces.limits import Limits
+from knob_spaces.platform import Platform
+from tuner.cache import Entry
+from tuner.cache.files import replacing
+from tuner.cache.format import DamagedEntryError, NewerEntryError, read_entry
+from tuner.errors import InputError
+from tuner.program import CompiledKernel
+
+VERSION = 1
+
+_MAGIC = b"cudnn-tuner model"
+_PREAMBLE = struct.Struct("<20sII")  # the same in every version: magic, version, CRC-32 of the version
+_RECORD = struct.Struct("<QI")  # length, CRC-32
+
+FilePath = str | os.PathLike[str]
+
+
+class SavedModel(Struct, frozen=True):
+    graph: str  # its JSON
+    buckets: tuple[int, ...]
+    constants: dict[str, bytes]  # row-major, in the dtypes that the graph declares
+    platform: Platform
+    limits: Limits
+    entries: tuple[bytes, ...]  # each as the cache writes it
+    kernels: dict[str, CompiledKernel]  # by the digest of their work
+
+    def decoded_entries(self) -> list[Entry]:
+        try:
+            return [read_entry(io.BytesIO(data)) for data in self.entries]
+        except (DamagedEntryError, NewerEntryError) as error:
+            raise InputError(f"a plan in this saved model cannot be read: {error}") from None
+
+
+def preamble(version: int = VERSION) -> bytes:
+    return _PREAMBLE.pack(_MAGIC, version, zlib.crc32(version.to_bytes(4, "little")))
+
+
+def write_model(path: FilePath, model: SavedModel) -> None:
+    target, record = _path(path), msgspec.msgpack.encode(model)
+    try:
+        with replacing(target) as file:
+            file.write(preamble() + _RECORD.pack(len(record), zlib.crc32(record)))
+            file.write(record)
+            file.flush()
+            os.fsync(file.fileno())  # unlike a cache entry, it may be the only copy
+    except OSError as error:
+        raise InputError(f"the model cannot be saved as {target}: {error.strerror or error}") from error
+
+
+def read_model(path: FilePath) -> SavedModel:
+    source = _path(path)
+
+    def damaged(reason: object) -> InputError:
+        return InputError(f"the saved model {source} is damaged ({reason}); copy or save it again")
+
+    try:
+        with source.open("rb") as file:
+            head = file.read(_PREAMBLE.size + _RECORD.size)
+            if not head.startswith(_MAGIC):
+                raise InputError(f"{source} is not a saved model; pass a file that Model.save wrote")
+            record = file.read()
+    except OSError as error:
+        raise InputError(f"the saved model {source} cannot be read: {error.strerror or error}") from error
+    if len(head) < _PREAMBLE.size + _RECORD.size:
+        raise damaged("it is cut short")
+    _, version, _ = _PREAMBLE.unpack_from(head)
+    if not head.startswith(preamble(version)):
+        raise damaged("its version's checksum does not match")
+    if version != VERSION:
+        raise InputError(
+            f"{source} has model format version {version}, and this release reads version {VERSION}; "
+            "upgrade cudnn-tuner"
+        )
+    if _RECORD.unpack_from(head, _PREAMBLE.size) != (len(record), zlib.crc32(record)):
+        raise damaged("its length or checksum does not match")
+    try:
+        return msgspec.msgpack.decode(record, type=SavedModel)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise damaged(error) from None
+
+
+def _path(path: FilePath) -> Path:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or "\0" in text or not Path(text).name:
+        raise InputError(f"path must be the path of a file, not {path!r}")
+    return Path(text)

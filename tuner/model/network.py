@@ -1,0 +1,104 @@
+"""What all of a model's runtimes share: the weights on the device, and each bucket's launches."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from graphs.arena import aligned
+from graphs.schedule import Schedule, Task
+from graphs.weights import Constants, Weight, memory_image
+from tuner.backend.driver import call, private_stream
+from tuner.backend.handles import Handle
+from tuner.model.parts import KernelExecutable, Parts
+from tuner.runtime.allocators import Allocator, Block, note_copy
+from tuner.runtime.executable import Executable
+
+
+class _Launch(NamedTuple):
+    task: Task
+    executable: Executable | KernelExecutable
+    # For each pointer: a buffer's number and an offset into it. A weight is its address into buffer -1.
+    refs: tuple[tuple[int, int], ...]
+    repacked: int  # the address of the constants as its plan wants them
+
+
+class Bucket:
+    """A schedule, ready to launch. A runtime's memory holds its arena and then the plans' workspace."""
+
+    def __init__(self, schedule: Schedule, launches: Sequence[_Launch]) -> None:
+        self.schedule = schedule
+        self.launches = launches
+        self.memory_bytes = schedule.arena_bytes + max(each.executable.workspace_bytes for each in launches)
+
+    def launch(self, memory: int, stream: int, handle: Handle, ports: Sequence[int] = ()) -> None:
+        """`ports` holds the addresses of the inputs and outputs, where those are not in the arena."""
+        bases, workspace = self._bases(memory), memory + self.schedule.arena_bytes
+        bases[: len(ports)] = ports
+        for _, executable, refs, repacked in self.launches:
+            executable.launch(
+                [bases[buffer] + by for buffer, by in refs], workspace, repacked, stream, handle
+            )
+
+    def repack(self, changed: set[Weight], memory: int, stream: int, handle: Handle) -> None:
+        bases, workspace = self._bases(memory), memory + self.schedule.arena_bytes
+        for task, executable, refs, repacked in self.launches:
+            if repacked and isinstance(executable, Executable) and not changed.isdisjoint(task.locations):
+                executable.prepare(
+                    [bases[buffer] + by for buffer, by in refs], workspace, repacked, stream, handle
+                )
+
+    def _bases(self, memory: int) -> list[int]:
+        return [*(memory + offset for offset in self.schedule.offsets_bytes), 0]
+
+
+class Network:
+    """Nothing here ever moves: new constants are written in place, so captured graphs see them."""
+
+    def __init__(
+        self, schedules: Mapping[int, Schedule], parts: Parts, allocator: Allocator, ordinal: int
+    ) -> None:
+        self._allocator, self._ordinal = allocator, ordinal
+        weights = dict.fromkeys(weight for schedule in schedules.values() for weight in schedule.weights)
+        tasks = [task for schedule in schedules.values() for task in schedule.tasks]
+        sizes = [weight.tensor.size_bytes for weight in weights]
+        sizes += [parts.executables[task.work].constant_bytes for task in tasks]
+        self.block = Block(allocator, sum(map(aligned, sizes)), ordinal)
+        addresses = accumulate(map(aligned, sizes), initial=self.block.pointer)
+        self._addresses = {weight: next(addresses) for weight in weights}
+
+        def launch(task: Task) -> _Launch:
+            executable, repacked = parts.executables[task.work], next(addresses)
+            refs = tuple(
+                (at, by) if isinstance(at, int) else (-1, self._addresses[at] + by)
+                for at, by in zip(task.locations, task.offsets_bytes, strict=True)
+            )
+            return _Launch(task, executable, refs, repacked if executable.constant_bytes else 0)
+
+        self.buckets = {size: Bucket(each, list(map(launch, each.tasks))) for size, each in schedules.items()}
+        self.memory_bytes = max(bucket.memory_bytes for bucket in self.buckets.values())
+
+    def images(self, constants: Constants, changed: Iterable[str] | None) -> dict[Weight, np.ndarray]:
+        """The weights that follow from a changed constant and lack none; for None, those that need none."""
+        names = set(changed or ())
+        return {
+            weight: memory_image(weight, constants)
+            for weight in self._addresses
+            if (not weight.names if changed is None else not names.isdisjoint(weight.names))
+            and all(name in constants for name in weight.names)
+        }
+
+    def upload(self, images: Mapping[Weight, np.ndarray], memory: int, handle: Handle) -> None:
+        """Write weights while no run is in flight, with the `memory` and `handle` of a runtime."""
+        with private_stream(self._ordinal) as stream:
+            try:
+                for weight, image in images.items():
+                    note_copy(
+                        self._allocator, f"{', '.join(weight.names) or 'a table'} to the device", image.size
+                    )
+                    call("cuMemcpyAsync", self._addresses[weight], image.ctypes.data, image.size, stream)
+                for bucket in self.buckets.values():
+                    bucket.repack(set(images), memory, stream, handle)
+            finally:
+                call("cuStreamSynchronize", stream)

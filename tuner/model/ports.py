@@ -1,0 +1,67 @@
+"""A model's inputs and outputs: their names, and their tensors at each batch size."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from graphs.arguments import suggestion
+from graphs.batches import resized
+from graphs.builder import Graph
+from graphs.schedule import Schedule
+from graphs.tensor import Tensor
+from tuner.errors import InputError
+from tuner.runtime.arguments import Arguments
+
+# By name, or in the order of declaration. One array stands for a list of one.
+Arrays = Mapping[str, Any] | Sequence[Any] | Any
+
+FIXED = 0  # the batch size, and the one bucket, of a graph without a range
+
+
+class Ports:
+    def __init__(self, graph: Graph, schedules: Mapping[int, Schedule]) -> None:
+        self._schedules, self._buckets = schedules, sorted(schedules)
+        self.batch_sizes, self.batched = graph.batch_sizes, graph._batched_names()
+        largest = schedules[self._buckets[-1]]
+        self.inputs, self.outputs = largest.inputs, largest.outputs
+        self._by_batch: dict[int, tuple[int, dict[str, Tensor]]] = {}
+
+    def batch_of(self, inputs: Mapping[str, Any]) -> int:
+        sizes = self.batch_sizes
+        if sizes is None:
+            return FIXED
+        name, array = next(each for each in inputs.items() if each[0] in self.batched)
+        shape = tuple(getattr(array, "shape", None) or Arguments({name: array}).views[name].shape)
+        if not shape or shape[0] not in sizes:
+            raise InputError(
+                f"{name} has shape {shape}, but the batch must be from {sizes[0]} to {sizes[-1]}"
+            )
+        return shape[0]
+
+    def at(self, batch: int) -> tuple[int, dict[str, Tensor]]:
+        """The bucket that serves a batch, and the inputs' and outputs' tensors, which start the bucket's."""
+        if batch not in self._by_batch:
+            bucket = self._buckets[bisect_left(self._buckets, batch)]
+            tensors = self._schedules[bucket].inputs | self._schedules[bucket].outputs
+            for name in self.batched:
+                tensors[name] = replace(tensors[name], shape=resized(tensors[name].shape, batch, bucket))
+            self._by_batch[batch] = bucket, tensors
+        return self._by_batch[batch]
+
+
+def by_name(kind: str, given: Arrays, names: Collection[str], partial: bool = False) -> dict[str, Any]:
+    """The arrays in the order of `names`. Unless `partial`, none may be missing."""
+    if not isinstance(given, Mapping):
+        arrays = given if isinstance(given, list | tuple) else [given]
+        if len(arrays) != len(names):
+            raise InputError(f"got {len(arrays)} arrays for the {len(names)} {kind}s {', '.join(names)}")
+        return dict(zip(names, arrays, strict=True))
+    for name in given:
+        if name not in names:
+            way_out = suggestion(str(name), names) if names else "it has none"
+            raise InputError(f"the model has no {kind} {name!r}; {way_out}")
+    if not partial and len(given) < len(names):
+        raise InputError(f"no array was passed for {', '.join(name for name in names if name not in given)}")
+    return {name: given[name] for name in names if name in given}
