@@ -10,7 +10,7 @@ from tuner.errors import InputError, NoCandidateError
 from tuner.measure.recording import read_recording, write_recording
 from tuner.result import TuneFailure
 from tuner.settings import resolve
-from tuner.tuning import heuristic_entry, tune, tune_all
+from tuner.tuning import heuristic_entry, tune, tune_all, tune_for_comparison
 
 OTHER = conv_graph(batch=4).problem()
 
@@ -54,6 +54,7 @@ def test_budgets_spaces_configs_and_limits_reach_the_search(tape):
         ({"space": SPACE, "config": SPACE.config(0)}, "not both"),
         ({"config": given(99).configs[0]}, r"0\.\.11"),
         ({"store": True}, "cannot be stored"),
+        ({"cold_l2": True}, "recorded with cold_l2=False"),
     ],
 )
 def test_bad_arguments_are_named(tape, arguments, message):
@@ -127,3 +128,15 @@ def test_the_heuristic_entry_is_not_stored(tmp_path):
     assert entry.winner == entry.baseline
     assert entry.program.configs == entry.winner.candidate.configs
     assert list(Cache(tmp_path).entries()) == []
+
+
+@pytest.mark.gpu
+def test_a_cold_l2_is_slower_and_one_search_gives_three_programs(tmp_path):
+    item = Item("layer", conv_graph(batch=256).problem())
+    warm, programs = tune_for_comparison(item, resolve(cache=tmp_path), 0, 0.1)
+    cold, _ = tune_for_comparison(item, resolve(cache=tmp_path, cold_l2=True), 0, 0.1)
+    assert programs["tuned"].configs == warm.winner.candidate.configs
+    assert programs["heuristic"].configs == warm.baseline.candidate.configs
+    assert programs["knobs_only"].formulation.name == "as_given"
+    assert cold.baseline.time_us > warm.baseline.time_us
+    assert len(list(Cache(tmp_path).entries())) == 2

@@ -4,6 +4,7 @@ import pty
 import signal
 from contextlib import suppress
 
+import optuna
 import pytest
 from msgspec.structs import replace
 
@@ -91,3 +92,17 @@ def test_demo_without_a_gpu_says_so_and_replays(cli):
     assert all(item.name in done.stdout for item in recording.items)
     assert f"Recorded on {recording.platform.device.name}" in done.stdout
     assert not cli.cache.exists()
+
+
+def test_a_report_and_the_studies_are_written(cli, replay, tmp_path):
+    report, url = tmp_path / "report.csv", f"sqlite:///{tmp_path}/studies.db"
+    cli(*replay, "--trials", 3, "--report", report, "--study-storage", url)
+    assert "layer1" in report.read_text()
+    assert [name.partition(":")[0] for name in optuna.get_all_study_names(url)] == ["replayed"] * 2
+
+
+@pytest.mark.parametrize(
+    "arguments", [("--study-storage", "studies"), ("--report", "a.txt"), ("--cold-l2", "--missed")]
+)
+def test_options_that_cannot_work_are_bad_input(cli, replay, arguments):
+    assert not cli(*replay, *arguments, status=2).stdout

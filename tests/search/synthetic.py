@@ -84,24 +84,36 @@ def cudnn_time_us(chosen):
     return {0: 5000.0, 1: 100.0, 6: 80.0}[chosen.engine] + knobs.get("TILE_SIZE", 0)
 
 
-def copy_then(problem, name, copies=1):
+def copy_then(problem, name, copies=1, elements=64):
     """A formulation of `copies` equal kernel stages and a cuDNN stage."""
-    flat = packed((64,), problem.dtype)
-    copy = Gather(flat, flat, (Axis((64,)),), (Coordinate(((0, 1),)),), (Ref(0), Ref(3)))
+    flat = packed((elements,), problem.dtype)
+    copy = Gather(flat, flat, (Axis((elements,)),), (Coordinate(((0, 1),)),), (Ref(0), Ref(3)))
     product = Contraction(problem, (Ref(3), Ref(1), Ref(2)))
-    return Formulation(name, (*[copy] * copies, product), (128,))
+    return Formulation(name, (*[copy] * copies, product), (2 * elements,))
 
 
 class SyntheticRunner:
     """`faults` gives a candidate's outcome in `run`, and `late_faults` in `finals`.
 
-    `others` maps the name of a further formulation to the factor by which it scales the cuDNN stage.
+    `others` maps the name of a further formulation to the factor by which it scales the cuDNN stage,
+    and `copied` to the elements that it copies, which set its floor.
     """
 
     platform = PLATFORM
     compile_slots = 3
 
-    def __init__(self, space=SPACE, others=None, faults=None, late_faults=None, compile_s=0.2, slowdown=1):
+    def __init__(
+        self,
+        space=SPACE,
+        others=None,
+        faults=None,
+        late_faults=None,
+        compile_s=0.2,
+        slowdown=1,
+        copied=None,
+        plan_compile_s=None,
+    ):
+        self.copied, self.plan_compile_s, self.opened = copied or {}, plan_compile_s or compile_s, []
         self.space, self.others, self.compile_s, self.slowdown = space, others or {}, compile_s, slowdown
         self.faults, self.late_faults = faults or {}, late_faults or {}
         self.clock_s, self.blocked_s, self.most_in_flight = 0.0, 0.0, 0
@@ -114,10 +126,11 @@ class SyntheticRunner:
     def open(self, problem, limits):
         self.limits = limits
         as_given = Formulation(AS_GIVEN, (Contraction(problem, (Ref(0), Ref(1), Ref(2))),))
-        return (as_given, *(copy_then(problem, name, copies=2) for name in self.others))
+        return (as_given, *(copy_then(problem, name, 2, self.copied.get(name, 64)) for name in self.others))
 
     def spaces(self, formulation):
         self.clock_s += 0.02
+        self.opened.append(formulation)
         return (self.space,) if formulation == AS_GIVEN else (KERNEL_SPACE, KERNEL_SPACE, SPACE)
 
     def screen(self, candidate):
@@ -173,7 +186,8 @@ class SyntheticRunner:
     def _due_s(self, candidate):
         *kernels, last = candidate.configs
         parts = [("kernel", kernel) for kernel in kernels] + [("cudnn", last)] * (last.engine == 9)
-        due_s = [self.compiled_at_s.setdefault(part, self.clock_s + self.compile_s) for part in parts]
+        takes_s = {"kernel": self.compile_s, "cudnn": self.plan_compile_s}
+        due_s = [self.compiled_at_s.setdefault(part, self.clock_s + takes_s[part[0]]) for part in parts]
         return max(due_s, default=0.0)
 
 

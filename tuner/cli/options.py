@@ -1,12 +1,9 @@
 """The arguments and options that commands share."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from graphs.readers import read_workloads
-from graphs.workload import Defaults, Item
 from tuner.settings import Settings, parse_bytes, resolve
 
 WORKLOAD_HELP = 'A built-in network such as resnet50, a file, or a problem such as "matmul m=64 n=64 k=64".'
@@ -35,6 +32,9 @@ Deterministic = Annotated[
 AllowTf32 = Annotated[
     bool, typer.Option("--allow-tf32", help="float32 may be computed in TF32.", rich_help_panel=_LIMITS)
 ]
+ColdL2 = Annotated[
+    bool, typer.Option("--cold-l2", help="Time each run with L2 emptied first.", rich_help_panel=_LIMITS)
+]
 
 CacheFolder = Annotated[
     str | None,
@@ -45,12 +45,6 @@ CacheFolder = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 
-def read_items(
-    workloads: Sequence[str], dtype: str, layout: str, batch: int | None, direction: str
-) -> list[Item]:
-    return read_workloads(workloads, Defaults(dtype, layout, batch, direction))
-
-
 def read_settings(
     cache: str | None,
     max_workspace: str | None,
@@ -58,6 +52,8 @@ def read_settings(
     deterministic: bool,
     allow_tf32: bool,
     budget_s: float | None = None,
+    *,
+    cold_l2: bool = False,
 ) -> Settings:
     def size(text: str | None, option: str) -> int | None:
         return None if text is None else parse_bytes(text, option)
@@ -69,4 +65,5 @@ def read_settings(
         max_shared_memory=size(max_shared_memory, "--max-shared-memory"),
         deterministic=deterministic,
         allow_tf32=allow_tf32,
+        cold_l2=cold_l2,
     )

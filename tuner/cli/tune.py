@@ -2,22 +2,29 @@
 
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import chain
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from graphs.readers import read_workloads
 from graphs.workload import Defaults, Item
+from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
+from tuner.cache import open_cache, stale_items
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu, usable_gpu
 from tuner.cli.output import Status, format_time, note, say_json
 from tuner.cli.progress import ProblemProgress
 from tuner.cli.results import Results, results_json, say_results
+from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import InputError, TunerError, UnavailableError
 from tuner.measure.recording import SHIPPED_RECORDING, check_writable, read_recording
+from tuner.report import check_report, write_report
 from tuner.result import TuneFailure, TuneResult
 from tuner.settings import Settings, resolve
 
@@ -35,11 +42,13 @@ _DEMO_LAYERS = {
 def tune(
     workloads: Annotated[
         list[str] | None,
-        typer.Argument(metavar="WORKLOAD", help=f"{options.WORKLOAD_HELP} Optional with --replay."),
+        typer.Argument(
+            metavar="WORKLOAD", help=f"{options.WORKLOAD_HELP} Optional with --replay, --missed or --stale."
+        ),
     ] = None,
     budget: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="Time for each problem. Else 2.", rich_help_panel=_SEARCH),
+        typer.Option(metavar="SECONDS", help="Mean time for each problem. Else 2.", rich_help_panel=_SEARCH),
     ] = None,
     trials: Annotated[
         int | None,
@@ -64,40 +73,83 @@ def tune(
         Path | None,
         typer.Option(metavar="FILE", help="Search a recording: no GPU, no cache.", rich_help_panel=_SEARCH),
     ] = None,
+    missed: Annotated[
+        bool, typer.Option("--missed", help="Add the problems that ran untuned.", rich_help_panel=_SEARCH)
+    ] = False,
+    stale: Annotated[
+        bool,
+        typer.Option(
+            "--stale", help="Add those cached only for other cards or libraries.", rich_help_panel=_SEARCH
+        ),
+    ] = False,
+    study_storage: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Keep and continue the studies in a database, such as sqlite:///studies.db.",
+            rich_help_panel=_SEARCH,
+        ),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a report: .html, .csv or .json.")
+    ] = None,
     max_workspace: options.MaxWorkspace = None,
     max_shared_memory: options.MaxSharedMemory = None,
     deterministic: options.Deterministic = False,
     allow_tf32: options.AllowTf32 = False,
+    cold_l2: options.ColdL2 = False,
     dtype: options.Dtype = "float16",
     layout: options.Layout = "nhwc",
     batch: options.Batch = None,
     direction: options.Direction = "fprop",
+    format: Format = None,
+    dim: Dim = None,
     cache: options.CacheFolder = None,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Let the cache folder's group read and write it, from now on.")
+    ] = False,
     json: options.Json = False,
 ) -> None:
     """Search for each problem's fastest candidate, and cache it. Cached problems are skipped."""
     settings = options.read_settings(
-        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, budget
+        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, budget, cold_l2=cold_l2
     )
-    defaults = Defaults(dtype, layout, batch, direction)
-    if not workloads and not replay:
+    settings = replace(
+        settings,
+        budget_s=settings.budget_s if trials is None else inf,
+        shared_cache=shared or settings.shared_cache,
+    )
+    if not (workloads or replay or missed or stale):
         raise InputError("tune needs a WORKLOAD, such as resnet50, or --replay FILE")
     if record and replay:
         raise InputError(
             "--record saves what a GPU measures, so it cannot go with --replay; give one of them"
         )
+    if (missed or stale) and (record or replay):
+        raise InputError("--missed and --stale cannot go with --record or --replay; name a WORKLOAD instead")
     if (budget is not None) + (trials is not None) + exhaustive > 1:
         raise InputError("--budget, --trials and --exhaustive each say when to stop; give one of them")
     if record:
         check_writable(record)
-    items = read_workloads(workloads, defaults) if workloads else []
+    if report:
+        check_report(report, inputs=[*(workloads or ()), *filter(None, (record, replay))])
+    items = read_items(workloads, dtype, layout, batch, direction, format, dim) if workloads else []
     if replay:
         recording = read_recording(replay)
         items, platform = items or list(recording.items), recording.platform
     else:
         platform = require_gpu()
     search = {"trials": trials, "seed": seed, "force": force, "exhaustive": exhaustive, "record": record}
-    _tune_and_show(items, settings, platform, json, replay, **search)
+    jobs = {settings.limits: items} if items or not (missed or stale) else {}
+    store, taken = open_cache(settings), {(item.problem, settings.limits) for item in items}
+    # These keep the limits that they were met with, as the limits are part of the key.
+    for item, limits in chain(
+        store.missed() if missed else (), stale_items(store, platform) if stale else ()
+    ):
+        if (item.problem, limits) not in taken:
+            taken.add((item.problem, limits))
+            jobs.setdefault(limits, []).append(item)
+    _tune_and_show(jobs, settings, platform, json, replay, report, study_storage=study_storage, **search)
 
 
 def demo(json: options.Json = False) -> None:
@@ -109,33 +161,40 @@ def demo(json: options.Json = False) -> None:
         except UnavailableError as error:
             note(f"{error}\nReplaying a search that was recorded on a real GPU instead.")
             recording = read_recording(SHIPPED_RECORDING)
-            _tune_and_show(
-                recording.items, resolve(cache=folder), recording.platform, json, SHIPPED_RECORDING
-            )
+            settings = resolve(cache=folder)
+            jobs = {settings.limits: recording.items}
+            _tune_and_show(jobs, settings, recording.platform, json, SHIPPED_RECORDING)
             return
         items = [
             Item(name, read_workloads([text], Defaults())[0].problem) for name, text in _DEMO_LAYERS.items()
         ]
-        _tune_and_show(items, resolve(cache=folder, budget=_DEMO_BUDGET_S), platform, json, None)
+        settings = resolve(cache=folder, budget=_DEMO_BUDGET_S)
+        _tune_and_show({settings.limits: items}, settings, platform, json, None)
     note("Next: cudnn-tuner tune resnet50 --batch 32")
 
 
 def _tune_and_show(
-    items: Sequence[Item],
+    jobs: dict[Limits, list[Item]],
     settings: Settings,
     platform: Platform,
     json: bool,
     replay: Path | None,
+    report: Path | None = None,
     **search: Any,
 ) -> None:
     from tuner.tuning import tune_all
 
+    def tuned() -> Iterator[TuneResult | TuneFailure]:
+        for limits, alike in jobs.items():
+            yield from tune_all(alike, replace(settings, limits=limits), replay=replay, **search)
+
+    items = list(chain(*jobs.values()))
     started_s = time.perf_counter()
     finished: list[TuneResult | TuneFailure] = []
     stopped: BaseException | None = None
     try:
         with ProblemProgress("Replaying" if replay else "Tuning", items) as progress:
-            for result in tune_all(items, settings, replay=replay, **search):
+            for result in tuned():
                 finished.append(result)
                 item = Item(result.name, result.problem, result.count)
                 if isinstance(result, TuneFailure):
@@ -148,11 +207,15 @@ def _tune_and_show(
         stopped = error
     if finished or not stopped:
         elapsed_s = time.perf_counter() - started_s
-        results = Results(finished, len(items), platform, settings.limits, replay is not None, elapsed_s)
+        limits = next(iter(jobs)) if len(jobs) == 1 else settings.limits
+        results = Results(finished, len(items), platform, limits, replay is not None, elapsed_s)
         if json:
             say_json(results_json(results))
         else:
             say_results(results)
+        if report and finished:
+            write_report(finished, report, None if replay else open_cache(settings))
+            note(f"Wrote {report}")
     if isinstance(stopped, KeyboardInterrupt):
         kept = "" if replay else " Finished problems are cached, and the next run skips them."
         note(f"Interrupted after {len(finished)} of {len(items)}.{kept}")

@@ -25,6 +25,7 @@ from tuner.runtime.executable import BuiltStage, Executable, build_stage
 
 _WORKSPACE_SHARE = 0.25  # of the memory that is free once the problem's tensors are allocated
 _SAMPLE_US = 200.0
+_COLD_SAMPLES = 9  # each is a single run
 _FINALS_US = 100_000.0
 _REPEAT_CHECKS = 4
 
@@ -68,6 +69,8 @@ class Measurer:
         """Make the inputs and the reference, and give the workspace limit in bytes."""
         self.close()
         self._problem, self._limits = problem, limits
+        if limits.cold_l2 != self._timer.cold_l2:
+            self._timer = Timer(self._stream.ptr, limits.cold_l2)
         self._verifier = Verifier(problem, allow_tf32=limits.allow_tf32)
         self._max_workspace_bytes = limits.max_workspace_bytes or 0
         if limits.max_workspace_bytes is None:
@@ -101,7 +104,8 @@ class Measurer:
         replay = self._timer.capture(
             lambda: launch(workspace), repeats_for(cutoff_us or first_us, _SAMPLE_US)
         )
-        timing = self._timer.time(replay, samples=3 if first_us < 5 * _SAMPLE_US else 2)
+        samples = 2 if first_us >= 5 * _SAMPLE_US else _COLD_SAMPLES if self._limits.cold_l2 else 3
+        timing = self._timer.time(replay, samples)
         return replace(trial, time_us=timing.time_us, spread_us=timing.spread_us)
 
     def finals(self, programs: list[Program], seed: int) -> list[Trial]:

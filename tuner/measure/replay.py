@@ -43,6 +43,11 @@ class ReplayRunner:
             held = "; ".join(describe(known) for known in self._problems)
             raise InputError(f"the recording does not hold {describe(problem)}; it holds {held or 'nothing'}")
         recorded = self._problems[problem]
+        if limits.cold_l2 != recorded.limits.cold_l2:
+            raise InputError(
+                f"{describe(problem)} was recorded with cold_l2={recorded.limits.cold_l2}, which changes "
+                "every time; replay it with the same setting"
+            )
         self._open = _Answers(recorded, self.platform, limits)
         self._clock_s += recorded.open_s
         return tuple(each.formulation for each in recorded.formulations)

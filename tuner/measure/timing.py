@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from statistics import median, quantiles
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuner.backend.driver import CapturedGraph, call, driver
 
 FINAL_SAMPLE_US = 500.0
 _MOST_REPEATS = 32
+_FLUSH_L2_SIZES = 2  # L2 does not evict in order, so its own size would leave some lines behind
 
 
 class Timing(NamedTuple):
@@ -35,31 +35,53 @@ def repeats_for(time_us: float, sample_us: float) -> int:
 
 
 class Timer:
-    def __init__(self, stream: int) -> None:
+    """With `cold_l2`, L2 is overwritten before each run, outside the span that is timed.
+
+    Make it with the stream's device current.
+    """
+
+    _flush: Any = None
+
+    def __init__(self, stream: int, cold_l2: bool = False) -> None:
         self.stream = stream
+        self.cold_l2 = cold_l2
         self._events: list[object] = []
         self._destroy = driver().cuEventDestroy
+        self._free = driver().cuMemFree
+        if cold_l2:
+            size = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
+            self._flush_bytes = _FLUSH_L2_SIZES * call("cuDeviceGetAttribute", size, call("cuCtxGetDevice"))
+            self._flush = call("cuMemAlloc", self._flush_bytes)
 
     def __del__(self) -> None:
         for event in self._events:
             self._destroy(event)
+        if self._flush is not None:
+            self._free(self._flush)
 
     def capture(self, work: Callable[[], object], repeats: int) -> Replay:
+        if self.cold_l2:
+            repeats = 1  # a repeat would find L2 warm
         graph = CapturedGraph(self.stream, lambda: [work() for _ in range(repeats)])
         return Replay(graph.instantiate(self.stream), repeats)
 
     def samples_us(self, replays: Sequence[Replay]) -> list[float]:
         """Launch them back to back, and give the time of one repeat of each."""
-        while len(self._events) <= len(replays):
+        # With a warm L2, the event that ends one span also starts the next.
+        step = 2 if self.cold_l2 else 1
+        while len(self._events) <= step * len(replays):
             self._events.append(call("cuEventCreate", 0))
-        events = self._events[: len(replays) + 1]
-        call("cuEventRecord", events[0], self.stream)
-        for replay, event in zip(replays, events[1:], strict=True):
+        spans = [self._events[step * number : step * number + 2] for number in range(len(replays))]
+        for number, (replay, (start, end)) in enumerate(zip(replays, spans, strict=True)):
+            if self.cold_l2:
+                call("cuMemsetD32Async", self._flush, 0, self._flush_bytes // 4, self.stream)
+            if self.cold_l2 or number == 0:
+                call("cuEventRecord", start, self.stream)
             replay.graph.launch(self.stream)
-            call("cuEventRecord", event, self.stream)
-        call("cuEventSynchronize", events[-1])
-        spans = zip(pairwise(events), replays, strict=True)
-        return [1000 * call("cuEventElapsedTime", *ends) / replay.repeats for ends, replay in spans]
+            call("cuEventRecord", end, self.stream)
+        call("cuEventSynchronize", spans[-1][1])
+        pairs = zip(spans, replays, strict=True)
+        return [1000 * call("cuEventElapsedTime", *span) / replay.repeats for span, replay in pairs]
 
     def time(self, replay: Replay, samples: int) -> Timing:
         # The first launch warms the caches, and keeps the GPU busy while the rest are queued.

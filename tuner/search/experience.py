@@ -9,6 +9,7 @@ from knob_spaces.engines import EngineConfig
 _KERNEL_COMPILE_S = 0.2
 _PLAN_COMPILE_S = 0.3  # about the least that cuDNN takes, so that an unknown engine gets its chance
 _FADING = 0.95  # for each search, so that an engine that was once slow is tried again in the end
+_RISE = 0.25
 _FAVOURITES = 6
 
 
@@ -31,11 +32,17 @@ class Experience:
     def compiled(self, kind: Hashable, engine: int, seconds: float, started_warm: bool) -> None:
         self._warm = True
         if started_warm:
-            self._compile_s[kind, engine] = (self._compile_s.get((kind, engine), seconds) + seconds) / 2
+            self._note(kind, engine, seconds)
 
     def abandoned(self, kind: Hashable, engine: int, seconds: float) -> None:
-        """A compile was still going after `seconds`."""
-        self._compile_s[kind, engine] = max(self.compile_s(kind, engine), seconds)
+        """None of an engine's compiles had ended after `seconds`."""
+        if seconds > self.compile_s(kind, engine):
+            self._note(kind, engine, seconds)
+
+    def _note(self, kind: Hashable, engine: int, seconds: float) -> None:
+        # A compile may have queued, or waited for its process to start, so a long one counts for little.
+        known_s = self._compile_s.get((kind, engine), seconds)
+        self._compile_s[kind, engine] = min(seconds, known_s + (seconds - known_s) * _RISE)
 
     def favourites(self, kind: Hashable) -> list[EngineConfig]:
         return [config for config, _ in self._votes[kind].most_common(_FAVOURITES)]

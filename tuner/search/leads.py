@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain, islice, zip_longest
 from math import inf
 
@@ -58,12 +59,18 @@ class StageLead(Lead):
 
     def _worth_the_risk(self, engine: Engine | None) -> bool:
         """Whether an engine that no heuristic names could win, and is affordable if it does not."""
-        work, outlook = self.stage.stage, self.outlook
-        if not isinstance(work, Contraction) or not engine or _uses_tensor_cores(engine):
+        outlook = self.outlook
+        if not self.stage.kind or not engine or _uses_tensor_cores(engine):
             return outlook.best_us * _SLOWEST_WITH_TENSOR_CORES < outlook.risk_us
-        plain_flops = peak_flops(outlook.ledger.runner.platform.device, "float32")
-        outrun = work.problem.dtype != "float32" and work.problem.flops / plain_flops * 1e6 > outlook.best_us
-        return not outrun and outlook.best_us * _SLOWEST_WITHOUT < outlook.risk_us
+        return self._least_without_us < outlook.best_us < outlook.risk_us / _SLOWEST_WITHOUT
+
+    @cached_property
+    def _least_without_us(self) -> float:
+        """What the arithmetic takes without tensor cores. In float32, Winograd and FFT engines do less."""
+        work = self.stage.stage
+        if not isinstance(work, Contraction) or work.problem.dtype == "float32":
+            return 0.0
+        return work.problem.flops / peak_flops(self.outlook.ledger.runner.platform.device, "float32") * 1e6
 
     def _first_admitted(self, configs: Iterable[EngineConfig]) -> Candidate | None:
         for config in configs:
@@ -244,13 +251,10 @@ class Exploration(StageLead):
             return self._enough if hopeful and self.within(_LIST_WITHIN) else 0
         if self.outlook.best_us == inf:
             return _PROBES
-        if self._long_shot and self.outlook.effort < _DEEP_EFFORT:
+        if (self._long_shot and self.outlook.effort < _DEEP_EFFORT) or (self.compiler and self._listed):
             return 0
-        if self.compiler and self._listed:
-            return 0
-        if not self._worth_the_risk(self.engine):
-            return 0
-        return self.outlook.patience(_PROBES if self.compiler else 3, self.standings.time_us, steepness=6)
+        patience = self.outlook.patience(_PROBES if self.compiler else 3, self.standings.time_us, steepness=6)
+        return patience if patience >= self.stale + 1 and self._worth_the_risk(self.engine) else 0
 
     def record_us(self) -> float:
         return 0.0

@@ -23,6 +23,7 @@ class Roster:
     def update(self) -> None:
         """Add the leads that the formulation's latest trial has made possible."""
         outlook, standings = self._outlook, self.standings
+        self.leads = [lead for lead in self.leads if not lead.spent]
         if len(standings.stages) > 1 and not standings.leader:
             return
         stages = [stage for stage in standings.stages if not stage.once or len(standings.stages) == 1]

@@ -1,7 +1,7 @@
 """Deciding which lead supplies the next candidate, while others compile in the background."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from math import inf
 from random import Random
 from typing import NamedTuple
@@ -30,6 +30,7 @@ class _Compile(NamedTuple):
     candidate: Candidate
     started_s: float
     started_warm: bool
+    early: bool  # it came before the contest
 
 
 class Scheduler:
@@ -47,14 +48,20 @@ class Scheduler:
         self.outlook = Outlook(ledger, Random(seed), budget.effort, experience or Experience(), hints)
         self._ledger = ledger
         self._within = within
+        self._waiting_is_free = budget.seconds == inf
         names = [ledger.as_given] if within else list(ledger.formulations)
         self._agenda = Agenda(ledger, budget, names, {hint.formulation for hint in hints})
         self._rosters: dict[str, Roster] = {}
         self._compiling: list[_Compile] = []
         self._compiled: list[_Compile] = []
+        self._engines_compiled: set[tuple[Hashable, int]] = set()
         self._proposer: Lead | None = None
         self._stale = self._unpolled = 0
         self._open(ledger.as_given)
+        leads = self._rosters[ledger.as_given].leads
+        self._first_entries = [
+            lead for lead in leads if lead.tier is Tier.FIRST_ENTRIES and not lead.compiler
+        ]
 
     def eligible(self, candidate: Candidate) -> bool:
         """Whether a candidate may win. The baseline is timed even where it may not."""
@@ -65,8 +72,7 @@ class Scheduler:
     @property
     def owes_first_entries(self) -> bool:
         """Whether some of the entries that PyTorch would time are still untried."""
-        leads = self._rosters[self._ledger.as_given].leads
-        return any(not (lead.compiler or lead.spent) and lead.tier is Tier.FIRST_ENTRIES for lead in leads)
+        return any(not lead.spent and lead.tier is Tier.FIRST_ENTRIES for lead in self._first_entries)
 
     @property
     def near_floor(self) -> bool:
@@ -99,15 +105,16 @@ class Scheduler:
                 if upcoming and (pressing or lead is None or lead.tier is Tier.FALLBACKS):
                     self._open(upcoming)
                     continue
-            if lead is None:
+            if lead is None or (self._waiting_is_free and turn >= Tier.CONTEST and self._better_ahead()):
                 return None
+            early = lead.tier < Tier.CONTEST
             if candidate := lead.draw():
                 lead.stale += 1
                 if not lead.compiler or self._ledger.runner.ready([candidate]):
                     self._proposer = lead
                     return candidate
                 lead.in_flight += 1
-                self._compiling.append(_Compile(lead, candidate, now_s, outlook.experience.warm))
+                self._compiling.append(_Compile(lead, candidate, now_s, outlook.experience.warm, early))
         return None
 
     def wait(self, wait_s: float, also: Candidate | None) -> None:
@@ -141,9 +148,12 @@ class Scheduler:
         """Leave what this search has learnt in the experience."""
         experience = self.outlook.experience
         experience.fade()
-        for each in self._compiling:
-            if each.lead.compiler is Compiler.CUDNN and each.started_warm:
-                experience.abandoned(*each.lead.engine_key, self._ledger.elapsed_s - each.started_s)
+        oldest = {
+            c.lead.engine_key: c for c in reversed(self._compiling) if c.lead.compiler is Compiler.CUDNN
+        }
+        for key, each in oldest.items():
+            if each.started_warm and key not in self._engines_compiled:
+                experience.abandoned(*key, self._ledger.elapsed_s - each.started_s)
         limit_us = self.outlook.best_us * _FAVOURED_WITHIN
         for roster in self._rosters.values():
             standings = roster.standings
@@ -162,6 +172,11 @@ class Scheduler:
         if standings.name == self._ledger.as_given or standings.time_us <= self.outlook.best_us:
             return True
         return standings.floor_us < self.outlook.best_us
+
+    def _better_ahead(self) -> bool:
+        """Whether a compile in flight has a better claim to the remaining trials than the contest."""
+        ahead = (c for c in self._compiling if c.early or c.lead.record_us() <= self.outlook.best_us)
+        return any(each.lead.awaited and self._can_win(each.lead.standings) for each in ahead)
 
     def _free_compilers(self) -> set[Compiler]:
         used = Counter(each.lead.compiler for each in self._compiling)
@@ -195,7 +210,7 @@ class Scheduler:
                 self._poll()
             if not self._compiled:
                 return None
-            lead, candidate, _, _ = self._compiled.pop(0)
+            lead, candidate, *_ = self._compiled.pop(0)
             lead.in_flight -= 1
             candidate = lead.refreshed(candidate)
             if self._can_win(lead.standings) and self._ledger.admit(candidate):
@@ -209,5 +224,6 @@ class Scheduler:
         self._compiling = [each for each in self._compiling if each.candidate not in ready]
         for each in self._compiled:
             if each.lead.compiler is Compiler.CUDNN:
+                self._engines_compiled.add(each.lead.engine_key)
                 seconds = self._ledger.elapsed_s - each.started_s
                 self.outlook.experience.compiled(*each.lead.engine_key, seconds, each.started_warm)

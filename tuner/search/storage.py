@@ -47,8 +47,8 @@ class StudyStorage:
             raise InputError(f"{self._failure('used', error)}; give one that is writable") from None
         for each in stored:
             try:
-                ledger.restore(msgspec.convert(each.user_attrs.get(TRIAL_ATTRIBUTE), Trial))
-            except msgspec.ValidationError:
+                ledger.restore(msgspec.json.decode(str(each.user_attrs.get(TRIAL_ATTRIBUTE)), type=Trial))
+            except msgspec.DecodeError:
                 continue  # something else added it to the study
         return study
 

@@ -86,7 +86,7 @@ class CandidateStudy:
         asked = self.study.ask({name: self._distributions[name] for name in self._sampler.params})
         trial = self._ledger.run(candidate, cutoff_us)
         asked.set_user_attr("outcome", trial.outcome.value)
-        asked.set_user_attr(TRIAL_ATTRIBUTE, msgspec.to_builtins(trial))
+        asked.set_user_attr(TRIAL_ATTRIBUTE, msgspec.json.encode(trial).decode())
         if trial.outcome is Outcome.TIMED:
             self.study.tell(asked, trial.time_us)
         else:
