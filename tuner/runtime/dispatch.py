@@ -66,10 +66,12 @@ def dispatch(
     if library := library_of(given[0]):
         try:
             signature = library.signature
-            # Written out, since a loop over the arrays would be a tenth of the call's time.
-            if out is None and (len(given) == 2 or (given[2] is None and given[-1] is None)):
+            # Written out, since a loop over the arrays shows in the call's time.
+            if len(given) == 2 or (given[2] is None and given[-1] is None):
                 inputs: Sequence[Any] = given[:2]
                 key = (describe, options, signature(given[0]), signature(given[1]))
+                if out is not None:
+                    key += (signature(out),)
             else:
                 inputs = [array for array in given if array is not None]
                 key = (describe, options, *map(signature, given), signature(out))
