@@ -52,7 +52,7 @@ def contenders(case: Case, plan: tuner.Plan) -> dict[str, Callable[[], Any]]:
     x, w = (torch.randn(shape, device="cuda").half() for shape in (case.x, case.w))
     if x.ndim == 4:
         x, w = (each.contiguous(memory_format=torch.channels_last) for each in (x, w))
-        geometry = {"stride": case.stride, "padding": case.padding}
+        geometry: dict[str, Any] = {"stride": case.stride, "padding": case.padding}
         theirs: Any = partial(torch.nn.functional.conv2d, **geometry)
         ours: Any = partial(tuner.conv, **geometry)
     else:
@@ -82,7 +82,7 @@ def call_costs(case: Case, budget_s: float) -> dict[str, Any]:
     tuner.tune(case.graph(), budget_s)
     plan = tuner.load(case.graph())
     calls = contenders(case, plan)
-    expected = {}
+    expected: dict[bool, Any] = {}
     for name, call in calls.items():
         for _ in range(WARM_UP_CALLS):
             call()
@@ -118,15 +118,20 @@ def loaded_graph(batch: int) -> tuner.Graph:
     return Case((batch, 128, 28, 28), (128, 128, 3, 3), padding=1).graph()
 
 
+def some_configs(space: tuner.KnobSpace, runtime_compiled: bool) -> list[tuner.EngineConfig]:
+    """The heuristics may list no runtime-compiled engine, so those are tried with their first kernels."""
+    if not runtime_compiled:
+        return [each for each in space.heuristics if not space.engine(each.engine).runtime_compiled][:3]
+    engines = [e for e in space.engines if e.runtime_compiled and e.has_knob("KERNEL_CFG")]
+    return [space.config(e.id, KERNEL_CFG=n) for e in engines for n in e.knob("KERNEL_CFG").choices[:2]]
+
+
 def load_costs(folder: Path) -> dict[str, Any]:
     """Store a winner of each kind, then load them in a new process."""
     winners = {}
     for kind in ("precompiled", "runtime_compiled"):
         for graph in map(loaded_graph, LOADED_BATCHES):
-            space = tuner.knob_space(graph)
-            engines = {e.id for e in space.engines if e.runtime_compiled == (kind == "runtime_compiled")}
-            configs = [each for each in space.heuristics + space.fallbacks if each.engine in engines]
-            for config in configs[:3]:
+            for config in some_configs(tuner.knob_space(graph), kind == "runtime_compiled"):
                 try:
                     winner = tuner.tune(graph, config=config, store=True, cache=folder / kind).winner
                 except tuner.NoCandidateError:
