@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 import tuner
 from graphs.arena import Lifetime, arrange
 from graphs.batches import bucket_sizes
+from graphs.pooling import MaxPooling
 from graphs.problem import Problem
 from graphs.schedule import schedule
 from graphs.weights import memory_image
+from tuner.kernels import kernel_source, kernel_space
 
 pytest.importorskip("torch")
 from tests.model.twin import Twin, run_schedule
@@ -77,6 +79,8 @@ def test_any_graph_gives_pytorchs_results_at_any_batch(data):
     assert graph.key == twin.graph.key
     batch = draw(st.integers(1, 3))
     assert_computes(graph.with_batch(batch), twin, batch)
+    for work in schedule(graph).kernels:
+        assert isinstance(work, MaxPooling) or kernel_source(work, kernel_space(work).heuristics[0])
 
 
 @settings(max_examples=100, deadline=None)
