@@ -14,6 +14,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -39,33 +40,39 @@ _MOUNTS = {
 
 
 def kills(folder: Path, count: int) -> dict[str, Any]:
-    """Runs are forked after their imports, so that the moments fall where there is something to lose."""
+    """Each kill picks a problem, and a moment in the time that this problem took in a whole run.
+
+    Moments drawn over a whole run would mostly fall in its start, when there is nothing to lose.
+    """
     workloads, chance = drills_tune.write_workloads(folder), random.Random(0)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     counts: Counter[str] = Counter()
     finished: Counter[int] = Counter()
-    lengths_s: list[float] = []
+    spans_s: list[float] = []
     while counts["kills"] < count:
         (place := folder / "run").mkdir()
-        process = context.Process(target=_forked_run, args=(place, workloads))
+        (place / "log").touch()
+        process = context.Process(target=_forked_run, args=(place, workloads), daemon=True)
         process.start()
-        start_s = time.perf_counter()
-        # Whole runs are timed again and again, so that the moments keep covering a run as the load changes.
-        timed = len(lengths_s) <= counts["kills"] // 20
-        process.join(600 if timed else chance.uniform(0, lengths_s[-1]))
-        if process.exitcode is None:
-            counts["with_a_worker"] += bool(_processes_in(place) - {process.pid})
-            counts["with_a_lock"] += _is_locked(place / "cache")
-            process.kill()
+        if not spans_s:
+            spans_s = [_await(process, place, number + 1) for number in range(len(workloads))]
             process.join()
-        log = (place / "log").read_text() if (place / "log").exists() else ""
-        if process.exitcode == 0:
-            lengths_s.append(time.perf_counter() - start_s)
-        elif process.exitcode == -signal.SIGKILL and not timed:
-            counts["kills"] += 1
-            finished[len(_FINISHED.findall(log))] += 1
         else:
+            number = chance.randrange(len(workloads))
+            _await(process, place, number)
+            process.join(chance.uniform(0, spans_s[number]))
+        busy = {
+            "with_a_worker": bool(_processes_in(place) - {process.pid}),
+            "with_a_lock": _is_locked(place / "cache"),
+        }
+        process.kill()
+        process.join()
+        log = (place / "log").read_text()
+        if process.exitcode == -signal.SIGKILL:
+            counts.update(busy, kills=1)
+            finished[len(_FINISHED.findall(log))] += 1
+        elif process.exitcode:
             raise RuntimeError(f"a run ended with status {process.exitcode}: {log[-2000:]}")
         counts.update(_aftermath(place, log))
         shutil.rmtree(place)
@@ -155,10 +162,20 @@ def _start(place: Path, arguments: list[str], prefix: list[str] | None = None) -
 def _forked_run(place: Path, workloads: list[str]) -> None:
     sys.path.insert(0, str(_ROOT))
     os.chdir(place)
-    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    log = os.open("log", os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
     drills_tune.tune([*workloads, "--cache", "cache"])
+
+
+def _await(process: BaseProcess, place: Path, problems: int) -> float:
+    """The seconds from now until the run has reported this many problems, or has ended."""
+    start_s = time.perf_counter()
+    while process.exitcode is None and len(_FINISHED.findall((place / "log").read_text())) < problems:
+        if time.perf_counter() - start_s > 600:
+            raise TimeoutError(f"the run in {place} did not reach problem {problems}")
+        time.sleep(0.003)
+    return time.perf_counter() - start_s
 
 
 def _aftermath(place: Path, log: str) -> dict[str, int]:
