@@ -3,9 +3,7 @@
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
-from msgspec.structs import replace
-
-from graphs.stages import ALIGNMENT_BYTES, Contraction, Ref, Stage
+from graphs.stages import Contraction, stage_key
 from knob_spaces.engines import EngineConfig
 from knob_spaces.ladders import configs_of, core
 from knob_spaces.space import KnobSpace
@@ -13,11 +11,6 @@ from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.search.ledger import Ledger
 
 _UNLISTED_RUNS_PER_ENGINE = 2
-
-
-def stage_key(stage: Stage) -> Hashable:
-    """Equal for stages that do the same work on different buffers, and so behave alike."""
-    return replace(stage, refs=tuple(Ref(0, ref.offset_bytes % ALIGNMENT_BYTES) for ref in stage.refs))
 
 
 def listed_candidates(

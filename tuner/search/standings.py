@@ -6,7 +6,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from graphs.stages import Stage
+from graphs.stages import Stage, stage_key
 from knob_spaces.deny import Denials
 from knob_spaces.engines import Engine, EngineConfig
 from knob_spaces.ladders import reduce, value_counts
@@ -14,7 +14,6 @@ from knob_spaces.space import KnobSpace
 from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.result import time_of
 from tuner.runtime.memory_plan import memory_plan
-from tuner.search.baseline import stage_key
 from tuner.search.experience import kind_of
 from tuner.search.ledger import Ledger
 from tuner.search.moves import projected
