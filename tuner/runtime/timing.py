@@ -22,7 +22,7 @@ def time_entry(entry: Entry, ordinal: int) -> float:
         pointers = [buffer.pointer for buffer in buffers]
         workspace, constants = (block.pointer for block in blocks)
         executable.prepare(pointers, workspace, constants, stream.ptr)
-        timer = Timer(stream.ptr)
+        timer = Timer(stream.ptr, entry.key.limits.cold_l2)
         repeats = repeats_for(entry.winner.time_us or 0.0, FINAL_SAMPLE_US)
         replay = timer.capture(lambda: executable.launch(pointers, workspace, constants, stream.ptr), repeats)
         time_us = timer.time(replay, samples=11).time_us
