@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from graphs.arguments import choice, dtype_name, integer, layout_name
+from graphs.arguments import choice, dtype_name, integer, layout_name, layout_order
 from graphs.errors import InputError
 from graphs.problem import Problem
-from graphs.tensor import Tensor
+from graphs.tensor import Tensor, packed
 
 DIRECTIONS = ("fprop", "dgrad", "wgrad")
 FORMATS = ("csv", "tsv", "json", "toml", "words", "miopen", "benchdnn", "tunableop", "onnx")
@@ -86,7 +86,9 @@ def in_direction(layer: Item, direction: str) -> list[Item]:
 def _gradient(forward: Problem, direction: str) -> Problem:
     if forward.op == "matmul":
         a, b, out = forward.a, forward.b, forward.out
-        return _product(out, _transposed(b), a) if direction == "dgrad" else _product(_transposed(a), out, b)
+        if direction == "dgrad":
+            return _product(out, _transposed(b), _for_each_product(a, out))
+        return _product(_transposed(a), out, _for_each_product(b, out))
     x, w, y = forward.x, forward.w, forward.y
     if direction == "wgrad":
         return Problem("conv_wgrad", x, y, w, forward.conv)
@@ -94,6 +96,15 @@ def _gradient(forward: Problem, direction: str) -> Problem:
         # The data gradient of a transposed convolution is a forward one.
         return Problem("conv_fprop", x, w, y, forward.conv)
     return Problem("conv_dgrad", y, w, x, forward.conv)
+
+
+def _for_each_product(operand: Tensor, out: Tensor) -> Tensor:
+    """A broadcast operand gets a gradient from each product, and a framework adds them up afterwards."""
+    if operand.shape[:-2] == out.shape[:-2]:
+        return operand
+    is_transposed = not operand.is_ordered((operand.rank - 2, operand.rank - 1))
+    order = layout_order("column_major" if is_transposed else "row_major", operand.rank)
+    return packed((*out.shape[:-2], *operand.shape[-2:]), operand.dtype, order)
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor) -> Problem:

@@ -3,7 +3,9 @@
 import json
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +13,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphs.arguments import MAX_INTEGER, choice, integer, suggestion
+from graphs.arguments import choice, integer, suggestion
 from graphs.builder import Graph
 from graphs.describe import describe
 from graphs.errors import InputError
@@ -19,7 +21,7 @@ from graphs.nodes import FORMAT as GRAPH_FORMAT
 from graphs.problem import Problem
 from graphs.readers.fields import items_from_fields
 from graphs.readers.reading import MAX_AXES, MAX_NESTING, Reading
-from graphs.readers.spellings import OPS, field_names
+from graphs.readers.spellings import OPS, field_names, whole_number
 from graphs.workload import Item
 
 FORMAT = "cudnn-tuner-workload"
@@ -27,19 +29,23 @@ VERSION = 1
 
 _LISTS = ("problems", "problem", *OPS)
 _DEFAULTS = ("dtype", "layout", "batch", "direction")
-# `problems --json` prints these beside the problem that they follow from.
-_DERIVED = ("op", "dtype", "flops", "description")
+# `problems --json` also prints the last four, which follow from the problem.
+_ENTRY_KEYS = {"name", "count", "problem", "op", "dtype", "flops", "description"}
 # An unclosed string matches too, or each quotation mark in it would start another scan.
-_NOT_STRUCTURE = re.compile(
+_TOML_TEXT = re.compile(
     r'''"""(?:[^"\\]++|\\.|"(?!""))*+(?:"{3,5})?|"(?:[^"\\\n]++|\\.)*+"?|\'\'\'.*?(?:'{3,5}|\Z)|'[^'\n]*+'?|#[^\n]*+''',
     re.DOTALL,
 )
 _DEEP_KEY = re.compile(rf"\.(?:[^.\n,=]*+\.){{{MAX_NESTING - 1}}}")
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGE = {"[": 1, "{": 1, "]": -1, "}": -1}
+# A vast size or rank is refused before any arithmetic is done with it.
+_VAST = re.compile(rb"[\[,:]-?[0-9]{19}|\[(?:-?[0-9]++,){%d}" % MAX_AXES)
 _ENTRY_HEADER = re.compile(r"\s*\[\[\s*(\w+)\s*\]\]")
 
 
 def read_json(text: str, reading: Reading) -> None:
-    _check_nesting(text)
+    _check_nesting(_json_brackets(text))
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -55,7 +61,8 @@ def read_json(text: str, reading: Reading) -> None:
 
 
 def read_toml(text: str, reading: Reading) -> None:
-    _check_nesting(text)
+    structure = _TOML_TEXT.sub("", text)
+    _check_nesting(re.sub(r"[^][{}]+", "", structure), has_deep_key=bool(_DEEP_KEY.search(structure)))
     try:
         document = tomllib.loads(text)
     except ValueError as error:
@@ -67,20 +74,23 @@ def read_toml(text: str, reading: Reading) -> None:
     _read_document(document, lines, reading)
 
 
-def _check_nesting(text: str) -> None:
+def _json_brackets(text: str) -> str:
+    """The brackets outside strings."""
+    marks = text.replace("\\\\", "").replace('\\"', "").encode().translate(None, _NOT_MARKS)
+    return "".join(marks.replace(b'""', b"").decode().split('"')[::2])
+
+
+def _check_nesting(brackets: str, has_deep_key: bool = False) -> None:
     """The parsers recurse, so the depth is checked before they run."""
-    structure = _NOT_STRUCTURE.sub("", text)
-    depths = accumulate(1 if each in "[{" else -1 for each in re.sub(r"[^][{}]+", "", structure))
-    if any(depth > MAX_NESTING for depth in depths) or _DEEP_KEY.search(structure):
+    if has_deep_key or any(map(MAX_NESTING.__lt__, accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)))):
         raise InputError(f"a workload may nest at most {MAX_NESTING} levels deep")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values:
-            raise InputError(f"the key {key[:40]!r} is given twice in one object")
-        values[key] = value
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise InputError(f"the key {key[:40]!r} is given twice in one object")
     return values
 
 
@@ -92,7 +102,8 @@ def _read_document(document: dict[str, Any], lines: dict[str, list[int]], readin
     stated |= {key: document.pop(key) for key in _DEFAULTS if key in document}
     changes = {choice("the default", key, _DEFAULTS): value for key, value in stated.items()}
     for key, value in changes.items():
-        changes[key] = value if key == "batch" else _text(key, value)
+        text = _text(key, value)
+        changes[key] = whole_number(key, text, 1) if key == "batch" else text
     reading.defaults = replace(reading.defaults, **changes)
     for key, entries in document.items():
         if key not in _LISTS:
@@ -111,22 +122,21 @@ def _read_document(document: dict[str, Any], lines: dict[str, list[int]], readin
 def _check_header(format: object, version: object) -> None:
     if format != FORMAT:
         raise InputError(f'this is neither a workload nor a graph: "format" must be "{FORMAT}"')
-    if isinstance(version, int) and version > VERSION:
+    version = integer('"version"', version if isinstance(version, int | str) else None, least=1)
+    if version > VERSION:
         raise InputError(
             f"this is {FORMAT} version {version}, and this release reads up to version {VERSION}; "
             "upgrade cudnn-tuner"
         )
-    if version != VERSION:
-        raise InputError(f'"version" must be {VERSION}, not {version!r:.40}')
 
 
 def _items(key: str, entry: object, name: str, reading: Reading) -> list[Item]:
     if not isinstance(entry, dict):
-        raise InputError(f"an entry must hold named fields such as m, n and k, not {entry!r:.40}")
+        raise InputError(f"an entry must hold fields such as m, n and k, not be a {type(entry).__name__}")
     if "problem" in entry:
         return [_whole_problem(entry)]
     pairs = [*([("op", key)] if key in OPS else []), *entry.items()]
-    names = field_names([word for word, _ in pairs], "key")
+    names = field_names(tuple([word for word, _ in pairs]))
     fields = {field: _text(field, value) for field, (_, value) in zip(names, pairs, strict=True)}
     return items_from_fields(fields, reading, name)
 
@@ -146,35 +156,28 @@ def _text(field: str, value: object, separators: str = "x:") -> str:
 
 
 def _whole_problem(entry: dict[str, Any]) -> Item:
-    for key in entry:
-        choice("the key", key, ("name", "count", "problem", *_DERIVED))
-    _check_numbers(entry["problem"])
+    for key in entry.keys() - _ENTRY_KEYS:
+        raise InputError(f"unknown key {key[:40]!r} beside a whole problem; use name, count and problem")
     try:
-        problem = msgspec.convert(entry["problem"], Problem)
-    except (msgspec.ValidationError, UnicodeError) as error:
+        problem = _decoded(msgspec.json.encode(entry["problem"]))
+    except (msgspec.DecodeError, ValueError) as error:
         raise InputError(f"the problem is not valid: {error}") from None
-    if unknown := next(_unknown_keys(entry["problem"], problem), None):
-        raise InputError(f"the problem has the unknown key {unknown[:40]!r}; correct it or leave it out")
     for key in ("op", "dtype"):
         if entry.get(key, actual := getattr(problem, key)) != actual:
-            raise InputError(f"{key} is {entry[key]!r:.40}, but that of the problem is {actual!r}")
-    name = _text("name", entry.get("name", describe(problem)))
-    return Item(name, problem, integer("count", entry.get("count", 1), least=1))
+            raise InputError(f"{key} contradicts the problem's own, {actual!r}; leave it out")
+    name = _text("name", entry["name"] if "name" in entry else describe(problem))
+    return Item(name, problem, whole_number("count", _text("count", entry.get("count", 1)), 1))
 
 
-def _check_numbers(value: object) -> None:
-    """Refuse a vast size or rank before any arithmetic is done with it."""
-    if isinstance(value, dict):
-        for each in value.values():
-            _check_numbers(each)
-    elif isinstance(value, list) and value:
-        if not all(type(each) is int for each in value):
-            for each in value:
-                _check_numbers(each)
-        elif len(value) > MAX_AXES or max(value) > MAX_INTEGER:
-            raise InputError(f"a problem's lists may hold at most {MAX_AXES} numbers, each below 2**63")
-    elif isinstance(value, int) and abs(value) > MAX_INTEGER:
-        raise InputError("a problem's numbers must be below 2**63")
+@lru_cache(maxsize=4096)
+def _decoded(data: bytes) -> Problem:
+    if _VAST.search(data):
+        raise InputError(f"its lists may hold at most {MAX_AXES} numbers, each of at most 18 digits")
+    problem = msgspec.json.decode(data, type=Problem)
+    if msgspec.json.encode(problem) != data:
+        for key in _unknown_keys(msgspec.json.decode(data), problem):
+            raise InputError(f"it has the unknown key {key[:40]!r}; correct it or leave it out")
+    return problem
 
 
 def _unknown_keys(given: Any, decoded: object) -> Iterator[str]:

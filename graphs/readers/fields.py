@@ -22,6 +22,11 @@ _CONV = {
     - {f"{name}_{axis}" for name in (*PER_AXIS, "out") for axis in TAPS if axis not in axes}
     for axes in ("w", "hw", "dhw")
 }
+_OWN_FIELDS = {
+    (name, axes): [TAPS[axis] if name == "kernel" else f"{name}_{axis}" for axis in axes]
+    for name in (*PER_AXIS, "kernel", "out")
+    for axes in _CONV
+}
 _ACTIVATIONS = {"swish": "silu", "leakyrelu": "leaky_relu", "none": None, "identity": None, "linear": None}
 
 
@@ -44,7 +49,7 @@ def items_from_fields(given: Mapping[str, str], reading: Reading, name: str | No
 class _Fields(dict[str, str]):
     def __init__(self, given: tuple[tuple[str, str], ...]) -> None:
         super().__init__({name: word for name, text in given if (word := text.strip())})
-        self.empty = [name for name, _ in given if name not in self]
+        self.empty = [name for name, _ in given if name not in self] if len(self) < len(given) else []
 
     def keep_to(self, known: frozenset[str], what: str) -> None:
         if not known.issuperset(self):
@@ -61,22 +66,23 @@ class _Fields(dict[str, str]):
     def flag(self, name: str) -> bool:
         return name in self and spellings.flag(name, self[name])
 
-    def each_axis(self, name: str, axes: str, default: str) -> list[tuple[str, str]]:
+    def each_axis(self, name: str, axes: str, default: str) -> tuple[tuple[str, str], ...]:
         """The field that speaks for each axis, and its text: `pad_h` wins over `pad=1` or `pad=1x2`."""
-        shared = _per_axis(name, self.get(name, default), axes)
-        return [(key, self[key]) if key in self else (name, text) for key, text in shared]
+        return _each_axis(name, axes, self.get(name, default), *map(self.get, _OWN_FIELDS[name, axes]))
 
     def numbers(self, name: str, axes: str, least: int) -> Shape:
-        return tuple([whole_number(key, text, least) for key, text in self.each_axis(name, axes, str(least))])
+        return _numbers(self.each_axis(name, axes, str(least)), least)
 
 
 @lru_cache(maxsize=1024)
-def _per_axis(name: str, text: str, axes: str) -> list[tuple[str, str]]:
-    texts = per_axis(name, entries(text), len(axes))
-    return [
-        (TAPS[axis] if name == "kernel" else f"{name}_{axis}", each)
-        for axis, each in zip(axes, texts, strict=True)
-    ]
+def _each_axis(name: str, axes: str, shared: str, *own: str | None) -> tuple[tuple[str, str], ...]:
+    texts = zip(_OWN_FIELDS[name, axes], own, per_axis(name, entries(shared), len(axes)), strict=True)
+    return tuple((key, text) if text else (name, other) for key, text, other in texts)
+
+
+@lru_cache(maxsize=1024)
+def _numbers(texts: tuple[tuple[str, str], ...], least: int) -> Shape:
+    return tuple(whole_number(name, text, least) for name, text in texts)
 
 
 # A log or a profile repeats the same few layers many times over.
@@ -120,7 +126,9 @@ def _matmul(fields: _Fields, dtype: str) -> Problem:
 
 
 def _batch(fields: _Fields, name: str) -> Shape:
-    sizes = entries(fields[name]) if name in fields else []
+    if name not in fields:
+        return ()
+    sizes = entries(fields[name])
     check_axes(len(sizes) + 2)
     return tuple(whole_number(name, size, 1) for size in sizes)
 
@@ -129,9 +137,11 @@ def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> Problem:
     axes = "dhw" if "d" in fields or "t" in fields else "hw" if "h" in fields or "r" in fields else "w"
     what = f"a {len(axes)}-D convolution"
     fields.keep_to(_CONV[axes], what)
-    fields.require(["c", *axes, "k", *(TAPS[axis] for axis in axes if "kernel" not in fields)], what)
+    fields.require(["c", *axes, "k", *(() if "kernel" in fields else _OWN_FIELDS["kernel", axes])], what)
     if "n" in fields and "batch" in fields and fields.number("n") != fields.number("batch"):
         raise InputError("n and batch both give a convolution's batch size, and they differ; keep one")
+    if "kernel" in fields and (own := [name for name in TAPS.values() if name in fields]):
+        raise InputError(f"kernel and {own[0]} both give the filter's size; keep one (a stride is stride)")
     _check_empty(fields, axes)
     transposed = fields.flag("transposed") or op == "conv_transpose"
     output_padding = fields.numbers("output_padding", axes, least=0)
@@ -143,9 +153,9 @@ def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> Problem:
     layouts = _layouts(fields.get("layout", defaults.layout))
     extra = output_padding if transposed else None
     problem = shapes.convolution(x_shape, fields.number("k"), taps, conv, dtype, layouts, extra)
-    for axis, size in zip(axes, problem.out.shape[2:], strict=True):
-        if (stated := fields.number(f"out_{axis}", size)) != size:
-            raise InputError(f"out_{axis} is {stated}, but the other sizes give {size}; check pad and stride")
+    for name, size in zip(_OWN_FIELDS["out", axes], problem.out.shape[2:], strict=True):
+        if name in fields and fields.number(name) != size:
+            raise InputError(f"{name} is {fields[name]}, but the rest gives {size}; check pad and stride")
     return problem
 
 
@@ -184,6 +194,7 @@ def _geometry(fields: _Fields, axes: str, sizes: Shape, taps: Shape, transposed:
     return Conv(before, after, stride, dilation, fields.number("groups"))
 
 
+@lru_cache(maxsize=256)
 def _sides(name: str, text: str) -> tuple[int, int]:
     before, colon, after = text.partition(":")
     return whole_number(name, before, 0), whole_number(name, after if colon else before, 0)

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import sys
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +12,8 @@ from graphs.readers.reading import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 
 # A model starts with the tag of its first field, the IR version. As text, that is a backspace.
 _MODEL_START = b"\x08"
+# A terminal's colour codes, and Markdown's fences.
+_COPIED_ALONG = re.compile(r"\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -63,4 +66,5 @@ def decoded(data: bytes) -> str:
         raise InputError(
             "it is neither text nor an ONNX model; unpack an archive, and save a spreadsheet as CSV"
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").removesuffix("\x1a")
+    return _COPIED_ALONG.sub("", text) if "\x1b" in text or "```" in text else text

@@ -42,5 +42,5 @@ def read_line(line: str, reading: Reading) -> list[Item]:
     for key, _, value in pairs:
         if not value.strip():
             raise InputError(f"{key!r} has no value; write each field as key=value")
-    names = field_names(["op", *(key for key, _, _ in pairs)], "key")
+    names = field_names(("op", *[key for key, _, _ in pairs]))
     return items_from_fields(dict(zip(names, [op, *(value for _, _, value in pairs)], strict=True)), reading)

@@ -6,11 +6,10 @@ from typing import Any
 
 from graphs.errors import InputError
 from graphs.readers.onnx_nodes import Nodes, subgraphs
+from graphs.readers.onnx_shapes import MAX_KEPT_ELEMENTS
 from graphs.readers.reading import MAX_NESTING, Reading
 
 MAX_NODES = 1_000_000
-# Shape inference reads tensors that hold shapes and scalars; anything larger is a weight.
-_MAX_KEPT_ELEMENTS = 1024
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
@@ -37,13 +36,13 @@ def read_onnx(data: bytes, reading: Reading) -> None:
         raise
     except (ProtobufError, ValueError, RuntimeError, IndexError, *onnx_errors) as error:
         raise InputError(f"this is not a valid ONNX model ({str(error)[:200]})") from None
-    Nodes(model.graph, unset, reading).read()
+    Nodes(model, unset, reading).read()
 
 
 def _drop_weights(graph: Any) -> None:
     """Inference copies the whole model twice."""
     for tensor in graph.initializer:
-        if prod(tensor.dims[:MAX_NESTING]) > _MAX_KEPT_ELEMENTS:
+        if prod(tensor.dims[:MAX_NESTING]) > MAX_KEPT_ELEMENTS:
             for field in _DATA_FIELDS:
                 tensor.ClearField(field)
 

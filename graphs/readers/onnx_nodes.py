@@ -11,6 +11,7 @@ from graphs.errors import InputError
 from graphs.problem import Problem, Step
 from graphs.readers import onnx_products, shapes
 from graphs.readers.onnx_products import Attributes
+from graphs.readers.onnx_shapes import static_shape, value_types
 from graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Reading, Unsupported, check_axes
 from graphs.tensor import Shape
 from graphs.workload import Item, in_direction
@@ -60,16 +61,13 @@ def _attributes(node: Any) -> Attributes:
 class Nodes:
     """`unset` holds the options that would set the sizes that the graph's inputs leave open."""
 
-    def __init__(self, graph: Any, unset: list[str], reading: Reading) -> None:
+    def __init__(self, model: Any, unset: list[str], reading: Reading) -> None:
+        graph = model.graph
         self._nodes, self._unset, self._reading = list(graph.node), unset, reading
-        self._types: dict[str, tuple[int, Shape | None]] = {}
-        for value in (*graph.value_info, *graph.output, *graph.input):
-            tensor = value.type.tensor_type
-            is_known = tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
-            shape = tuple(dim.dim_value for dim in tensor.shape.dim) if is_known else None
-            if shape is not None or value.name not in self._types:
-                self._types[value.name] = tensor.elem_type, shape
-        self._types |= {each.name: (each.data_type, tuple(each.dims)) for each in graph.initializer}
+        self._types = {
+            name: (each.tensor_type.elem_type, static_shape(each))
+            for name, each in value_types(model, _PRODUCTS).items()
+        }
         self._stored = {each.name: each for each in graph.initializer}
         self._outputs = {value.name for value in graph.output}
         self._users: dict[str, list[int]] = defaultdict(list)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Any
 
 from graphs.arguments import MAX_INTEGER
@@ -98,8 +99,8 @@ def check_axes(axes: int) -> None:
 
 def _check_size(problem: Problem) -> None:
     check_axes(problem.out.rank)
-    for tensor in problem.tensors:
-        if max(tensor.elements, *tensor.strides) > MAX_INTEGER:
+    for tensor in (problem.a, problem.b, problem.out):
+        if max(prod(tensor.shape), *tensor.strides) > MAX_INTEGER:
             raise InputError(
                 f"a tensor of shape {tensor.shape} is too large: it must hold below 2**63 elements"
             )

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from graphs.arguments import layout_order
 from graphs.errors import InputError
-from graphs.operations import bias_axis, conv_transpose_problem, with_epilogue
-from graphs.problem import Conv, Problem, matmul_shape
-from graphs.tensor import Shape, Tensor, packed, packed_strides
+from graphs.operations import bias_axis, conv_transpose_problem
+from graphs.problem import Conv, Problem, Step, matmul_shape
+from graphs.tensor import Shape, Tensor, packed_strides
 
 # Those of x, w and y.
 Layouts = tuple[str, str, str]
@@ -15,6 +17,7 @@ Layouts = tuple[str, str, str]
 _order = lru_cache(maxsize=64)(layout_order)
 
 
+@lru_cache(maxsize=4096)
 def _tensor(shape: Shape, dtype: str, layout: str) -> Tensor:
     return Tensor(shape, packed_strides(shape, _order(layout, len(shape))), dtype)
 
@@ -64,6 +67,7 @@ def product(
     return Problem("matmul", a, _matrix("B", b_shape, dtype, transposed[1], leading[1]), out)
 
 
+@lru_cache(maxsize=4096)
 def _matrix(name: str, shape: Shape, dtype: str, transposed: bool, leading: int | None) -> Tensor:
     order = _order("column_major" if transposed else "row_major", len(shape))
     stored = list(shape)
@@ -85,4 +89,7 @@ def without_unit_batch(a_shape: Shape, b_shape: Shape) -> tuple[Shape, Shape]:
 
 
 def with_bias(problem: Problem) -> Problem:
-    return with_epilogue(problem, packed((problem.out.shape[bias_axis(problem)],), problem.out.dtype))
+    shape = [1] * problem.out.rank
+    shape[bias_axis(problem)] = problem.out.shape[bias_axis(problem)]
+    bias = Step("add", _tensor(tuple(shape), problem.out.dtype, "row_major"))
+    return replace(problem, epilogue=(*problem.epilogue, bias))

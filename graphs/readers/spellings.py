@@ -1,7 +1,7 @@
 """The names of the fields, and the ways in which people write them and their values."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from decimal import Decimal
 from difflib import SequenceMatcher
 from functools import lru_cache
@@ -16,9 +16,9 @@ PER_AXIS = ("pad", "stride", "dilation", "output_padding")
 _COMMON = ("op", "name", "count", "dtype", "direction", "bias", "residual", "activation", "slope")
 CONV_FIELDS = ("n", "c", *TAPS, "k", *TAPS.values(), "kernel", *PER_AXIS, "groups", "transposed", "layout")
 CONV_FIELDS += (*(f"{name}_{axis}" for name in (*PER_AXIS, "out") for axis in TAPS), "batch", *_COMMON)
-MATMUL_FIELDS = ("m", "n", "k", "batch", "batch_a", "batch_b", "trans_a", "trans_b", "lda", "ldb", "ldc")
+MATMUL_FIELDS = ["m", "n", "k", "batch", "batch_a", "batch_b", "trans_a", "trans_b", "lda", "ldb", "ldc"]
 MATMUL_FIELDS += _COMMON
-FIELDS = tuple(dict.fromkeys(CONV_FIELDS + MATMUL_FIELDS))
+FIELDS = tuple(dict.fromkeys([*CONV_FIELDS, *MATMUL_FIELDS]))
 
 # Case, spaces and punctuation do not count, so these are written without them.
 _OTHER_NAMES = {
@@ -36,7 +36,7 @@ _OTHER_NAMES = {
     "kernel": "kernelsize kernelshape filter filtersize ksize",
     "pad": "padding",
     "stride": "strides",
-    "dilation": "dilations",
+    "dilation": "dilations dil",
     "output_padding": "outputpad outpad",
     "groups": "g group groupcount numgroups ngroups",
     "transposed": "istransposed",
@@ -74,6 +74,7 @@ _SPELLINGS = _field_of_spelling()
 # A heading that holds one of these is about the problem, even if it is like no field's name.
 _STEMS = {"pad": "pad", "strid": "stride", "dilat": "dilation", "group": "groups", "transpos": "transposed"}
 _STEMS |= {"layout": "layout", "dtype": "dtype", "batch": "batch", "bias": "bias"}
+_STEMS |= {"depthwise": "groups", "relu": "activation"}
 _MEASUREMENT = re.compile(r"time|latency|flop|speed|throughput|bytes|norm")
 
 
@@ -83,15 +84,16 @@ def field_name(word: str) -> str | None:
     return _SPELLINGS.get(squeezed(word)) or _SPELLINGS.get(squeezed(word.partition("(")[0]))
 
 
-def field_names(words: Iterable[str], what: str) -> list[str]:
+@lru_cache(maxsize=256)
+def field_names(words: tuple[str, ...]) -> list[str]:
     """The fields that these keys name. An unknown one may matter, so it is an error."""
     names: list[str] = []
     for word in words:
         name = field_name(word)
         if name is None:
-            raise InputError(f"unknown {what} {word.strip()[:40]!r}; {suggestion(word[:40], FIELDS)}")
+            raise InputError(f"unknown key {word.strip()[:40]!r}; {suggestion(word[:40], FIELDS)}")
         if name in names:
-            raise InputError(f"the {what} {name!r} is given twice; keep one")
+            raise InputError(f"the key {name!r} is given twice; keep one")
         names.append(name)
     return names
 

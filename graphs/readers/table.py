@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 
@@ -11,7 +11,7 @@ from graphs.arguments import layout_name
 from graphs.errors import InputError
 from graphs.readers import spellings
 from graphs.readers.fields import items_from_fields
-from graphs.readers.reading import Reading, Unsupported
+from graphs.readers.reading import Reading
 from graphs.readers.spellings import field_name, squeezed
 from graphs.workload import Item
 
@@ -20,9 +20,10 @@ MAX_LINES_ABOVE_HEADER = 100
 TOTALS = ("total", "totals", "grand total", "subtotal", "sum")
 _DELIMITERS = ",;\t|"
 _SIZES = {"m", "n", "k", "c", "d", "h", "w", "t", "r", "s", "kernel", "batch"}
-# Headings that may stand for several fields, or for none: the value under them tells.
+# Headings that may stand for several fields, or for none: the values under them tell.
 _VAGUE = ("type", "kind", "mode", "format", "pass", "layertype")
-_VALUE_READERS = {
+_ROWS_SAMPLED = 100
+_VALUE_READERS: dict[str, Callable[[str], str]] = {
     "dtype": spellings.listed_dtype,
     "layout": layout_name,
     "direction": spellings.direction_name,
@@ -64,9 +65,9 @@ def read_table(text: str, reading: Reading) -> None:
     if _is_comment(lines[start - 1]):
         lines[start - 1] = lines[start - 1].lstrip("# ")
     rows = _rows(lines, start, delimiter)
-    (_, headings), first = next(rows), list(islice(rows, 1))
+    (_, headings), first = next(rows), list(islice(rows, _ROWS_SAMPLED))
     try:
-        columns = _Columns(headings, first[0][1] if first else [], delimiter, reading)
+        columns = _Columns(headings, [cells for _, cells in first], delimiter, reading)
     except InputError as error:
         raise InputError(f"line {start}: {error}") from None
     for line, cells in chain(first, rows):
@@ -78,7 +79,7 @@ def read_table(text: str, reading: Reading) -> None:
 
 def _skip_title(lines: list[str], reading: Reading) -> None:
     for number, line in enumerate(lines, start=1):
-        if _NUMERIC_ROW.match(line):
+        if _NUMERIC_ROW.match(line[:200]):
             raise InputError(
                 f"line {number}: the table has no header above this row; "
                 "start it with the columns' names, such as m,n,k"
@@ -119,53 +120,54 @@ def _is_comment(line: str) -> bool:
     )
 
 
+def _field_of_value(value: str) -> str | None:
+    for field, read in _VALUE_READERS.items():
+        with suppress(InputError):
+            read(value[:40])
+            return field
+    return None
+
+
 class _Columns:
     """Which field each cell of a row holds."""
 
-    def __init__(self, headings: list[str], first_row: list[str], delimiter: str, reading: Reading) -> None:
+    def __init__(
+        self, headings: list[str], sample: list[list[str]], delimiter: str, reading: Reading
+    ) -> None:
         if len(headings) > MAX_COLUMNS:
             raise InputError(f"a table may have at most {MAX_COLUMNS:,} columns")
         self._reading, self._delimiter = reading, delimiter
         self._width = max(place for place, heading in enumerate(headings, start=1) if heading.strip())
         self._places: dict[str, int] = {}
-        others = [
-            place
-            for place, heading in enumerate(headings[: self._width])
-            if not self._claim(place, field_name(heading), headings)
-        ]
+        for place, heading in enumerate(headings):
+            self._claim(place, field_name(heading), headings)
         ignored = []
-        for place in others:
-            value = first_row[place].strip() if place < len(first_row) else ""
-            if not self._claim(place, self._unlisted(headings[place].strip(), value), headings):
-                ignored += [repr(headings[place].strip()[:40])] * bool(headings[place].strip() or value)
+        for place in sorted(set(range(self._width)).difference(self._places.values())):
+            heading = headings[place].strip()
+            values = [cells[place].strip() for cells in sample if place < len(cells) and cells[place].strip()]
+            self._claim(place, self._unlisted(heading, values), headings)
+            if place not in self._places.values() and (heading or values):
+                ignored.append(repr(heading[:40]))
         if ignored:
             reading.remark(f"ignored the column{'s' * (len(ignored) > 1)} {', '.join(ignored)}")
         self._check_axes()
         self._last = max(self._places.values(), default=0)
 
-    def _claim(self, place: int, field: str | None, headings: list[str]) -> bool:
+    def _claim(self, place: int, field: str | None, headings: list[str]) -> None:
         if field is None or (field == "name" and field in self._places):
-            return False
+            return
         if (other := self._places.setdefault(field, place)) != place:
             raise InputError(
                 f"the column {field!r} is given twice, as {headings[other][:40]!r} and "
                 f"{headings[place][:40]!r}; keep one"
             )
-        return True
 
-    def _unlisted(self, heading: str, value: str) -> str | None:
+    def _unlisted(self, heading: str, values: list[str]) -> str | None:
         """The field of a column that has none of the usual names, or None if it is safe to ignore."""
         word = squeezed(heading)
         if word in _VAGUE:
-            for field, read in _VALUE_READERS.items():
-                with suppress(InputError):
-                    try:
-                        read(value)
-                    except Unsupported:
-                        if field == "op":
-                            continue
-                    return None if field in self._places else field
-            return None
+            field = next(filter(None, map(_field_of_value, values)), None)
+            return None if field in self._places else field
         if word == "b" and "m" in self._places:
             return "batch"
         if word in ("p", "q"):
@@ -174,6 +176,10 @@ class _Columns:
                 return f"out_{axis}"
             raise InputError(
                 f"the column {heading!r} may be a padding or a size; call it pad_{axis} or out_{axis}"
+            )
+        if len(word) == 1 and word in "abefjloxyz":
+            raise InputError(
+                f"the column {heading[:40]!r} may be a size; give it its full name, or delete it"
             )
         meant = spellings.meant_field(heading)
         # Beside the column that it resembles, it is no misspelling of that one.

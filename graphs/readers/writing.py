@@ -26,7 +26,7 @@ WRITTEN_FORMATS = ("csv", "json")
 
 _Row = dict[str, object]
 _ALWAYS = ("name", "count", "op", "dtype")
-_COLUMNS = (*_ALWAYS, "layout", "m", "n", "c", "d", "h", "w", "k", "t", "r", "s")
+_COLUMNS: tuple[str, ...] = (*_ALWAYS, "layout", "m", "n", "c", "d", "h", "w", "k", "t", "r", "s")
 _COLUMNS += ("pad", "stride", "dilation", "output_padding", "groups", "batch", "batch_a", "batch_b")
 _COLUMNS += (
     "trans_a",

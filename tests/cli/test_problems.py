@@ -1,3 +1,5 @@
+import json
+
 MATMUL = "matmul m=64 n=32 k=16"
 CONV = "conv n=2 c=8 h=9 w=9 k=4 r=3 s=3 pad=1"
 
@@ -38,3 +40,24 @@ def test_a_reader_that_leaves_early_causes_no_noise(cli):
     with cli.start("problems", "resnet50") as process:
         process.stdout.close()
         assert process.stderr.read() == ""
+
+
+def test_standard_input_with_a_warning(cli):
+    (cli.folder / "log").write_text("starting\nMIOpenDriver convfp16 -n 2 -F 1\n")
+    with (cli.folder / "log").open() as log:
+        done = cli("problems", "-", "--format", "miopen", "--json", stdin=log)
+    assert [each["name"] for each in json.loads(done.stdout)] == ["stdin:2"]
+    assert done.stderr == "warning: standard input: skipped 1 line: no convolution command (line 1)\n"
+
+
+def test_every_written_form_reads_back(cli):
+    listed = cli("problems", CONV, MATMUL, MATMUL, "--direction", "all", "--json").stdout
+    (cli.folder / "a").write_text(listed)
+    (cli.folder / "b").write_text(cli("problems", "a", "--csv").stdout)
+    cli("problems", "b", "-o", "c.json")
+    assert cli("problems", "c.json", "--json").stdout == listed
+
+
+def test_a_model_without_onnx_says_what_to_install(cli):
+    (cli.folder / "net.onnx").write_bytes(b"\x08\x09")
+    assert "cudnn-tuner[onnx]" in cli("problems", "net.onnx", without=("onnx",), status=2).stderr

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from graphs.builder import Graph
 from graphs.describe import describe
 from graphs.errors import InputError
-from graphs.readers import read_workloads
 from graphs.readers.spellings import FIELDS, OPS
 from graphs.workload import Defaults
+from tests.graphs.readers.sources import labels, read
 
 CONV = "conv n=2 c=4 h=8 w=9 k=6 r=3 s=3"
 TABLE = """n,c,h,w,k,r,s,pad_h,pad_w,stride_h,stride_w
@@ -15,23 +15,6 @@ TABLE = """n,c,h,w,k,r,s,pad_h,pad_w,stride_h,stride_w
 8,16,7,7,8,1,1,3,3,2,2
 4,1,40,70,32,5,20,0,1,2,3
 """
-
-
-def read(*sources, **defaults):
-    return read_workloads([str(source) for source in sources], Defaults(**defaults))
-
-
-def labels(*sources, **defaults):
-    return [describe(item.problem) for item in read(*sources, **defaults)]
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(content, name="layers.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
 
 
 @pytest.mark.parametrize(
@@ -76,6 +59,10 @@ def test_the_gradients_of_a_transposed_convolution():
     forward, dgrad, wgrad = (item.problem for item in read(f"{CONV} transposed=1 stride=2", direction="all"))
     assert (dgrad.op, dgrad.a, dgrad.out) == ("conv_fprop", forward.out, forward.a)
     assert (wgrad.op, wgrad.out) == ("conv_wgrad", forward.b)
+
+
+def test_a_broadcast_operand_has_a_gradient_for_each_product():
+    assert labels("matmul m=2 n=3 k=4 batch=5 batch_b=1 direction=wgrad") == ["matmul b5 m4 n3 k2 tn fp16"]
 
 
 def test_the_gradients_of_a_linear_layer():

@@ -1,0 +1,129 @@
+import csv
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from graphs.errors import InputError
+from graphs.networks import NETWORKS
+from graphs.problem import Step
+from graphs.readers import workload_text, write_workload
+from graphs.tensor import Tensor
+from graphs.workload import Item
+from tests.graphs.readers.sources import labels, read, rows
+
+TOML = """# Our layers
+[defaults]
+dtype = "bf16"
+batch = 4
+
+[[conv]]
+name = "stem [[1]]"
+in_channels = 3
+h = 8
+w = 9
+k = 6
+kernel = 3
+stride = [2, 1]
+pad = [[0, 1], 1]
+bias = true
+
+[[matmul]]
+m = 2
+n = 3
+k = 4
+count = 5
+"""
+CONV = "conv n=2 c=4 h=8 w=9 k=6 r=3 s=3"
+UNUSUAL = [
+    f"{CONV} pad=0:1 stride=2x1 dilation=1x2 groups=2 bias=1 residual=1 activation=leaky_relu slope=0.2",
+    f"{CONV} transposed=1 stride=3 pad=1 output_padding=2x1 activation=gelu",
+    f"{CONV} layout=nhwc:nchw:nchw",
+    "conv c=1 w=9 k=4 s=3 layout=nchw",
+    "matmul m=1 n=3 k=4 bias=1 residual=1",
+    "matmul m=2 n=3 k=4 batch_a=5x1 batch_b=6 trans_a=1",
+    "matmul m=2 n=3 k=4 batch_a=1",
+    "matmul m=2 n=3 k=4 batch=5 trans_b=1 lda=8 ldb=16 ldc=32",
+]
+[MATMUL] = read("matmul m=2 n=3 k=4")
+
+
+def test_toml(saved):
+    assert rows(read(saved(TOML))) == [
+        ("stem [[1]]", "conv 4x3x8x9 k6 3x3 s2x1 p0:1x1 bf16 nhwc +bias", 1),
+        ("layers:17", "matmul m2 n3 k4 nn bf16", 5),
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"m": 2, "n": 3, "k": 4.0, "name": "\\\\\\"[[["}]',
+        '{"problems": [{"op": "gemm", "m": 2, "n": 3, "k": 4}]}',
+        "problems = [{m = 2, n = 3, k = 4}]",
+        "# In words\nmatmul m=2 n=3 k=4\n",
+    ],
+)
+def test_lists_written_by_hand(saved, text):
+    assert labels(saved(text)) == ["matmul m2 n3 k4 nn fp16"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TOML.replace("count", "cuont"), "line 17: unknown key 'cuont'; did you mean 'count'"),
+        (TOML.replace("[[matmul]]", "[[matmull]]"), "did you mean 'matmul'"),
+        (TOML.replace("h = 8", "h 8"), "not valid TOML.*line 9"),
+        ('[{"m": 2, "m": 3}]', "'m' is given twice"),
+        ("[" * 33 + "]" * 33, "at most 32 levels"),
+        ("a = " + "[" * 10_000, "at most 32 levels"),
+        ("[[conv]]\n" + "a." * 10_000 + "a = 1", "at most 32 levels"),
+        (workload_text([MATMUL], "json").replace('"version": 1', '"version": 2'), "upgrade"),
+        (workload_text([MATMUL], "json").replace('"op"', '"epilog": [], "op"'), "entry 1: .*'epilog'"),
+        (workload_text([MATMUL], "json").replace("[2, 4]", "[2, 5]"), "entry 1: .*5 columns"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_documents(saved, text, message):
+    with pytest.raises(InputError, match=message):
+        read(saved(text))
+
+
+@pytest.mark.parametrize("format", ["csv", "json"])
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_what_is_written_reads_back_whatever_the_options(tmp_path, format, layout):
+    items = read(*NETWORKS, *UNUSUAL, direction="all", layout=layout)
+    write_workload(items, tmp_path / "saved", format)
+    assert read(tmp_path / "saved", dtype="fp32", batch=3, direction="wgrad") == items
+
+
+@pytest.mark.parametrize(
+    ("change", "obstacle"),
+    [
+        ({"constants": (1,)}, "constant inputs"),
+        ({"out": Tensor((2, 3), (3, 1), "float32")}, "mixed dtypes"),
+        ({"a": Tensor((2, 4), (16, 2), "float16")}, "strides"),
+        ({"epilogue": (Step("scale", value=0.5),)}, "epilogue"),
+    ],
+)
+def test_json_holds_what_csv_refuses(tmp_path, change, obstacle):
+    items = [Item("odd\n", replace(MATMUL.problem, **change), 3)]
+    with pytest.raises(InputError, match=f"CSV cannot express the {obstacle}.*write JSON"):
+        write_workload(items, tmp_path / "saved.csv")
+    assert not (tmp_path / "saved.csv").exists()
+    write_workload(items, tmp_path / "saved.json")
+    assert read(tmp_path / "saved.json") == items
+    assert json.loads((tmp_path / "saved.json").read_text())["version"] == 1
+
+
+@settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from(["=1+1", "@a", "-2", "# a", "Total", "1/2", "'a"]) | st.text("aé=+;,\"'# ", min_size=1)
+)
+def test_names_are_text_to_a_spreadsheet_and_read_back(tmp_path, name):
+    write_workload([Item(name, MATMUL.problem)], tmp_path / "saved.csv")
+    _, (cell, *_) = csv.reader((tmp_path / "saved.csv").read_text("utf-8-sig").splitlines())
+    assert cell[0].isalpha() or cell[0] == "'"
+    assert read(tmp_path / "saved.csv")[0].name == (name.rstrip() or "saved:2")
