@@ -1,0 +1,108 @@
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from msgspec.structs import replace
+
+import tuner
+from knob_spaces.limits import Limits
+from tests.cache.samples import entry
+from tests.torch.oracle_plans import comparison
+from tuner.cache import Cache
+from tuner.torch.backend import judged
+from tuner.torch.choices import Choice, Memo
+from tuner.torch.comparisons import file_name, read_comparison, write_comparison
+from tuner.torch.flags import Flags, read_flags
+from tuner.torch.measuring import python_rule_us, rivals
+from tuner.torch.routes import planned
+from tuner.torch.tasks import LINEAR, Task, conv_geometry
+
+TASK = Task("fprop", LINEAR, (4, 8), (2, 8), torch.float32)
+PLAN = object()
+
+
+def choice(direction="fprop", **costs):
+    return Choice(TASK.bare(direction), PLAN, comparison(**costs))
+
+
+def test_host_time_counts_except_in_a_cuda_graph():
+    choices = [choice(plan=(80, 50), pytorch=(100, 20)), choice("dgrad", plan=(50, 50), pytorch=(100, 20))]
+    assert planned(choices, trains=True, host_counts=True) == {"dgrad"}
+    assert planned(choices, trains=True, host_counts=False) == {"fprop", "dgrad"}
+
+
+def test_the_directions_together_must_pay_for_the_autograd_rule():
+    choices = [choice(name, plan=(70, 10), python_us=40) for name in ("fprop", "wgrad")]
+    assert planned(choices[:1], trains=False, host_counts=True) == {"fprop"}
+    assert planned(choices[:1], trains=True, host_counts=True) == set()
+    assert planned(choices, trains=True, host_counts=True) == {"fprop", "wgrad"}
+    assert 0 <= python_rule_us() < float("inf")
+
+
+def test_a_tie_stays_in_pytorch_and_an_untuned_plan_runs():
+    assert planned([choice(plan=(99, 0))], trains=False, host_counts=True) == set()
+    assert planned([Choice(TASK, PLAN)], trains=True, host_counts=True) == {"fprop"}
+    (verdict,) = judged([Choice(TASK, PLAN)], absorbed=False, host_counts=True, fold_us=9)
+    assert verdict.fields["runs"] == "untuned plan"
+
+
+@pytest.mark.parametrize(
+    ("absorbed", "host_counts", "fold_us", "expected"),
+    [(False, False, 0, True), (True, False, 0, False), (False, True, 0, False), (False, False, 20, False)],
+)
+def test_a_fused_plan_must_beat_what_inductor_would_run(absorbed, host_counts, fold_us, expected):
+    fused = choice(plan=(130, 40), pytorch=(200, 60), product=(100, 20), compiled=(140, 30))
+    assert judged([fused], absorbed, host_counts, fold_us)[0].planned is expected
+
+
+def test_inductors_rival_has_one_pointwise_kernel():
+    geometry = conv_geometry((1,), 1, 0, 1, 1)
+    task = Task("fprop", geometry, (1, 2, 3), (2, 2, 1), torch.float32, True, False, True, "relu")
+    x, w, bias, residual = inputs = [each.normal_() for each in task.empty_inputs("cpu")]
+    got = {name: work() for name, work in rivals(task, inputs).items()}
+    product = torch.conv1d(x, w)
+    full = (product + bias[:, None] + residual).relu()
+    torch.testing.assert_close(got, {"pytorch": full, "product": product, "compiled": product + residual})
+    assert list(rivals(task.bare("dgrad"), [])) == ["pytorch"]
+
+
+def test_a_comparison_is_kept_for_one_winner_and_one_pytorch(tmp_path, monkeypatch):
+    cached, cache = entry(), Cache(tmp_path / "first")
+    name = file_name(cached, TASK, False)
+    assert read_comparison(cache, name) is None
+    write_comparison(cache, name, comparison())
+    assert read_comparison(Cache(tmp_path / "other", [cache.folder]), name) == comparison()
+    (cache.folder / name).write_bytes(b'{"plan": \xff')
+    assert read_comparison(cache, name) is None
+
+    winner = replace(cached.winner, candidate=replace(cached.winner.candidate, formulation="other"))
+    names = {name, file_name(cached, TASK, True), file_name(replace(cached, winner=winner), TASK, False)}
+    monkeypatch.setattr(torch, "__version__", "3.0.0")
+    assert len(names | {file_name(cached, TASK, False)}) == 4
+    with pytest.warns(tuner.CacheWarning, match="not stored"):
+        write_comparison(Cache(cache.folder / name), name, comparison())
+
+
+def test_the_limits_follow_pytorchs_flags():
+    def limits(is_conv, dtype=torch.float32):
+        return Flags(*read_flags(is_conv, dtype)).applied(Limits(max_workspace_bytes=1))
+
+    assert limits(True) == Limits(1, allow_tf32=True)
+    assert limits(False) == limits(True, torch.float16) == Limits(1)
+    torch.set_float32_matmul_precision("high")
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            assert limits(True) == Limits(1, deterministic=True)
+            assert limits(False) == Limits(1, deterministic=True, allow_tf32=True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_new_settings_are_looked_up_afresh():
+    memo = Memo(2)
+    memo.find("key")
+    memo.keep("key", 1)
+    assert memo.find("key") == 1
+    tuner.configure(deterministic=True)
+    assert memo.find("key") is None

@@ -1,0 +1,80 @@
+"""Against unmodified models. Untuned plans always run, so most tests use them and start no search."""
+
+import copy
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+
+import tuner
+from tests.torch.models import Residual, assert_same, randomised, step
+from tuner.cache import Cache
+from tuner.torch import optimize, summary
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")]
+
+
+def on_gpu(thing, dtype=torch.float16):
+    return thing.to("cuda", dtype, memory_format=torch.channels_last)
+
+
+def test_eager_layers_under_autocast_on_a_stream_and_in_a_graph(private_cache):
+    tuner.configure(on_miss="heuristic")
+    convs = (
+        nn.Conv2d(8, 16, 3, padding=1, bias=False),
+        nn.Tanh(),
+        nn.ConvTranspose2d(16, 8, 2, 2, bias=False),
+    )
+    theirs = on_gpu(nn.Sequential(*convs, nn.Linear(16, 8, bias=False)), torch.float32)
+    ours, x = optimize(copy.deepcopy(theirs)), on_gpu(torch.randn(4, 8, 8, 8), torch.float32)
+
+    def run(model):
+        return step(model, x, torch.autocast("cuda", torch.float16, cache_enabled=False)(model.forward))
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        assert_same(run(ours), run(theirs), 1e-2)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = run(ours)
+    for model in (ours, theirs):
+        model[0].weight.data.neg_()
+    x.normal_()
+    graph.replay()
+    assert_same(captured, run(theirs), 1e-2)
+    assert [row.runs for row in summary(ours)] == ["untuned plan"] * 9
+    assert len(Cache(private_cache).missed()) == 9
+
+
+def test_a_tuned_layer_is_compared_with_pytorch_once(private_cache):
+    tuner.configure(budget=0.05)
+    theirs, x = nn.Conv2d(16, 16, 3, bias=False).cuda().half(), torch.randn(8, 16, 16, 16).cuda().half()
+    with torch.no_grad():
+        ours = optimize(copy.deepcopy(theirs), x)
+        assert_same([ours(x)], [theirs(x)], 1e-2)
+        (row,) = summary(ours)
+        assert min(row.plan_gpu_us, row.plan_host_us, row.pytorch_gpu_us, row.pytorch_host_us) > 0
+        assert len(list(private_cache.glob("torch/*.json"))) == 1
+
+        tuner.configure(on_miss="error")  # which also empties what this process remembers
+        assert summary(optimize(copy.deepcopy(theirs), x)) == (row,)
+        with pytest.raises(tuner.CacheMissError):
+            ours(x[:4])
+
+
+def test_the_backend_under_inductors_cuda_graphs_sees_changed_weights():
+    tuner.configure(on_miss="heuristic")
+    model, x = on_gpu(randomised(Residual(16)).eval()), on_gpu(torch.randn(4, 16, 8, 8))
+    # Starting Inductor's pool of compilers would take longer than the few kernels do.
+    with torch.no_grad(), torch._inductor.config.patch(compile_threads=1):
+        compiled = torch.compile(model, backend="cudnn_tuner", mode="reduce-overhead")
+        for _ in range(4):  # the warm-up, the capture and two replays
+            assert_same([compiled(x)], [model(x)], 1e-2)
+            model.conv1.weight.data.neg_()
+            model.norm2.running_mean.data.add_(1)
+    assert [row.runs for row in summary(compiled)] == ["untuned plan"] * 3
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    torch.compiler.reset()

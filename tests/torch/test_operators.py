@@ -1,0 +1,56 @@
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+from tests.torch.models import assert_same
+from tests.torch.oracle_plans import use_oracle
+from tuner.torch.operators import dgrad, fprop, wgrad
+from tuner.torch.tasks import ACTIVATIONS, LINEAR, Task, conv_geometry
+
+CONV = conv_geometry((3, 3), 2, 1, 1, 2)._replace(channels_last=True)
+TRANSPOSED = conv_geometry((2,), 2, 0, 1, 1, True, 1)
+SHAPES = {CONV: ((2, 4, 4, 3), (2, 2, 3, 3)), TRANSPOSED: ((2, 2, 3), (2, 3, 2)), LINEAR: ((2, 3, 4), (2, 4))}
+
+
+def operands(geometry, dtype=torch.float32):
+    """x, w, bias, scale and residual, none of them channels-last."""
+    task = Task("fprop", geometry, *SHAPES[geometry], torch.float32, True, True, True)
+    return [torch.randn(tensor.shape, dtype=dtype, requires_grad=True) for tensor in task.tensors()[:-1]]
+
+
+@pytest.mark.parametrize("geometry", SHAPES)
+def test_opcheck(geometry):
+    x, w, *_, dy = tensors = operands(geometry)
+    torch.library.opcheck(fprop, (*tensors, "gelu", 0.0, *geometry))
+    torch.library.opcheck(dgrad, (dy, w, x.shape, *geometry))
+    torch.library.opcheck(wgrad, (x, dy, w.shape, *geometry))
+
+
+@pytest.mark.parametrize("geometry", SHAPES)
+def test_first_and_second_derivatives_match_finite_differences(geometry):
+    def layer(*tensors):
+        return fprop(*tensors, "silu", 0.0, *geometry)
+
+    assert torch.autograd.gradcheck(layer, operands(geometry, torch.float64), fast_mode=True)
+    assert torch.autograd.gradgradcheck(layer, operands(geometry, torch.float64), fast_mode=True)
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize("geometry", SHAPES)
+def test_the_problems_compute_what_pytorch_does(geometry, activation, monkeypatch):
+    log, tensors = use_oracle(monkeypatch), operands(geometry)
+    task = Task("fprop", geometry, *SHAPES[geometry], torch.float32, True, True, True, activation, 0.2)
+    results = fprop(*tensors, activation, 0.2, *geometry), task.in_pytorch(tensors)
+    assert_same(*([y, *torch.autograd.grad(y.square().sum(), tensors)] for y in results))
+    assert set(log) == {"fprop", "dgrad", "wgrad"}
+
+
+def test_operands_that_a_plan_would_misread_go_to_pytorch(monkeypatch):
+    log = use_oracle(monkeypatch)
+    x, w, bias, _, residual = operands(LINEAR)
+    assert_same([fprop(x, w, bias, None, residual[0], None, 0.0, *LINEAR)], [x @ w.T + bias + residual[0]])
+    with pytest.raises(RuntimeError, match="dtype"):
+        fprop(x, w.half(), None, None, None, None, 0.0, *LINEAR)
+    assert not log

@@ -1,0 +1,184 @@
+import copy
+import io
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tuner.torch
+from tests.torch.models import Residual, assert_same, randomised, step
+from tests.torch.oracle_plans import use_oracle
+from tuner.torch import optimize, summary, undo
+from tuner.torch.modules import ROUTES
+
+LAYERS = {
+    "conv1d": (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=1), (2, 4, 9)),
+    "conv2d": (lambda: nn.Conv2d(4, 6, (3, 2), dilation=2, groups=2, padding="same"), (2, 4, 6, 5)),
+    "conv3d": (lambda: nn.Conv3d(2, 3, 2, bias=False), (2, 2, 3, 4, 3)),
+    "transposed1d": (lambda: nn.ConvTranspose1d(4, 2, 3, bias=False), (2, 4, 5)),
+    "transposed2d": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2), (2, 4, 3, 4)),
+    "linear": (lambda: nn.Linear(5, 3), (2, 4, 5)),
+    "vector": (lambda: nn.Linear(5, 1), (5,)),
+}
+
+
+def pair(make):
+    model = make()
+    return optimize(copy.deepcopy(model)), model
+
+
+@pytest.mark.parametrize("directions", [("fprop", "dgrad", "wgrad"), ("dgrad",), ("fprop", "wgrad")])
+@pytest.mark.parametrize("name", LAYERS)
+def test_values_and_layouts_are_pytorchs(name, directions, monkeypatch):
+    log = use_oracle(monkeypatch, directions)
+    make, shape = LAYERS[name]
+    ours, theirs = pair(lambda: nn.Sequential(make(), nn.ReLU(inplace=True)))
+    x = torch.randn(shape)
+    for given in (x, x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 1 else x):
+        log.clear()
+        got, expected = step(ours, given), step(theirs, given)
+        assert_same(got, expected)
+        assert sorted(log) == sorted(directions)
+        if name != "conv3d":  # on the CPU, PyTorch does not keep that layout
+            assert got[0].stride() == expected[0].stride()
+    assert {row.direction for row in summary(ours) if row.runs == "tuned plan"} == set(directions)
+
+
+def test_only_the_needed_gradients_are_computed(monkeypatch):
+    log = use_oracle(monkeypatch)
+    layer = optimize(nn.Conv2d(2, 2, 1))
+    layer(torch.randn(1, 2, 3, 3)).sum().backward()
+    with torch.inference_mode():
+        layer(torch.randn(1, 2, 3, 3))
+    assert log == ["fprop", "wgrad", "fprop"]
+
+
+def test_double_backward_and_transforms_run_in_pytorch(monkeypatch):
+    log = use_oracle(monkeypatch)
+    x = torch.randn(2, 2, 4, 4, requires_grad=True)
+
+    def results(model):
+        (dx,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return [
+            *torch.autograd.grad(dx.square().sum(), list(model.parameters())),
+            torch.autograd.functional.jacobian(model, x, vectorize=True),
+            torch.func.vmap(model)(x[None]),
+            torch.func.jvp(model, (x,), (x,))[1],
+            *step(model, x, lambda given: checkpoint(model, given, use_reentrant=False)),
+        ]
+
+    assert_same(*map(results, pair(lambda: nn.Sequential(nn.Conv2d(2, 2, 3), nn.Tanh(), nn.Linear(2, 2)))))
+    assert log
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("make", "shape", "reason"),
+    [
+        (lambda: nn.Conv2d(2, 2, 3), (1, 2, 4, 4), "on cpu"),
+        (lambda: nn.Conv2d(2, 2, 3).double(), (1, 2, 4, 4), "float64"),
+        (lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"), (1, 2, 4, 4), "padding mode"),
+        (lambda: nn.Conv2d(2, 2, 2, padding="same"), (1, 2, 4, 4), "uneven"),
+        (lambda: nn.Conv2d(2, 2, 3), (2, 4, 4), "not a batch"),
+        (lambda: nn.Conv2d(2, 2, 3), (0, 2, 4, 4), "empty"),
+        (lambda: Doubled(2, 2), (3, 2), "forward of its own"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), (3, 2), "parametrized"),
+    ],
+)
+def test_what_is_not_supported_runs_unchanged_and_says_why(make, shape, reason):
+    ours, theirs = pair(make)
+    x = torch.randn(shape, dtype=theirs.weight.dtype)
+    assert all(map(torch.equal, step(ours, x), step(theirs, x)))
+    rows = summary(ours)
+    assert all(row.runs == "PyTorch" and reason in row.reason for row in rows)
+    assert reason in str(rows)
+
+
+def test_bad_input_raises_pytorchs_own_error(monkeypatch):
+    use_oracle(monkeypatch)
+    with pytest.raises(RuntimeError, match="channels"):
+        optimize(nn.Conv2d(2, 2, 1))(torch.randn(1, 3, 4, 4))
+    with pytest.raises(RuntimeError, match="dtype"):
+        optimize(nn.Linear(2, 2))(torch.randn(1, 2).half())
+    with pytest.raises(tuner.InputError, match="Module, not a function"):
+        optimize(lambda x: x)
+
+
+def test_the_model_stays_an_ordinary_one(monkeypatch):
+    log = use_oracle(monkeypatch)
+    model, x, calls = randomised(Residual()).eval(), torch.randn(1, 8, 3, 3), []
+    before = (repr(model), list(model.state_dict()), list(map(id, model.parameters())))
+    expected = model(x)
+    assert optimize(optimize(model)) is model
+    assert (repr(model), list(model.state_dict()), list(map(id, model.parameters()))) == before
+    with model.conv1.register_forward_hook(lambda *_: calls.append(1)):
+        model(x)
+    assert calls == [1]
+
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    for other in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        log.clear()
+        assert_same([other(x)], [expected])
+        assert len(log) == 3
+        other.conv1.weight.data.zero_()
+        assert not torch.allclose(other(x), expected)
+    assert_same([torch.fx.symbolic_trace(model)(x), model.double()(x.double()).float()], [expected] * 2)
+
+    log.clear()
+    assert torch.equal(undo(model).float()(x), expected)
+    assert not log
+    assert type(model.conv1) is nn.Conv2d
+    assert ROUTES not in vars(model.conv1)
+
+
+def test_a_layer_parametrized_afterwards_is_routed_and_can_be_undone(monkeypatch):
+    log = use_oracle(monkeypatch)
+    layer, x = nn.utils.parametrizations.weight_norm(optimize(nn.Linear(3, 2))), torch.randn(4, 3)
+    assert_same(step(layer, x), step(undo(layer), x))
+    assert len(log) == 3
+
+
+def test_example_inputs_leave_no_trace():
+    model = nn.Sequential(Residual(), nn.Dropout())
+    x, state = torch.randn(2, 8, 3, 3), copy.deepcopy(model.state_dict())
+    random_state = torch.get_rng_state()
+    optimize(model, x)
+    assert all(torch.equal(state[name], value) for name, value in model.state_dict().items())
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert [row.direction for row in summary(model) if row.layer == "0.conv2"] == ["fprop", "dgrad", "wgrad"]
+
+
+def test_random_sizes_do_not_grow_a_layers_memory():
+    layer = optimize(nn.Conv1d(1, 1, 1))
+    with torch.no_grad():
+        for size in range(1, 100):
+            layer(torch.zeros(1, 1, size))
+    assert len(vars(layer)[ROUTES]) == vars(layer)[ROUTES].most < 99
+
+
+def test_directions_left_to_pytorch_first_run_without_its_search(monkeypatch):
+    use_oracle(monkeypatch, ["dgrad"])
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    calls, run = [], tuner.torch.tasks.Task.in_pytorch
+
+    def watched(task, inputs):
+        calls.append((task.direction, torch.backends.cudnn.benchmark))
+        return run(task, inputs)
+
+    monkeypatch.setattr(tuner.torch.tasks.Task, "in_pytorch", watched)
+    layer = optimize(nn.Conv2d(2, 2, 1))
+    for _ in range(2):
+        step(layer, torch.randn(1, 2, 3, 3))
+    first = [("fprop", False), ("fprop", True), ("wgrad", False), ("wgrad", True)]
+    assert calls == [*first, ("fprop", True), ("wgrad", True)]

@@ -1,0 +1,112 @@
+"""For each task: its plan, if there is one that the GPU runs faster than PyTorch's kernels."""
+
+import threading
+import warnings
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from tuner import settings
+from tuner.backend.platform import live_platform
+from tuner.cache import Key, open_cache
+from tuner.errors import InputError, NoCandidateError, UnavailableError
+from tuner.runtime.finding import find
+from tuner.runtime.replays import may_capture_unasked
+from tuner.torch.comparisons import Comparison, file_name, read_comparison, write_comparison
+from tuner.torch.flags import Flags, read_flags
+from tuner.torch.launching import TaskPlan
+from tuner.torch.measuring import compare
+from tuner.torch.tasks import Task
+
+
+class Memo(dict[Hashable, Any]):
+    """What was worked out under one set of settings. The oldest goes when it is full."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self.settings: settings.Settings | None = None
+        self._lock = threading.Lock()
+
+    def find(self, key: Hashable) -> Any:
+        if self.settings is not settings.current():
+            with self._lock:
+                self.clear()
+                self.settings = settings.current()
+        return self.get(key)
+
+    def keep(self, key: Hashable, value: Any) -> None:
+        with self._lock:
+            if key not in self and len(self) >= self.most:
+                del self[next(iter(self))]
+            self[key] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty, since plans belong to a process and a device."""
+        return Memo, (self.most,)
+
+
+class Choice(NamedTuple):
+    """A plan without a comparison is untuned. With neither, `reason` says why."""
+
+    task: Task
+    plan: TaskPlan | None = None
+    comparison: Comparison | None = None
+    winner: str = ""
+    reason: str = ""
+    lasting: bool = True  # False if it must be made again outside the capture in progress
+
+
+_choices = Memo(1024)
+
+
+def choose(task: Task, device: torch.device, benchmark: bool) -> Choice:
+    """`benchmark` is whether PyTorch, as the rival, may search for its kernel."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return Choice(task, reason=f"its tensors are on {device.type}, not on an NVIDIA GPU")
+    is_conv = bool(task.geometry.stride)
+    flags = read_flags(is_conv, task.dtype)
+    key = (task, device.index, benchmark and is_conv, flags)
+    choice = _choices.find(key)
+    if choice is None:
+        try:
+            choice = _chosen(task, device.index, benchmark and is_conv, Flags(*flags))
+        except (InputError, NoCandidateError) as error:
+            choice = Choice(task, reason=str(error))
+        except (UnavailableError, MemoryError, torch.OutOfMemoryError) as error:
+            warnings.warn(f"a layer is left to PyTorch: {error}", RuntimeWarning, stacklevel=2)
+            choice = Choice(task, reason=str(error))
+        if choice.lasting:
+            _choices.keep(key, choice)
+    return choice
+
+
+def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
+    if not flags.enabled:
+        return Choice(task, reason="torch.backends.cudnn.enabled is False")
+    problem = task.problem()
+    in_force = replace(settings.current(), limits=flags.applied(settings.current().limits))
+    cache = open_cache(in_force)
+    comparison = None
+    if entry := cache.get(Key(problem, live_platform(ordinal), in_force.limits)):
+        comparison = read_comparison(cache, file_name(entry, task, benchmark))
+        if comparison and comparison.eager_gain_us(host_counts=False) <= 0:
+            return Choice(task, None, comparison, str(entry.winner.candidate))
+    may_raise = entry is None and in_force.on_miss == "error"
+    if not may_raise and torch.cuda.is_current_stream_capturing():
+        return Choice(task, reason="it first ran inside a CUDA graph capture; warm it up", lasting=False)
+    entry, executable = find(problem, in_force, ordinal)
+    plan, winner = TaskPlan(task, problem, executable), str(entry.winner.candidate)
+    if not entry.tuned:
+        return Choice(task, plan, None, winner)
+    if comparison is None:
+        # Ranks that share the cache measure once between them, and so choose alike.
+        with cache.lock(entry.key):
+            name = file_name(entry, task, benchmark)
+            if (comparison := read_comparison(cache, name)) is None:
+                # Its host cost is the one that it will have once its pointers repeat.
+                settled = TaskPlan(task, problem, executable, replays_at_once=may_capture_unasked())
+                comparison = compare(task, settled, ordinal, benchmark)
+                write_comparison(cache, name, comparison)
+    return Choice(task, plan if comparison.eager_gain_us(host_counts=False) > 0 else None, comparison, winner)

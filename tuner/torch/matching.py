@@ -1,0 +1,250 @@
+"""Finding convolutions and linear layers in a graph, each with the steps after it that a plan can fuse."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from tuner.errors import InputError
+from tuner.torch.nodes import (
+    arguments,
+    fixed_float,
+    hints,
+    is_identity,
+    is_inference_norm,
+    name_of,
+    norm_arguments,
+    same_shape,
+    storages,
+    value_of,
+    written,
+)
+from tuner.torch.tasks import ACTIVATIONS, DTYPES, LINEAR, Geometry, Task, conv_geometry
+
+_CONVS = {f"conv{axes}d" for axes in (1, 2, 3)}
+_TRANSPOSED = {f"conv_transpose{axes}d" for axes in (1, 2, 3)}
+# Inductor generates these itself, and would fuse a pointwise step before them into their kernels.
+_ABSORBERS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "adaptive_avg_pool2d", "mean", "softmax"}
+_ABSORBERS |= {"add", "iadd", "sub", "mul", "imul", "hardswish", "hardtanh", "relu6", *ACTIVATIONS}
+_VIEWS = {"permute", "transpose", "view", "reshape", "flatten", "contiguous", "getitem"}
+
+
+@dataclass(eq=False)
+class Pattern:
+    """`activation((norm(product + bias)) * scale + residual)`. Every step is optional."""
+
+    nodes: list[Node]
+    geometry: Geometry
+    x: Node
+    w: Node
+    bias: Node | None
+    axes: tuple[int, ...]  # for each axis of the last node, the product's axis that it is
+    norm: Node | None = None
+    scale: Node | None = None
+    residual: Node | None = None
+    residual_axes: tuple[int, ...] = ()
+    activation: str | None = None
+    slope: float = 0.0
+    absorbed: bool = False  # Inductor would fuse the steps into what follows
+    bias_apart: bool = False  # the bias is left to Inductor, which adds it for nothing
+    shortcut_of: "Pattern | None" = None  # that one fuses the add, which would have absorbed these steps
+
+    def drop_steps(self) -> None:
+        del self.nodes[1:]
+        self.axes = tuple(sorted(self.axes))
+        self.norm = self.scale = self.activation = None
+        self.slope = 0.0
+        self.bias_apart = bool(self.bias and self.geometry.stride)
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the last node."""
+        return self.axes.index(1 if self.geometry.stride else len(self.axes) - 1)
+
+    @property
+    def trains(self) -> bool:
+        return value_of(self.nodes[0]).requires_grad
+
+    @property
+    def task(self) -> Task:
+        shapes = (hints(value_of(node).shape) for node in (self.x, self.w))
+        has_bias = bool(self.norm or (self.bias and not self.bias_apart))
+        steps = (has_bias, bool(self.scale), bool(self.residual), self.activation, self.slope)
+        return Task("fprop", self.geometry, next(shapes), next(shapes), value_of(self.nodes[0]).dtype, *steps)
+
+    @property
+    def gradients(self) -> list[Task]:
+        needed = (("dgrad", self.x), ("wgrad", self.w))
+        return [self.task.bare(name) for name, of in needed if self.trains and value_of(of).requires_grad]
+
+
+def find_patterns(graph: Graph) -> list[Pattern]:
+    changed = set().union(*map(written, graph.nodes))
+    fixed = {node for node in graph.find_nodes(op="placeholder") if storages([node]) - changed}
+    patterns: list[Pattern] = []
+    claimed: set[Node] = set()
+    # From the end, so that of two products that are added the later one, whose residual is ready, fuses it.
+    for node in reversed(graph.nodes):
+        if pattern := _product(node):
+            _extend(pattern, fixed, claimed)
+            claimed.update(pattern.nodes)
+            patterns.append(pattern)
+    takers = {pattern.residual: pattern for pattern in patterns}
+    for pattern in patterns:
+        if pattern.absorbed and not pattern.residual:
+            pattern.shortcut_of = takers.get(pattern.nodes[-1])
+            if pattern.shortcut_of is None:
+                pattern.drop_steps()
+    return patterns[::-1]
+
+
+def _product(node: Node) -> Pattern | None:
+    name, y = name_of(node), value_of(node)
+    if name == "linear":
+        given = arguments(node, "input weight bias")
+    elif name in _CONVS or name in _TRANSPOSED:
+        rest = "dilation groups" if name in _CONVS else "output_padding groups dilation"
+        defaults = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
+        given = arguments(node, f"input weight bias stride padding {rest}", **defaults)
+    else:
+        return None
+    x, w, bias = (value_of(given[each]) for each in ("input", "weight", "bias"))
+    if x is None or w is None or y is None or y.dtype not in DTYPES:
+        return None
+    try:
+        geometry = LINEAR
+        if name != "linear":
+            if not isinstance(given["groups"], int):
+                return None
+            steps = (given["stride"], given["padding"], given["dilation"], given["groups"])
+            geometry = conv_geometry(hints(w.shape[2:]), *steps, name in _TRANSPOSED, given["output_padding"])
+            # Inductor too runs 2-D convolutions channels-last, whatever the model's layout.
+            geometry = geometry._replace(channels_last=True) if w.dim() == 4 else geometry.laid_out_for(x, w)
+        pattern = Pattern(
+            [node], geometry, given["input"], given["weight"], given["bias"], tuple(range(y.dim()))
+        )
+        pattern.task.problem()
+    except InputError:
+        return None
+    channels = y.shape[pattern.channel_axis]
+    return pattern if not pattern.bias or (bias is not None and same_shape(bias.shape, [channels])) else None
+
+
+def _extend(pattern: Pattern, fixed: set[Node], claimed: set[Node]) -> None:
+    """Take steps while each value has one user. The operator will run where the last of them stood."""
+    kept, axes = 1, pattern.axes
+    while len(pattern.nodes[-1].users) == 1:
+        last = pattern.nodes[-1]
+        (node,) = last.users
+        value = value_of(node)
+        if node in claimed or value is None or value.dtype != value_of(last).dtype or "out" in node.kwargs:
+            break
+        if not _can_wait(pattern, last, node):
+            break
+        if permutation := _permutation(node, last):
+            pattern.axes = tuple(pattern.axes[axis] for axis in permutation)
+        elif not is_identity(node):
+            if not same_shape(value.shape, value_of(last).shape) or not _take(pattern, node, last, fixed):
+                break
+            kept, axes = len(pattern.nodes) + 1, pattern.axes
+        pattern.nodes.append(node)
+    del pattern.nodes[kept:]
+    pattern.axes = axes
+    pattern.absorbed = _is_absorbed(pattern.nodes[-1])
+
+
+def _can_wait(pattern: Pattern, last: Node, node: Node) -> bool:
+    """Whether what the pattern reads so far is still the same at `node`, and the modes are too."""
+    read = storages([pattern.x, pattern.w, pattern.bias, pattern.scale, pattern.residual])
+    between = last.next
+    while between is not node:
+        if between.meta.get("example_value") is None or written(between) & read:
+            return False
+        between = between.next
+    return True
+
+
+def _permutation(node: Node, last: Node) -> list[int] | None:
+    name, rank = name_of(node), value_of(last).dim()
+    if name not in ("permute", "transpose") or node.kwargs:
+        return None
+    given: Any = node.args[1] if isinstance(node.args[1], list | tuple) else node.args[1:]
+    if not all(isinstance(axis, int) for axis in given):
+        return None
+    axes = [axis % rank for axis in given]
+    if name == "permute":
+        return axes
+    return [{axes[0]: axes[1], axes[1]: axes[0]}.get(axis, axis) for axis in range(rank)]
+
+
+def _take(pattern: Pattern, node: Node, last: Node, fixed: set[Node]) -> bool:
+    """Add a step to the pattern, if it is one that may come next."""
+    name = name_of(node).removesuffix("_")
+    if pattern.activation or not node.args:
+        return False
+    if is_inference_norm(node):
+        return _take_norm(pattern, node, fixed)
+    if name in ACTIVATIONS:
+        # In training, other activations would need the product to be computed again.
+        if name != "relu" and value_of(node).requires_grad:
+            return False
+        if name == "leaky_relu":
+            slope = arguments(node, "input negative_slope", negative_slope=0.01)["negative_slope"]
+            if (slope := fixed_float(slope)) is None:
+                return False
+            pattern.slope = slope
+        pattern.activation = "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else name
+        return True
+    if name not in ("add", "iadd", "mul", "imul") or len(node.args) != 2 or node.kwargs or pattern.residual:
+        return False
+    other: Any = node.args[node.args[0] is last]
+    operand, y = value_of(other), value_of(last)
+    changes_other = node.args[0] is not last and name_of(node) not in ("add", "mul")
+    if (
+        operand is None
+        or other is last
+        or changes_other
+        or (operand.dtype, operand.device) != (y.dtype, y.device)
+    ):
+        return False
+    if name.endswith("add"):
+        if not same_shape(operand.shape, y.shape):
+            return False
+        pattern.residual, pattern.residual_axes = other, pattern.axes
+        return True
+    per_channel = [size if axis == pattern.channel_axis else 1 for axis, size in enumerate(y.shape)]
+    padded = [1] * (y.dim() - operand.dim()) + list(operand.shape)
+    if pattern.scale or value_of(node).requires_grad or not same_shape(padded, per_channel):
+        return False
+    pattern.scale = other
+    return True
+
+
+def _take_norm(pattern: Pattern, node: Node, fixed: set[Node]) -> bool:
+    """A norm is folded into the weights at the start of the graph, so those must be inputs that stay put."""
+    given = norm_arguments(node)
+    read = [
+        pattern.w,
+        pattern.bias,
+        *(given[name] for name in ("running_mean", "running_var", "weight", "bias")),
+    ]
+    if (
+        any((pattern.norm, pattern.scale, pattern.residual))
+        or value_of(node).requires_grad
+        or pattern.channel_axis != 1
+        or (pattern.geometry.transposed and pattern.geometry.groups > 1)
+        or fixed_float(given["eps"]) is None
+        or not all(each is None or each in fixed for each in read)
+    ):
+        return False
+    pattern.norm = node
+    return True
+
+
+def _is_absorbed(node: Node) -> bool:
+    def absorbs(user: Node) -> bool:
+        if name_of(user) in _VIEWS or is_identity(user):
+            return _is_absorbed(user)
+        return name_of(user).removesuffix("_") in _ABSORBERS
+
+    return bool(node.users) and all(map(absorbs, node.users))

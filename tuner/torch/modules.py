@@ -1,0 +1,190 @@
+"""`optimize`: giving a model's layers a forward pass that looks for a tuned plan."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
+
+from tuner.errors import InputError
+from tuner.torch import recording
+from tuner.torch.choices import Memo, choose
+from tuner.torch.flags import intercepted, read_flags
+from tuner.torch.routes import Route, run_layer
+from tuner.torch.tasks import DTYPES, LINEAR, Task, conv_geometry
+
+KINDS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.Linear,
+)
+ROUTES = "_cudnn_tuner_routes"
+
+_MOST_SIGNATURES = 64  # for each layer
+_PLAIN = (torch.Tensor, nn.Parameter, type(None))
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def optimize(model: _Model, example_inputs: Any = None) -> _Model:
+    """Route the model's convolutions and linear layers through tuned plans. It is changed in place.
+
+    Args:
+        model: Any module. It is returned.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. The model runs once on
+            them, so that its plans are found now, under the autocast and gradient modes in force. Its
+            buffers, its gradients and the random state stay as they were.
+    """
+    check_module(model)
+    for module in model.modules():
+        if isinstance(module, KINDS) and not isinstance(module, Tuned) and not why_not_routed(module):
+            module.__class__ = _tuned_class(type(module))
+            module.__dict__[ROUTES] = Memo(_MOST_SIGNATURES)
+    if example_inputs is not None:
+        _rehearse(model, example_inputs)
+    return model
+
+
+def undo(model: _Model) -> _Model:
+    """Give back to PyTorch every layer that `optimize` routed, and return the model."""
+    check_module(model)
+    for module in model.modules():
+        if isinstance(module, Tuned):
+            if is_parametrized(module):  # that made a subclass for this one module
+                type(module).__bases__ = (module.original_class,)
+            else:
+                module.__class__ = module.original_class
+            module.__dict__.pop(ROUTES, None)
+    return model
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+
+
+def why_not_routed(module: nn.Module) -> str:
+    kind = next(kind for kind in KINDS if isinstance(module, kind))
+    for method in ("forward", "_conv_forward"):
+        if method in module.__dict__ or getattr(type(module), method, None) is not getattr(
+            kind, method, None
+        ):
+            return f"it has a {method} of its own"
+    if isinstance(module, LazyModuleMixin):
+        return "it is lazy; run the model once before optimize"
+    return "it is parametrized; call optimize before parametrizing" if is_parametrized(module) else ""
+
+
+class Tuned:
+    """Comes before a layer's own class. Unlike a patched method, a class survives every way of copying."""
+
+    original_class: Any
+
+    def forward(self: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        original = self.original_class.forward
+        if torch.compiler.is_compiling() or args or kwargs or type(input) not in _PLAIN:
+            return original(self, input, *args, **kwargs)
+        is_conv = not isinstance(self, nn.Linear)
+        if intercepted():
+            # PyTorch would split a strided input's product in other problems than a plan is sought for.
+            packs = recording.is_active() and not is_conv and input.layout is torch.strided
+            return original(self, input.contiguous() if packs else input)
+        w, bias = self.weight, self.bias
+        if type(w) not in _PLAIN or type(bias) not in _PLAIN:
+            return original(self, input)
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+        try:
+            key = (
+                (input.shape, input.stride(), input.dtype, input.device, input.requires_grad),
+                (w.shape, w.stride(), w.dtype, w.device, w.requires_grad),
+                None if bias is None else (bias.shape, bias.dtype, bias.device, bias.requires_grad),
+                is_conv
+                and (self.stride, self.padding, self.dilation, self.output_padding, self.padding_mode),
+                (dtype, torch.is_grad_enabled(), read_flags(is_conv, dtype or w.dtype)),
+            )
+            route = self.__dict__[ROUTES].find(key)
+        except (RuntimeError, TypeError, AttributeError, KeyError):
+            # A nested tensor, a list for a tuple, no tensor, or a new layer made from this one's class.
+            return original(self, input)
+        if route is None:
+            route = _route(self, input, w, bias, dtype)
+            if isinstance(route, str) or all(choice.lasting for choice in route.choices):
+                self.__dict__[ROUTES].keep(key, route)
+        if isinstance(route, str):
+            return original(self, input)
+        capturing = route.captured and torch.cuda.is_current_stream_capturing()
+        primes = route.unprimed and torch._C._get_cudnn_benchmark() and not capturing
+        if primes:
+            route.prime(input.device, forward=True)
+        runs = route.captured if capturing else route.eager
+        y = run_layer(runs, route.trains, input, w, bias) if runs else original(self, input)
+        if primes and route.unprimed:
+            y.register_hook(lambda _: route.prime(w.device, forward=False))  # on autograd's own thread
+        return y
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self.original_class,), self.__getstate__()
+
+
+@cache
+def _tuned_class(original: type) -> type:
+    # Under the original's names it prints as before, and torch.fx still takes it for a leaf.
+    names = {"original_class": original, "__module__": original.__module__}
+    return type(original.__name__, (Tuned, original), names)
+
+
+def _blank(original: type) -> object:
+    """Saved models name this function, so it keeps its name and place."""
+    return object.__new__(_tuned_class(original))
+
+
+def _route(
+    layer: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, autocast: torch.dtype | None
+) -> Route | str:
+    """The route, or why there is none."""
+    tensors = [x, w] if bias is None else [x, w, bias]
+    dtype = autocast if autocast and x.is_cuda else x.dtype
+    for tensor in tensors:
+        if tensor.dtype not in DTYPES:
+            return f"its dtype is {tensor.dtype}, not one of {', '.join(DTYPES.values())}"
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return "a tensor is not dense"
+        if tensor.device != x.device or (tensor.dtype != dtype and not (autocast and x.is_cuda)):
+            return "its tensors differ in device or dtype"
+    try:
+        geometry = LINEAR
+        if not isinstance(layer, nn.Linear):
+            if layer.padding_mode != "zeros":
+                return f"its padding mode is {layer.padding_mode!r}, not 'zeros'"
+            steps = (layer.stride, layer.padding, layer.dilation, layer.groups)
+            geometry = conv_geometry(w.shape[2:], *steps, layer.transposed, layer.output_padding)
+            geometry = geometry.laid_out_for(x, w)
+        task = Task("fprop", geometry, tuple(x.shape), tuple(w.shape), dtype, bias is not None)
+        task.problem()
+    except InputError as error:
+        return str(error)
+    if bias is not None and bias.shape != task.tensors()[2].shape:
+        return "its bias does not have one element for each channel"
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    gradients = [task.bare(name) for name, of in (("dgrad", x), ("wgrad", w)) if trains and of.requires_grad]
+    return Route([choose(each, x.device, benchmark=False) for each in (task, *gradients)], trains)
+
+
+def _rehearse(model: nn.Module, inputs: Any) -> None:
+    """A forward pass is enough, since a route is made for all its directions at once."""
+    args = inputs if isinstance(inputs, tuple | list) else () if isinstance(inputs, Mapping) else (inputs,)
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
+    devices = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+    try:
+        with torch.random.fork_rng(sorted(devices)):
+            model(*args, **(inputs if isinstance(inputs, Mapping) else {}))
+    finally:
+        for buffer, before in buffers:
+            buffer.data.copy_(before)

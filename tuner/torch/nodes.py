@@ -1,0 +1,119 @@
+"""Reading and adding the nodes of a graph that Dynamo captured, whose `example_value`s are fake tensors."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+_AUGMENTED = {
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "ifloordiv",
+    "imod",
+    "ipow",
+    "imatmul",
+    "iand",
+    "ior",
+    "ixor",
+}
+
+
+def value_of(node: Any) -> Any:
+    """A node's fake tensor, or None if it is not a plain dense one."""
+    value = node.meta.get("example_value") if isinstance(node, Node) else None
+    is_plain = isinstance(value, torch._subclasses.FakeTensor)
+    return value if is_plain and value.layout is torch.strided else None  # type: ignore[union-attr]
+
+
+def name_of(node: Node) -> str:
+    """What a node calls, if that is a tensor's method or a function of PyTorch's or of `operator`."""
+    if node.op == "call_method":
+        return str(node.target)
+    module = getattr(node.target, "__module__", None) or ""
+    if node.op == "call_function" and module in ("torch", "torch._C._nn", "torch.nn.functional", "_operator"):
+        return getattr(node.target, "__name__", "")
+    return ""
+
+
+def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any]:
+    """By name, with None for those that are neither given nor in `defaults`."""
+    order = names.split()
+    return dict.fromkeys(order) | defaults | dict(zip(order, node.args, strict=False)) | dict(node.kwargs)
+
+
+def storages(nodes: Iterable[Any]) -> set[int]:
+    return {value.untyped_storage()._cdata for value in map(value_of, nodes) if value is not None}
+
+
+def written(node: Node) -> set[int]:
+    """The storages that a node may change."""
+    if node.op in ("placeholder", "get_attr", "output"):
+        return set()
+    name = name_of(node)
+    if isinstance(node.target, torch._ops.OpOverload) and not node.target._schema.is_mutable:
+        return set()
+    if not name or "out" in node.kwargs or (name.startswith("_") and name.endswith("_")):
+        return storages(node.all_input_nodes)
+    if name in ("batch_norm", "instance_norm"):
+        return set() if is_inference_norm(node) else storages(node.all_input_nodes[1:])
+    # An `inplace` flag may come by position, but then the result is the very tensor that went in.
+    same = node.args and value_of(node) is not None and value_of(node) is value_of(node.args[0])
+    flagged = same and node.op == "call_function" and not is_identity(node)
+    if name.endswith("_") or name in _AUGMENTED or name == "setitem" or node.kwargs.get("inplace") or flagged:
+        return storages(node.all_input_nodes[:1])
+    return set()
+
+
+def norm_arguments(node: Node) -> dict[str, Any]:
+    return arguments(node, "input running_mean running_var weight bias training momentum eps", eps=1e-5)
+
+
+def is_inference_norm(node: Node) -> bool:
+    return node.target is torch.nn.functional.batch_norm and not norm_arguments(node)["training"]
+
+
+def is_identity(node: Node) -> bool:
+    """Whether it gives its input's values back."""
+    if node.target is torch.nn.functional.dropout:
+        given = arguments(node, "input p training inplace", p=0.5, training=True)
+        return given["training"] is False or given["p"] == 0
+    return name_of(node) == "contiguous"
+
+
+def fixed_float(argument: Any) -> float | None:
+    """A number's value. With `dynamic=True` it is symbolic, and reading it adds a guard."""
+    value = argument.meta.get("example_value") if isinstance(argument, Node) else argument
+    is_known = isinstance(value, torch.SymFloat) and value.node.has_hint()
+    return float(value) if is_known or isinstance(value, int | float) else None  # type: ignore[arg-type]
+
+
+def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """The sizes of the call that is being compiled, read without adding a guard. Unknown ones are 0."""
+    return tuple(size if isinstance(size, int) else int(size.node.hint or 0) for size in sizes)
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b, strict=True))
+
+
+def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(list(axes).index, range(len(axes))))
+
+
+def emit(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """Add a call of a function, or of the method so named, with its fake result."""
+    is_method = isinstance(target, str)
+    node = graph.create_node("call_method" if is_method else "call_function", target, args, kwargs)
+    values = map_arg(args, lambda each: each.meta["example_value"])
+    source: Any = node.all_input_nodes[0].meta["example_value"]
+    with (
+        (source if isinstance(source, torch.Tensor) else source[0]).fake_mode,
+        torch._dispatch.python.enable_python_dispatcher(),
+    ):
+        result = getattr(values[0], target)(*values[1:], **kwargs) if is_method else target(*values, **kwargs)
+    node.meta["example_value"] = result
+    return node

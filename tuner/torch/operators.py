@@ -1,0 +1,165 @@
+"""The operators that the compile backend puts in a graph: `cudnn_tuner::fprop`, `dgrad` and `wgrad`.
+
+Each takes tensors of any strides and gives a packed one in the geometry's layout, whatever computes it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tuner.torch import recording
+from tuner.torch.choices import Memo, choose
+from tuner.torch.tasks import Geometry, Task
+
+_GEOMETRY = (
+    "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, "
+    "bool channels_last"
+)
+_STEPS = "Tensor? bias, Tensor? scale, Tensor? residual, str? activation, float slope"
+_SCHEMAS = {
+    "fprop": f"Tensor x, Tensor w, {_STEPS}",
+    "dgrad": "Tensor dy, Tensor w, SymInt[] x_shape",
+    "wgrad": "Tensor x, Tensor dy, SymInt[] w_shape",
+}
+_NO_GRADIENTS = (None,) * len(Geometry._fields)
+
+_library = torch.library.Library("cudnn_tuner", "DEF")
+for _name, _schema in _SCHEMAS.items():
+    _library.define(f"{_name}({_schema}, {_GEOMETRY}) -> Tensor", tags=[torch.Tag.needs_exact_strides])
+
+fprop = torch.ops.cudnn_tuner.fprop.default
+dgrad = torch.ops.cudnn_tuner.dgrad.default
+wgrad = torch.ops.cudnn_tuner.wgrad.default
+
+_shapes = Memo(1024)
+
+
+def _fprop(
+    x: Any, w: Any, bias: Any, scale: Any, residual: Any, activation: Any, slope: float, *fields: Any
+) -> Any:
+    present = (bias is not None, scale is not None, residual is not None)
+    geometry = Geometry.of(*fields)
+    task = Task("fprop", geometry, tuple(x.shape), tuple(w.shape), x.dtype, *present, activation, slope)
+    return _run(task, [each for each in (x, w, bias, scale, residual) if each is not None])
+
+
+def _dgrad(dy: Any, w: Any, x_shape: Sequence[int], *fields: Any) -> Any:
+    return _run(Task("dgrad", Geometry.of(*fields), tuple(x_shape), tuple(w.shape), dy.dtype), [dy, w])
+
+
+def _wgrad(x: Any, dy: Any, w_shape: Sequence[int], *fields: Any) -> Any:
+    return _run(Task("wgrad", Geometry.of(*fields), tuple(x.shape), tuple(w_shape), x.dtype), [x, dy])
+
+
+def _run(task: Task, inputs: list[torch.Tensor]) -> torch.Tensor:
+    device, memory_format = inputs[0].device, task.geometry.memory_format
+    inputs = [
+        each.contiguous(memory_format=memory_format) if each.dim() == len(task.w_shape) else each.contiguous()
+        for each in inputs
+    ]
+    if recording.is_active():
+        recording.note_task(task)
+    elif (plan := choose(task, device, torch._C._get_cudnn_benchmark()).plan) and _fits(task, inputs):
+        return plan.run_pooled(inputs)
+    with torch._C._DisableAutocast():
+        return task.in_pytorch(inputs).contiguous(memory_format=memory_format)
+
+
+def _fits(task: Task, inputs: list[torch.Tensor]) -> bool:
+    """A plan sees only pointers, so anything else is PyTorch's to broadcast or refuse."""
+    shapes = _shapes.find(task)
+    if shapes is None:
+        _shapes.keep(task, shapes := [tensor.shape for tensor in task.tensors()])
+    device = inputs[0].device
+    return all(
+        each.shape == shape and each.dtype is task.dtype and each.device == device
+        for each, shape in zip(inputs, shapes, strict=False)
+    )
+
+
+def _empty(like: torch.Tensor, shape: Sequence[Any], geometry: Geometry) -> torch.Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=geometry.memory_format)
+
+
+def _fake_fprop(x: torch.Tensor, w: torch.Tensor, *rest: Any) -> torch.Tensor:
+    geometry = Geometry.of(*rest[5:])
+    return _empty(x, geometry.output_shape(x.shape, w.shape), geometry)
+
+
+def _fake_gradient(a: torch.Tensor, b: torch.Tensor, shape: Sequence[Any], *fields: Any) -> torch.Tensor:
+    return _empty(a, shape, Geometry.of(*fields))
+
+
+def _save_fprop(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, w, bias, scale, residual, ctx.activation, ctx.slope, *ctx.fields = inputs
+    # ReLU's gradient needs only its result. The others' input is computed again.
+    again = ctx.activation not in (None, "relu")
+    ctx.save_for_backward(
+        x, w, bias, scale, residual if again else None, output if ctx.activation == "relu" else None
+    )
+
+
+def _fprop_backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
+    x, w, bias, scale, residual, y = ctx.saved_tensors
+    needs, geometry = ctx.needs_input_grad, Geometry.of(*ctx.fields)
+    if ctx.activation:
+        if y is None:
+            y = fprop(x, w, bias, scale, residual, None, 0.0, *geometry)
+        dy = _through_activation(dy, y, ctx.activation, ctx.slope)
+    d_residual, d_scale = dy if needs[4] else None, None
+    if scale is not None:
+        if needs[3]:
+            d_scale = geometry.channel_sums(dy * fprop(x, w, bias, None, None, None, 0.0, *geometry))
+        dy = dy * geometry.per_channel(scale)
+    d_bias = geometry.channel_sums(dy) if needs[2] else None
+    dy = dy.contiguous(memory_format=geometry.memory_format)
+    dx = dgrad(dy, w, x.shape, *geometry) if needs[0] else None
+    dw = wgrad(x, dy, w.shape, *geometry) if needs[1] else None
+    return dx, dw, d_bias, d_scale, d_residual, None, None, *_NO_GRADIENTS
+
+
+def _through_activation(dy: torch.Tensor, z: torch.Tensor, activation: str, slope: float) -> torch.Tensor:
+    aten = torch.ops.aten
+    if activation == "relu":
+        return aten.threshold_backward(dy, z, 0)
+    if activation == "leaky_relu":
+        return aten.leaky_relu_backward(dy, z, slope, False)
+    if activation == "tanh":
+        return aten.tanh_backward(dy, z.tanh())
+    if activation == "sigmoid":
+        return aten.sigmoid_backward(dy, z.sigmoid())
+    if activation == "silu":
+        gate = z.sigmoid()
+        return dy * gate * (1 + z * (1 - gate))
+    return aten.gelu_backward(dy, z, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def _save_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    a, b, _, *ctx.fields = inputs
+    ctx.save_for_backward(a, b)
+
+
+def _dgrad_backward(ctx: Any, g: torch.Tensor) -> tuple[Any, ...]:
+    dy, w = ctx.saved_tensors
+    d_dy = fprop(g, w, None, None, None, None, 0.0, *ctx.fields) if ctx.needs_input_grad[0] else None
+    dw = wgrad(g, dy, w.shape, *ctx.fields) if ctx.needs_input_grad[1] else None
+    return d_dy, dw, None, *_NO_GRADIENTS
+
+
+def _wgrad_backward(ctx: Any, g: torch.Tensor) -> tuple[Any, ...]:
+    x, dy = ctx.saved_tensors
+    dx = dgrad(dy, g, x.shape, *ctx.fields) if ctx.needs_input_grad[0] else None
+    d_dy = fprop(x, g, None, None, None, None, 0.0, *ctx.fields) if ctx.needs_input_grad[1] else None
+    return dx, d_dy, None, *_NO_GRADIENTS
+
+
+_RULES: tuple[tuple[Any, ...], ...] = (
+    (fprop, _fprop, _fake_fprop, _save_fprop, _fprop_backward),
+    (dgrad, _dgrad, _fake_gradient, _save_gradient, _dgrad_backward),
+    (wgrad, _wgrad, _fake_gradient, _save_gradient, _wgrad_backward),
+)
+for _operator, _kernel, _fake, _save, _backward in _RULES:
+    _library.impl(_operator, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(_operator, _fake, lib=_library)
+    torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_library)

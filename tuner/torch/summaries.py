@@ -1,0 +1,119 @@
+"""`summary`: what runs each layer of a model, with the times that decided it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from msgspec import Struct
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphs.describe import describe
+from tuner.torch.choices import Choice
+from tuner.torch.comparisons import Cost
+from tuner.torch.modules import KINDS, ROUTES, Tuned, check_module, why_not_routed
+from tuner.torch.routes import Route
+
+_MOST_COMPILED = 64  # for each weight
+
+
+class Row(Struct, frozen=True):
+    """One direction of a layer at one shape. The times are None where nothing was measured."""
+
+    layer: str
+    runs: str  # "tuned plan", "untuned plan" or "PyTorch"
+    reason: str
+    direction: str = ""
+    problem: str = ""
+    plan: str = ""
+    plan_gpu_us: float | None = None
+    plan_host_us: float | None = None
+    pytorch_gpu_us: float | None = None
+    pytorch_host_us: float | None = None
+
+
+class Summary(tuple[Row, ...]):
+    """Rows, which print as a table."""
+
+    def __repr__(self) -> str:
+        def times(gpu_us: float | None, host_us: float | None) -> str:
+            return "-" if gpu_us is None else f"{gpu_us:.1f} + {host_us:.0f}"
+
+        lines = [("layer", "direction", "problem", "runs on", "plan us (GPU + host)", "PyTorch us", "why")]
+        for row in self:
+            ours, theirs = (
+                times(row.plan_gpu_us, row.plan_host_us),
+                times(row.pytorch_gpu_us, row.pytorch_host_us),
+            )
+            lines.append((row.layer, row.direction, row.problem, row.runs, ours, theirs, row.reason))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+class Verdict(NamedTuple):
+    """A row without its layer's name. It holds no plan, so keeping it keeps no GPU resource."""
+
+    planned: bool
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, choice: Choice, planned: bool, rival: Cost | None, rival_name: str) -> "Verdict":
+        runs, reason, times = "PyTorch", choice.reason, {}
+        if choice.comparison and rival:
+            ours = choice.comparison.plan
+            times = {"plan_gpu_us": ours.gpu_us, "plan_host_us": ours.host_us}
+            times |= {"pytorch_gpu_us": rival.gpu_us, "pytorch_host_us": rival.host_us}
+            if planned:
+                runs, reason = "tuned plan", f"the layer measured faster than with {rival_name}"
+            elif choice.plan and ours.gpu_us < rival.gpu_us:
+                reason = "the plan is faster on the GPU, but by less than it costs to use"
+            else:
+                reason = f"{rival_name} measured as fast or faster"
+        elif planned:
+            runs, reason = "untuned plan", "it missed the cache; run `cudnn-tuner tune --missed`"
+        fields = {"direction": choice.task.direction, "problem": describe(choice.task.problem())}
+        return cls(planned, fields | times | {"runs": runs, "reason": reason, "plan": choice.winner})
+
+
+_compiled = WeakIdKeyDictionary()
+
+
+def note_compiled(weight: torch.Tensor, verdicts: Sequence[Verdict]) -> None:
+    """Dynamo's graphs do not hold the modules, so a layer is known by its weight."""
+    noted = _compiled.setdefault(weight, {})
+    for verdict in verdicts:
+        noted[verdict.fields["direction"], verdict.fields["problem"]] = verdict
+    while len(noted) > _MOST_COMPILED:
+        del noted[next(iter(noted))]
+
+
+def summary(model: nn.Module) -> Summary:
+    """A row for each layer, direction and shape that has run, for an optimized or a compiled model."""
+    check_module(model)
+    model = getattr(model, "_orig_mod", model)
+    rows = []
+    for name, module in model.named_modules():
+        layer = name or type(module).__name__
+        own = [_compiled.get(weight, {}).values() for weight in module.parameters(recurse=False)]
+        found = [Row(layer, **verdict.fields) for verdicts in own for verdict in verdicts]
+        if isinstance(module, Tuned):
+            for route in list(module.__dict__.get(ROUTES, {}).values()):
+                found += _eager_rows(layer, route)
+        if not found and isinstance(module, KINDS):
+            idle = "no call has reached it that a plan could serve"
+            reason = idle if isinstance(module, Tuned) else why_not_routed(module) or "it is not optimized"
+            found = [Row(layer, "PyTorch", reason)]
+        rows += dict.fromkeys(found)
+    return Summary(rows)
+
+
+def _eager_rows(layer: str, route: Route | str) -> Iterator[Row]:
+    if isinstance(route, str):
+        yield Row(layer, "PyTorch", route)
+        return
+    for choice in route.choices:
+        direction, rival = choice.task.direction, choice.comparison and choice.comparison.pytorch
+        fields = Verdict.of(choice, direction in route.eager_directions, rival, "PyTorch's kernel").fields
+        if direction in route.captured_directions - route.eager_directions:
+            fields["reason"] = "the plan is faster on the GPU but costs more host time; CUDA graphs use it"
+        yield Row(layer, **fields)

@@ -1,0 +1,217 @@
+"""A task is one direction of a layer at given shapes. It maps to a problem, and PyTorch can run it too."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch._prims_common import suggest_memory_format
+from torch.nn import functional
+
+from graphs.errors import InputError
+from graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_rank
+from graphs.problem import Problem, Step
+from graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
+from graphs.workload import Item, in_direction
+
+DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
+
+ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "relu": torch.relu,
+    "leaky_relu": functional.leaky_relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
+
+
+class Geometry(NamedTuple):
+    """The arguments of `torch.convolution`, and the layout of its tensors. A linear layer has no axes."""
+
+    stride: Shape = ()
+    padding: Shape = ()
+    dilation: Shape = ()
+    transposed: bool = False
+    output_padding: Shape = ()
+    groups: int = 1
+    channels_last: bool = False
+
+    @classmethod
+    def of(cls, *fields: Any) -> "Geometry":
+        """From an operator's arguments, where tuples arrive as lists."""
+        stride, padding, dilation, transposed, extra, groups, last = fields
+        return cls(tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups, last)
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return _CHANNELS_LAST[len(self.stride)] if self.channels_last else torch.contiguous_format
+
+    def order(self, rank: int) -> Shape:
+        return channels_last(rank) if self.channels_last else channels_first(rank)
+
+    def laid_out_for(self, x: torch.Tensor, w: torch.Tensor) -> "Geometry":
+        """With the layout that PyTorch gives the result: channels-last if either operand is."""
+        last = _CHANNELS_LAST.get(len(self.stride))
+        return self._replace(channels_last=last in (suggest_memory_format(x), suggest_memory_format(w)))
+
+    def output_shape(self, x: Sequence[Any], w: Sequence[Any]) -> tuple[Any, ...]:
+        """Unchecked, so that the sizes may be symbolic."""
+        if not self.stride:
+            return (*x[:-1], w[0])
+        sizes = []
+        for axis, (stride, padding) in enumerate(zip(self.stride, self.padding, strict=True)):
+            size, reach = x[axis + 2], self.dilation[axis] * (w[axis + 2] - 1) + 1
+            if self.transposed:
+                sizes.append((size - 1) * stride - 2 * padding + reach + self.output_padding[axis])
+            else:
+                sizes.append((size + 2 * padding - reach) // stride + 1)
+        return (x[0], w[1] * self.groups if self.transposed else w[0], *sizes)
+
+    def per_channel(self, vector: torch.Tensor) -> torch.Tensor:
+        return vector.reshape(-1, *(1,) * len(self.stride))
+
+    def channel_sums(self, y: torch.Tensor) -> torch.Tensor:
+        axes = (0, *range(2, y.dim())) if self.stride else tuple(range(y.dim() - 1))
+        return y.sum(axes) if axes else y.clone()
+
+
+LINEAR = Geometry()
+
+
+def conv_geometry(
+    kernel: Sequence[int],
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    transposed: bool = False,
+    output_padding: Any = 0,
+) -> Geometry:
+    """From arguments in any of the forms that PyTorch takes."""
+
+    def per_axis(value: Any) -> Shape:
+        values = tuple(value) if isinstance(value, list | tuple) else (value,)
+        if not all(type(each) is int for each in values) or len(values) not in (1, len(kernel)):
+            raise InputError(f"{value!r} is not one fixed integer for each spatial axis")
+        return values * (len(kernel) // len(values))
+
+    stride, dilation = per_axis(stride), per_axis(dilation)
+    if padding == "same":
+        totals = [step * (taps - 1) for step, taps in zip(dilation, kernel, strict=True)]
+        if any(total % 2 for total in totals) or set(stride) != {1}:
+            raise InputError("its padding 'same' is uneven")
+        padding = [total // 2 for total in totals]
+    padding = per_axis(0 if padding == "valid" else padding)
+    return Geometry(stride, padding, dilation, transposed, per_axis(output_padding), groups)
+
+
+class Task(NamedTuple):
+    """Forward, it is `activation((product + bias) * scale + residual)`, with vectors for bias and scale.
+
+    The inputs, all packed in the geometry's layout, are for fprop x, w and whichever operands it has; for
+    dgrad dy and w; and for wgrad x and dy.
+    """
+
+    direction: str
+    geometry: Geometry
+    x_shape: Shape
+    w_shape: Shape
+    dtype: torch.dtype
+    bias: bool = False
+    scale: bool = False
+    residual: bool = False
+    activation: str | None = None
+    slope: float = 0.0
+
+    def bare(self, direction: str = "fprop") -> "Task":
+        return Task(direction, self.geometry, self.x_shape, self.w_shape, self.dtype)
+
+    def tensors(self) -> list[Tensor]:
+        """The inputs and then the output, as PyTorch sees them."""
+        x, w, y = self._layer()
+        if self.direction != "fprop":
+            return [y, w, x] if self.direction == "dgrad" else [x, y, w]
+        vector = packed((y.shape[1 if self.geometry.stride else -1],), y.dtype)
+        return [x, w, *[vector] * (self.bias + self.scale), *[y] * self.residual, y]
+
+    @property
+    def swapped(self) -> bool:
+        """Whether the problem takes the two inputs in the other order."""
+        return self.direction == "wgrad" and (self.geometry.transposed or not self.geometry.stride)
+
+    def problem(self) -> Problem:
+        """Raises InputError where there is none."""
+        stride, padding, dilation, transposed, output_padding, groups, _ = self.geometry
+        x, w, y = self._layer()
+        if not stride:
+            x, y = (packed((prod(each.shape[:-1]), each.shape[-1]), each.dtype) for each in (x, y))
+            forward = matmul_problem(x, w.permuted((1, 0)), y)
+            if self.direction == "dgrad":
+                return matmul_problem(y, w, x)
+            if self.direction == "wgrad":
+                return matmul_problem(y.permuted((1, 0)), x, w)
+        elif transposed:
+            forward = conv_transpose_problem(x, w, stride, padding, output_padding, dilation, groups, y)
+        else:
+            forward = conv_problem(x, w, stride, padding, dilation, groups, y)
+        if self.direction != "fprop":
+            return in_direction(Item("", forward), self.direction)[0].problem
+        vector = with_rank(packed((y.shape[1],), y.dtype), y.rank, 1)
+        operands = ((self.bias, "add", vector), (self.scale, "mul", vector), (self.residual, "add", y))
+        steps = [Step(kind, operand) for present, kind, operand in operands if present]
+        if self.activation:
+            steps.append(Step(self.activation, value=self.slope if self.activation == "leaky_relu" else None))
+        return replace(forward, epilogue=tuple(steps))
+
+    def in_pytorch(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The result from PyTorch's own differentiable operators."""
+        a, b, *operands = inputs
+        geometry = self.geometry
+        if self.direction == "fprop":
+            bias = operands.pop(0) if self.bias else None
+            y = (
+                torch.convolution(a, b, bias, *geometry[:6])
+                if geometry.stride
+                else functional.linear(a, b, bias)
+            )
+            if self.scale:
+                y = y * geometry.per_channel(operands.pop(0))
+            return self.activated(y + operands[0] if self.residual else y)
+        is_dgrad = self.direction == "dgrad"
+        if not geometry.stride:
+            return a @ b if is_dgrad else b.reshape(-1, self.w_shape[0]).t() @ a.reshape(-1, self.w_shape[1])
+        # Only the shape and layout of the tensor whose gradient is wanted are read.
+        shape = self.x_shape if is_dgrad else self.w_shape
+        wanted = torch.empty(shape, dtype=a.dtype, device=a.device, memory_format=geometry.memory_format)
+        tensors = (a, wanted, b) if is_dgrad else (b, a, wanted)
+        mask = (is_dgrad, not is_dgrad, False)
+        return torch.ops.aten.convolution_backward.default(*tensors, None, *geometry[:6], mask)[not is_dgrad]
+
+    def activated(self, y: torch.Tensor) -> torch.Tensor:
+        if self.activation == "leaky_relu":
+            return functional.leaky_relu(y, self.slope)
+        return ACTIVATIONS[self.activation](y) if self.activation else y
+
+    def empty_inputs(self, device: torch.device) -> list[torch.Tensor]:
+        return [
+            torch.empty_strided(tensor.shape, tensor.strides, dtype=self.dtype, device=device)
+            for tensor in self.tensors()[:-1]
+        ]
+
+    def _layer(self) -> tuple[Tensor, Tensor, Tensor]:
+        x, w, axes = self.x_shape, self.w_shape, len(self.geometry.stride)
+        if self.dtype not in DTYPES:
+            raise InputError(f"its dtype is {self.dtype}, not one of {', '.join(DTYPES.values())}")
+        if len(w) != axes + 2 or (len(x) != len(w) if axes else not x):
+            raise InputError(f"an input of shape {x} is not a batch for a weight of shape {w}")
+        if 0 in x + w + self.geometry.stride:
+            raise InputError("a tensor is empty")
+        shapes = (x, w, self.geometry.output_shape(x, w))
+        a, b, y = (packed(shape, DTYPES[self.dtype], self.geometry.order(len(shape))) for shape in shapes)
+        return a, b, y
