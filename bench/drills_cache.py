@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import re
 import subprocess
 import sys
 import time
@@ -24,6 +25,8 @@ from tuner.program import Program, SerializedPlan
 _PLATFORM = Platform(Device("Drill card", 90, 1, 1, 1, 1, 1, 1), Libraries("9.0.0", "0.0.0", "0.0.0"))
 _CONTESTED_KEYS = 4
 _LOOKUPS = 2000
+# A program asks for the same few keys however large the cache is. Scattered hits range over all of them.
+_KINDS = ("hit_us", "miss_us", "scattered_hit_us")
 
 
 def crowd(folder: Path, processes: int, rounds: int) -> dict[str, Any]:
@@ -59,21 +62,22 @@ def scale(folder: Path, few: int, many: int) -> dict[str, Any]:
     times_us: dict[tuple[str, int], list[float]] = {}
     for _ in range(_LOOKUPS):  # interleaved, so that both sizes meet the same load
         for count, cache in chance.sample(list(caches.items()), 2):
-            for kind, first in (("hit_us", 0), ("miss_us", count)):
-                key = _key(first + chance.randrange(count))
+            for kind in _KINDS:
+                first, spread = count * (kind == "miss_us"), count if kind == "scattered_hit_us" else few
+                key = _key(first + chance.randrange(spread))
                 start_s = time.perf_counter()
                 found = cache.get(key)
                 times_us.setdefault((kind, count), []).append((time.perf_counter() - start_s) * 1e6)
-                wrong += (found is not None) != (kind == "hit_us")
+                wrong += (found is not None) == (kind == "miss_us")
     sizes = []
     for count, cache in caches.items():
-        figures = {kind: round(median(times_us[kind, count]), 1) for kind in ("hit_us", "miss_us")}
+        figures = {kind: round(median(times_us[kind, count]), 1) for kind in _KINDS}
         for name, options in (("list_s", ()), ("list_all_s", ("--limit", "0"))):
             command = [sys.executable, "-m", "tuner", "cache", "list", "--cache", str(cache.folder), *options]
             start_s = time.perf_counter()
             text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
             figures[name] = round(time.perf_counter() - start_s, 1)
-            wrong += f"{count:,} entries" not in text
+            wrong += not re.search(f"{count:,} (entries|problems)", text)
         sizes.append({"entries": count, **figures})
     return {"passed": not wrong, "wrong_answers": wrong, "lookups": _LOOKUPS, "sizes": sizes}
 

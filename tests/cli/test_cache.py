@@ -56,7 +56,7 @@ def test_show_needs_exactly_one_entry(cli, stored, wanted, cause):
 
 def test_list_matches_and_stops_at_a_limit(cli, stored):
     assert len(cli.json("cache", "list", "--match", "CONV")) == 2
-    assert "1 of 3 entries" in cli("cache", "list", "--limit", 1).stdout
+    assert f"after 1 entry; {cli.cache} holds 2 problems" in cli("cache", "list", "--limit", 1).stdout
 
 
 def test_export_a_workload_then_import_it(cli):

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from graphs.describe import describe
 from knob_spaces.trials import Trial
 from tuner.cache import Cache, Entry, Summary, open_cache
-from tuner.cache.store import entry_paths
+from tuner.cache.store import problem_folders
 from tuner.cli import options
 from tuner.cli.cache_bundles import export_entries, import_entries
 from tuner.cli.cache_upkeep import prune_entries, verify_entries
@@ -54,8 +54,12 @@ def list_entries(
         say_table(("problem", "id", "tuned", "speed-up", "winner"), [_row(s) for s in summaries], range(2, 4))
         say()
     if next(matching, None):
-        total = len({os.path.basename(path) for layer in store.layers for path in entry_paths(layer)})
-        say(f"{len(listed):,} of {total:,} entries in {store}; --limit 0 lists all, and --match chooses")
+        # Problems are counted from a few folders' listings, where entries would need one for each problem.
+        problems = {os.path.basename(path) for layer in store.layers for path in problem_folders(layer)}
+        say(
+            f"Stopped after {counted(len(listed), 'entry', 'entries')}; {store} holds "
+            f"{counted(len(problems), 'problem')}. --limit 0 lists all, and --match chooses."
+        )
     else:
         say(f"{counted(len(listed), 'entry', 'entries')} in {store}")
 
