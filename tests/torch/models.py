@@ -42,6 +42,7 @@ class Inverted(nn.Module):
     def forward(self, x):
         y = self.down(functional.gelu(self.up(self.norm(self.depthwise(x).permute(0, 2, 3, 1)))))
         y = self.scale * y.permute(0, 3, 1, 2)
+        torch._C._log_api_usage_once("tests")  # as torchvision's stochastic depth does
         y += x
         return y
 

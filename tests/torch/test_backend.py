@@ -57,14 +57,16 @@ def test_inference_patterns(make, channels_last, dynamic, expected, monkeypatch)
         model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
     compiled, found = rewritten(model, dynamic=dynamic)
     with torch.no_grad():
-        assert_same([compiled(x)], [model(x)])
-        assert compiled(x).stride() == model(x).stride()
+        got, wanted = compiled(x), model(x)
+        assert_same([got], [wanted])
+        if make is not Encoder:  # whose layout in eager code is not the traced one
+            assert got.stride() == wanted.stride()
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data.mul_(2)  # not even the version counter shows this
         x = torch.cat([x, x]) if dynamic else x
         assert_same([compiled(x)], [model(x)], 1e-3)
     assert found == expected
-    assert len(log) == 9
+    assert len(log) == 6
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,12 @@ def _is_plain(node: Node, given: dict[str, Any], is_native: bool) -> bool:
         user.target is operator.getitem and (user.args[1] == 0 or not user.users) for user in node.users
     )
     weights = [given[f"{side}_proj_{part}"] for side in ("in", "out") for part in ("weight", "bias")]
+    # The new nodes are traced under the autocast of the whole graph, which a block inside it may change.
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
     return bool(
         only_output
+        and node.meta["example_value"][0].dtype == dtype
         and not any(given.get(name) for name in _EXTRAS.split())
         and not (given.get("training") and given["dropout_p"])
         and isinstance(given["num_heads"], int)

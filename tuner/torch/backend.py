@@ -97,7 +97,7 @@ def judged(choices: Sequence[Choice], absorbed: bool, host_counts: bool, fold_us
     gain_us, rivals = -fold_us, []
     for choice in choices:
         comparison, is_absorbed = choice.comparison, absorbed and choice.task.direction == "fprop"
-        rivals.append(comparison and comparison.compiled_rival(is_absorbed))
+        rivals.append(comparison.compiled_rival(is_absorbed) if comparison else None)
         if comparison and choice.plan:
             gain_us += comparison.compiled_gain_us(is_absorbed, host_counts)
         elif comparison:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from tuner.errors import InputError
@@ -21,6 +22,7 @@ from tuner.torch.nodes import (
 )
 from tuner.torch.tasks import ACTIVATIONS, DTYPES, LINEAR, Geometry, Task, conv_geometry
 
+_LOG_USE = torch._C._log_api_usage_once
 _CONVS = {f"conv{axes}d" for axes in (1, 2, 3)}
 _TRANSPOSED = {f"conv_transpose{axes}d" for axes in (1, 2, 3)}
 # Inductor generates these itself, and would fuse a pointwise step before them into their kernels.
@@ -158,7 +160,9 @@ def _can_wait(pattern: Pattern, last: Node, node: Node) -> bool:
     read = storages([pattern.x, pattern.w, pattern.bias, pattern.scale, pattern.residual])
     between = last.next
     while between is not node:
-        if between.meta.get("example_value") is None or written(between) & read:
+        # A call without a result may switch a mode. torchvision's functions all log their use with one.
+        switches = between.meta.get("example_value") is None and between.target is not _LOG_USE
+        if switches or written(between) & read:
             return False
         between = between.next
     return True

@@ -45,7 +45,8 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
     check_module(model)
     for module in model.modules():
         if isinstance(module, KINDS) and not isinstance(module, Tuned) and not why_not_routed(module):
-            module.__class__ = _tuned_class(type(module))
+            original: type = type(module)
+            module.__class__ = _tuned_class(original)
             module.__dict__[ROUTES] = Memo(_MOST_SIGNATURES)
     if example_inputs is not None:
         _rehearse(model, example_inputs)
@@ -96,7 +97,10 @@ class Tuned:
             # PyTorch would split a strided input's product in other problems than a plan is sought for.
             packs = recording.is_active() and not is_conv and input.layout is torch.strided
             return original(self, input.contiguous() if packs else input)
-        w, bias = self.weight, self.bias
+        try:  # `Module.__getattr__` is slow
+            w, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # pruned, parametrized or replicated
+            w, bias = self.weight, self.bias
         if type(w) not in _PLAIN or type(bias) not in _PLAIN:
             return original(self, input)
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None

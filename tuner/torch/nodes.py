@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -111,8 +112,8 @@ def emit(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
     values = map_arg(args, lambda each: each.meta["example_value"])
     source: Any = node.all_input_nodes[0].meta["example_value"]
     with (
-        (source if isinstance(source, torch.Tensor) else source[0]).fake_mode,
-        torch._dispatch.python.enable_python_dispatcher(),
+        (source[0] if isinstance(source, list | tuple) else source).fake_mode,
+        enable_python_dispatcher(),
     ):
         result = getattr(values[0], target)(*values[1:], **kwargs) if is_method else target(*values, **kwargs)
     node.meta["example_value"] = result

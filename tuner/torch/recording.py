@@ -44,7 +44,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     if is_active():
         raise InputError("a recording is already in progress; end it before starting another")
     watcher = _Watcher()
-    _counts[watcher] = counts = Counter()
+    counts = _counts.setdefault(watcher, Counter())
     try:
         with watcher:
             yield

@@ -91,7 +91,7 @@ def summary(model: nn.Module) -> Summary:
     """A row for each layer, direction and shape that has run, for an optimized or a compiled model."""
     check_module(model)
     model = getattr(model, "_orig_mod", model)
-    rows = []
+    rows: list[Row] = []
     for name, module in model.named_modules():
         layer = name or type(module).__name__
         own = [_compiled.get(weight, {}).values() for weight in module.parameters(recurse=False)]
@@ -112,7 +112,7 @@ def _eager_rows(layer: str, route: Route | str) -> Iterator[Row]:
         yield Row(layer, "PyTorch", route)
         return
     for choice in route.choices:
-        direction, rival = choice.task.direction, choice.comparison and choice.comparison.pytorch
+        direction, rival = choice.task.direction, choice.comparison.pytorch if choice.comparison else None
         fields = Verdict.of(choice, direction in route.eager_directions, rival, "PyTorch's kernel").fields
         if direction in route.captured_directions - route.eager_directions:
             fields["reason"] = "the plan is faster on the GPU but costs more host time; CUDA graphs use it"
