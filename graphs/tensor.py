@@ -24,9 +24,9 @@ class Tensor(Struct, frozen=True):
             raise InputError(f"dtype {self.dtype!r} is not supported; use one of {', '.join(ITEM_BYTES)}")
         if len(self.shape) != len(self.strides):
             raise InputError(f"strides {self.strides} need one entry for each size in shape {self.shape}")
-        if any(size < 1 for size in self.shape):
+        if min(self.shape, default=1) < 1:
             raise InputError(f"shape {self.shape} has a size below 1")
-        if any(stride < 0 for stride in self.strides):
+        if min(self.strides, default=0) < 0:
             raise InputError(f"strides {self.strides} hold a negative value")
 
     @property
@@ -89,6 +89,8 @@ class Tensor(Struct, frozen=True):
 
         They address nothing, yet cuDNN reads them to decide which engines apply.
         """
+        if 1 not in self.shape:
+            return self
         strides, reach = list(self.strides), 1
         for axis in reversed(order):
             if self.shape[axis] == 1:

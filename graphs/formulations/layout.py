@@ -38,7 +38,11 @@ def relayout(problem: Problem) -> Iterator[Formulation]:
     padded = tuple(map(sum, zip(problem.x.shape, before, after, strict=True)))
     symmetric = replace(conv, pre_padding=shared, post_padding=shared)
 
-    for name, order in (("channels_last", channels_last(rank)), ("channels_first", channels_first(rank))):
+    orders = {"channels_last": channels_last(rank)}
+    # Tensor cores work channels-last, so only layers that do without them can gain from leaving it.
+    if problem.dtype == "float32" or conv.groups > 1 or problem.layout == channels_first(rank):
+        orders["channels_first"] = channels_first(rank)
+    for name, order in orders.items():
         sketch = Sketch(problem)
         is_dgrad = problem.op == "conv_dgrad"
         a = sketch.packed(sketch.a, order, *(() if is_dgrad else (padded, [-by for by in before])))

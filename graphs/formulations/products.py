@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from graphs.formulations.sketch import Indices, Place, Sketch, aligned
+from graphs.formulations.sketch import NO_EPILOGUE, Indices, Place, Sketch, aligned
 from graphs.problem import Conv, Problem
 from graphs.stages import Formulation
 
@@ -78,9 +78,9 @@ def repacked(problem: Problem) -> Iterator[Formulation]:
 
 
 def padded_sizes(problem: Problem) -> Iterator[Formulation]:
-    """Every row at a multiple of 16 bytes, without which a matmul runs at a fraction of its speed.
+    """Rows padded to multiples of 16 bytes, without which a matmul runs at a fraction of its speed.
 
-    `padded` rounds up the sizes themselves. `realigned` only spaces the rows out, and so copies less.
+    The sizes themselves must grow: only spacing the rows out does not bring the fast engines back.
     """
     if problem.conv or problem.out.rank != 3:
         return
@@ -99,18 +99,11 @@ def padded_sizes(problem: Problem) -> Iterator[Formulation]:
     sketch = Sketch(problem)
     shapes = [(t.shape[0], *(rounded[axis] for axis in axes)) for t, axes in zip(tensors, names, strict=True)]
     a, b = sketch.packed(sketch.a, orders[0], shapes[0]), sketch.packed(sketch.b, orders[1], shapes[1])
-    sketch.produce("matmul", a, b, sketch.target(orders[2], shapes[2]))
+    out = sketch.target(orders[2], shapes[2])
+    sketch.contract("matmul", a, b, out, epilogue=sketch.epilogue if out == sketch.out else NO_EPILOGUE)
+    if out != sketch.out:
+        sketch.finish(out)
     yield sketch.formulation("padded")
-
-    sketch = Sketch(problem)
-    places = []
-    for place, order in zip((sketch.a, sketch.b, sketch.out), orders, strict=True):
-        axis, shape = order[-1], list(place.shape)
-        shape[axis] = aligned(shape[axis], problem.dtype)
-        roomy = sketch.target(order, shape) if place is sketch.out else sketch.packed(place, order, shape)
-        places.append(roomy.sliced(axis, 0, place.shape[axis]))
-    sketch.produce("matmul", *places)
-    yield sketch.formulation("realigned")
 
 
 def swapped(problem: Problem) -> Iterator[Formulation]:

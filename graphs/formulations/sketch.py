@@ -175,12 +175,6 @@ class Sketch:
         problem = Problem(op, a.tensor, b.tensor, out.tensor, conv, epilogue.steps)
         self.add(Contraction(problem, (a.ref, b.ref, *epilogue.refs, out.ref)))
 
-    def produce(self, op: Op, a: Place, b: Place, result: Place) -> None:
-        """The last contraction: its epilogue is fused if `result` is the output, else applied later."""
-        self.contract(op, a, b, result, None, self.epilogue if result == self.out else NO_EPILOGUE)
-        if result != self.out:
-            self.finish(result)
-
     def gather(
         self,
         target: Place,

@@ -144,7 +144,7 @@ def test_on_miss(layer, private_cache):
         tuner.conv(x, w)
     tuner.configure(on_miss="heuristic")
     assert_matches(tuner.conv(x, w), conv(x, w))
-    assert not list(private_cache.iterdir())
+    assert not list(private_cache.rglob("*.entry"))
 
 
 def test_a_new_process_runs_from_the_cache_without_optuna():

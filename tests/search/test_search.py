@@ -69,6 +69,20 @@ def test_a_trial_budget_counts_runs(trials):
     assert len(runner.ran) == len(verdict.study.trials) == trials
 
 
+def test_one_freak_trial_does_not_use_up_the_budget():
+    class Stalling(SyntheticRunner):
+        def run(self, candidate, cutoff_us=None):
+            trial = super().run(candidate, cutoff_us)
+            if len(self.ran) != 2:
+                return trial
+            self.clock_s += 15
+            return replace(trial, outcome=Outcome.TIMED_OUT, time_us=None, cost_s=15.0)
+
+    ledger = Ledger(Stalling(others={"faster": 0.2}), PROBLEM, Limits())
+    assert search(ledger, Budget(2.0)).winner.candidate.formulation == "faster"
+    assert ledger.elapsed_s < 17.1
+
+
 def test_stops_when_there_is_nothing_left_to_gain():
     assert searched(Budget(600.0))[1].elapsed_s < 10
 

@@ -28,6 +28,9 @@ _TRIALS_PER_FINALIST = 2.5  # what the final rounds are expected to cost
 _MOST_FOR_FINALS = 0.4  # of the budget
 _LONGEST_RISK_S = 0.1  # what one run of an engine that no heuristic names may take, at the usual effort
 _WAIT_S = 0.25
+_FREAK_SHARE = 0.25  # of the budget, taken by one trial that loses
+_SHORTEST_FREAK_S = 0.5
+_MOST_FREAKS = 2
 
 
 class Verdict(Struct, frozen=True):
@@ -52,6 +55,7 @@ def search(
 
     `hints` are candidates of similar problems. The budget is overrun for as long as there is no baseline
     or no timed candidate that may win, and a budget of seconds also for the first heuristic entries.
+    Two freak trials, such as time-outs, are not charged: one would otherwise end the search before it began.
     """
     if within:
         _check_belongs(within, ledger.spaces(ledger.as_given)[0])
@@ -63,10 +67,13 @@ def search(
     if ledger.restored:  # the finalists may be among them, and must be compiled by then
         ledger.runner.ready([trial.candidate for trial in ledger.timed()[:_FINALISTS]])
     costs_s: deque[float] = deque(maxlen=9)
+    freaks_s: list[float] = []
     while True:
         first = baseline.waiting()
         reserve_s = median(costs_s or [0.0]) * (_FINALISTS + 2) * _TRIALS_PER_FINALIST
-        until_s = budget.seconds - min(reserve_s, budget.seconds * _MOST_FOR_FINALS)
+        until_s = (
+            budget.seconds + sum(freaks_s[:_MOST_FREAKS]) - min(reserve_s, budget.seconds * _MOST_FOR_FINALS)
+        )
         left_s = until_s - ledger.elapsed_s
         must_go_on = first is not None or outlook.best_us == inf
         owes = scheduler.owes_first_entries
@@ -85,7 +92,10 @@ def search(
         if candidate:
             trial = study.run(candidate, None if candidate == first else _finite(outlook.best_us))
             scheduler.observe(trial)
-            if trial.outcome is Outcome.TIMED and not trial.dropped and ledger.runs > 1:
+            if trial.outcome is not Outcome.TIMED or trial.dropped:
+                if trial.cost_s > max(budget.seconds * _FREAK_SHARE, _SHORTEST_FREAK_S):
+                    freaks_s.append(trial.cost_s)
+            elif ledger.runs > 1:
                 costs_s.append(trial.cost_s)  # the first run also pays for the reference
         elif first or scheduler.worth_waiting:
             scheduler.wait(_WAIT_S if must_go_on else max(min(_WAIT_S, until_s - ledger.elapsed_s), 0), first)
