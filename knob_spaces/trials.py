@@ -41,3 +41,4 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     shared_memory_bytes: int | None = None
     error: float | None = None  # relative to the reference
     cost_s: float = 0.0  # what the trial took out of the budget
+    noisy: bool = False  # other work shared the GPU during its final rounds

@@ -48,12 +48,17 @@ class TuneResult(Struct, frozen=True, kw_only=True):
     def tflops(self) -> float:
         return self.problem.flops / self.time_us / 1e6
 
+    @property
+    def noisy(self) -> bool:
+        """Whether other work shared the GPU during the final rounds. The winner is verified all the same."""
+        return self.winner.noisy
+
     def __repr__(self) -> str:
         from tuner.report.text import plain  # the report's modules import this one
 
         return (
             f"<TuneResult {plain(self.name)}: {self.time_us:.1f} us, {self.speedup:.2f}x the baseline, "
-            f"{self.winner.candidate}, {len(self.trials)} trials, {self.source}>"
+            f"{self.winner.candidate}, {len(self.trials)} trials, {self.source}{', noisy' * self.noisy}>"
         )
 
     def _repr_html_(self) -> str:

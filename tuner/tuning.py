@@ -15,8 +15,10 @@ from graphs.describe import describe
 from graphs.problem import Problem
 from graphs.workload import Item
 from knob_spaces.engines import EngineConfig
+from knob_spaces.limits import Limits
+from knob_spaces.platform import Platform
 from knob_spaces.space import KnobSpace
-from tuner.cache import Entry, Key, open_cache
+from tuner.cache import Cache, Entry, Key, open_cache
 from tuner.errors import InputError, TunerError, UnavailableError
 from tuner.measure.recording import Recording, Tape, read_recording
 from tuner.measure.replay import ReplayRunner
@@ -114,7 +116,7 @@ def tune(
     result, entry, _ = live.measure(live.ordinal_of(device), item, request, folder)
     if store is None:
         rival = folder.get(entry.key) if space or config else None
-        store = rival is None or result.time_us <= time_of(rival.winner)
+        store = rival is None or rival.winner.noisy or result.time_us <= time_of(rival.winner)
     if store:
         folder.put(entry)
         dispatch.forget()
@@ -137,8 +139,8 @@ def tune_all(
     """A result or a failure for each item. Each winner is stored, and `record` saved, before the next begins.
 
     The problems that are searched pool their time budgets, unless they are recorded or replayed; `trials`
-    holds beside that. Cached problems are skipped, unless `force`, `exhaustive`, `record` or
-    `study_storage` asks for their trials. Having no usable GPU is raised, not reported for each item.
+    holds beside that. Cached problems are skipped, unless they are noisy, or `force`, `exhaustive`, `record`
+    or `study_storage` asks for their trials. Having no usable GPU is raised, not reported for each item.
     """
     if record is not None and replay is not None:
         raise InputError("a replay cannot be recorded; give record or replay, not both")
@@ -160,8 +162,7 @@ def tune_all(
     def cached(item: Item) -> TuneResult | None:
         if force or exhaustive or tape or request.storage:
             return None
-        entry = cache.get(Key(item.problem, platform, settings.limits))
-        return _cached(item, entry) if entry else None
+        return cached_result(cache, item, platform, settings.limits)
 
     items = list(items)
     known = {item: result for item in items if (result := cached(item))}
@@ -255,7 +256,11 @@ def _budget(settings: Settings, trials: int | None) -> Budget:
     return Budget(settings.budget_s, inf if trials is None else integer("trials", trials, least=1))
 
 
-def _cached(item: Item, entry: Entry) -> TuneResult:
+def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:
+    """None if the item is still to be tuned, as one with a noisy entry is."""
+    entry = cache.get(Key(item.problem, platform, limits))
+    if entry is None or entry.winner.noisy:
+        return None
     return TuneResult(
         name=item.name,
         problem=item.problem,

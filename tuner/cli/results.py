@@ -39,6 +39,10 @@ class Results(Struct, frozen=True):
         return counts | {"unfinished": self.requested - len(self.finished)}
 
     @property
+    def noisy(self) -> int:
+        return sum(result.noisy for result in self.tuned)
+
+    @property
     def mean_speedup(self) -> float | None:
         return geometric_mean(result.speedup for result in self.tuned) if self.tuned else None
 
@@ -62,6 +66,7 @@ def results_json(results: Results) -> dict[str, Any]:
         "limits": asdict(results.limits),
         "results": [result_json(result) for result in results.finished],
         "counts": results.counts,
+        "noisy": results.noisy,
         "trials": results.trials,
         "geometric_mean_speedup": results.mean_speedup,
         "total_baseline_us": results.baseline_us,
@@ -88,6 +93,8 @@ def say_results(results: Results) -> None:
         say(f"Total, weighted by counts: {totals}")
     counts = ", ".join(f"{count} {status}" for status, count in results.counts.items() if count)
     say(f"Problems: {counts}; {counted(results.trials, 'trial')} in {results.elapsed_s:.1f} s")
+    if results.noisy:
+        say(f"Noisy: {results.noisy} timed beside other work on the GPU; tune measures those again")
     say(f"{'Recorded on' if results.replayed else 'Card:'} {platform_text(results.platform)}")
 
 
@@ -96,7 +103,7 @@ def _row(result: TuneResult | TuneFailure, knobs: bool) -> tuple[str, ...]:
     if isinstance(result, TuneFailure):
         return (name, *"------", "failed")
     return (
-        name + (" (cached)" if result.source == "cached" else ""),
+        name + (" (cached)" if result.source == "cached" else "") + (" (noisy)" if result.noisy else ""),
         format_time(result.baseline.time_us),
         format_time(result.time_us),
         f"{result.speedup:.2f}x",

@@ -3,10 +3,11 @@
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import chain
 from math import inf
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from msgspec.structs import replace
@@ -18,17 +19,24 @@ from knob_spaces.platform import Platform
 from tuner.cache import open_cache, stale_items
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu, usable_gpu
-from tuner.cli.output import Status, format_time, note, say_json
+from tuner.cli.output import Status, format_time, note, say, say_json
 from tuner.cli.progress import ProblemProgress
 from tuner.cli.results import Results, results_json, say_results
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import InputError, TunerError, UnavailableError
-from tuner.measure.recording import SHIPPED_RECORDING, check_writable, read_recording
+from tuner.measure.recording import SHIPPED_RECORDING, Recording, check_writable, read_recording
 from tuner.report import check_report, write_report
 from tuner.result import TuneFailure, TuneResult
 from tuner.settings import Settings, resolve
 
+if TYPE_CHECKING:
+    from tuner.fleet.fleet import Fleet
+
 _SEARCH = "Search"
+_MANY = "Many GPUs"
+
+_Jobs = dict[Limits, list[Item]]
+_Outcomes = Iterator[tuple[Platform, TuneResult | TuneFailure]]
 
 _DEMO_BUDGET_S = 1.0
 _DEMO_LAYERS = {
@@ -90,6 +98,16 @@ def tune(
             rich_help_panel=_SEARCH,
         ),
     ] = None,
+    devices: Annotated[
+        str | None,
+        typer.Option(metavar="all|0,2", help="Spread the problems over these GPUs.", rich_help_panel=_MANY),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Spread them over a Ray cluster; local starts one.", rich_help_panel=_MANY
+        ),
+    ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a report: .html, .csv or .json.")
     ] = None,
@@ -129,27 +147,36 @@ def tune(
         raise InputError("--missed and --stale cannot go with --record or --replay; name a WORKLOAD instead")
     if (budget is not None) + (trials is not None) + exhaustive > 1:
         raise InputError("--budget, --trials and --exhaustive each say when to stop; give one of them")
+    if devices is not None and ray is not None:
+        raise InputError("--devices and --ray each say which GPUs to use; give one of them")
+    if ray == "":
+        raise InputError("--ray needs an address, such as auto or HOST:6379, or local to start a cluster")
+    many = devices is not None or ray is not None
+    if many and (record or study_storage):
+        raise InputError("--record and --study-storage work on one GPU; leave out --devices and --ray")
     if record:
         check_writable(record)
     if report:
         check_report(report, inputs=[*(workloads or ()), *filter(None, (record, replay))])
     items = read_items(workloads, dtype, layout, batch, direction, format, dim) if workloads else []
-    if replay:
-        recording = read_recording(replay)
-        items, platform = items or list(recording.items), recording.platform
-    else:
-        platform = require_gpu()
-    search = {"trials": trials, "seed": seed, "force": force, "exhaustive": exhaustive, "record": record}
-    jobs = {settings.limits: items} if items or not (missed or stale) else {}
-    store, taken = open_cache(settings), {(item.problem, settings.limits) for item in items}
-    # These keep the limits that they were met with, as the limits are part of the key.
-    for item, limits in chain(
-        store.missed() if missed else (), stale_items(store, platform) if stale else ()
-    ):
-        if (item.problem, limits) not in taken:
-            taken.add((item.problem, limits))
-            jobs.setdefault(limits, []).append(item)
-    _tune_and_show(jobs, settings, platform, json, replay, report, study_storage=study_storage, **search)
+    recording = read_recording(replay) if replay else None
+    if recording:
+        items = items or recording.items
+    search: dict[str, Any] = {"trials": trials, "seed": seed, "force": force, "exhaustive": exhaustive}
+    if not many:
+        platform = recording.platform if recording else require_gpu()
+        jobs = _jobs(items, settings, platform, missed, stale)
+        outcomes = _here(
+            jobs, settings, platform, replay, record=record, study_storage=study_storage, **search
+        )
+        _show(outcomes, {platform: jobs}, settings, json, bool(replay), report)
+        return
+    from tuner.fleet.spreading import spread
+
+    with closing(_fleet(devices, ray, recording)) as fleet:
+        work = {platform: _jobs(items, settings, platform, missed, stale) for platform in fleet.slots}
+        outcomes = spread(fleet, work, settings, replaying=bool(replay), **search)
+        _show(outcomes, work, settings, json, bool(replay), report, as_list=True)
 
 
 def demo(json: options.Json = False) -> None:
@@ -163,61 +190,102 @@ def demo(json: options.Json = False) -> None:
             recording = read_recording(SHIPPED_RECORDING)
             settings = resolve(cache=folder)
             jobs = {settings.limits: recording.items}
-            _tune_and_show(jobs, settings, recording.platform, json, SHIPPED_RECORDING)
+            outcomes = _here(jobs, settings, recording.platform, SHIPPED_RECORDING)
+            _show(outcomes, {recording.platform: jobs}, settings, json, replayed=True)
             return
         items = [
             Item(name, read_workloads([text], Defaults())[0].problem) for name, text in _DEMO_LAYERS.items()
         ]
         settings = resolve(cache=folder, budget=_DEMO_BUDGET_S)
-        _tune_and_show({settings.limits: items}, settings, platform, json, None)
+        jobs = {settings.limits: items}
+        _show(_here(jobs, settings, platform, None), {platform: jobs}, settings, json, replayed=False)
     note("Next: cudnn-tuner tune resnet50 --batch 32")
 
 
-def _tune_and_show(
-    jobs: dict[Limits, list[Item]],
-    settings: Settings,
-    platform: Platform,
-    json: bool,
-    replay: Path | None,
-    report: Path | None = None,
-    **search: Any,
-) -> None:
+def _fleet(devices: str | None, ray: str | None, recording: Recording | None) -> "Fleet":
+    from tuner.fleet.cluster import RayFleet
+    from tuner.fleet.devices import LocalFleet, read_ordinals
+
+    if ray:
+        return RayFleet(ray, recording)
+    return LocalFleet(read_ordinals(devices or "", recording is not None), recording)
+
+
+def _jobs(items: list[Item], settings: Settings, platform: Platform, missed: bool, stale: bool) -> _Jobs:
+    jobs = {settings.limits: list(items)} if items or not (missed or stale) else {}
+    store, taken = open_cache(settings), {(item.problem, settings.limits) for item in items}
+    # These keep the limits that they were met with, as the limits are part of the key.
+    for item, limits in chain(
+        store.missed() if missed else (), stale_items(store, platform) if stale else ()
+    ):
+        if (item.problem, limits) not in taken:
+            taken.add((item.problem, limits))
+            jobs.setdefault(limits, []).append(item)
+    return jobs
+
+
+def _here(
+    jobs: _Jobs, settings: Settings, platform: Platform, replay: Path | None, **search: Any
+) -> _Outcomes:
     from tuner.tuning import tune_all
 
-    def tuned() -> Iterator[TuneResult | TuneFailure]:
-        for limits, alike in jobs.items():
-            yield from tune_all(alike, replace(settings, limits=limits), replay=replay, **search)
+    for limits, alike in jobs.items():
+        for result in tune_all(alike, replace(settings, limits=limits), replay=replay, **search):
+            yield platform, result
 
-    items = list(chain(*jobs.values()))
+
+def _show(
+    outcomes: _Outcomes,
+    work: dict[Platform, _Jobs],
+    settings: Settings,
+    json: bool,
+    replayed: bool,
+    report: Path | None = None,
+    as_list: bool = False,
+) -> None:
+    """Times add up only on one kind of GPU, so each kind has a table, or an object, of its own."""
+    asked = {platform: list(chain(*jobs.values())) for platform, jobs in work.items()}
+    items = list(chain(*asked.values()))
     started_s = time.perf_counter()
-    finished: list[TuneResult | TuneFailure] = []
+    by_platform: dict[Platform, list[TuneResult | TuneFailure]] = {platform: [] for platform in work}
     stopped: BaseException | None = None
     try:
-        with ProblemProgress("Replaying" if replay else "Tuning", items) as progress:
-            for result in tuned():
-                finished.append(result)
+        with ProblemProgress("Replaying" if replayed else "Tuning", items) as progress:
+            for platform, result in outcomes:
+                by_platform[platform].append(result)
                 item = Item(result.name, result.problem, result.count)
+                where = f" on {platform.device.name}" if len(work) > 1 else ""
                 if isinstance(result, TuneFailure):
-                    progress.finished(item, f"failed: {result.error}", failed=True)
+                    progress.finished(item, f"failed{where}: {result.error}", failed=True)
                 else:
                     progress.finished(
-                        item, f"{format_time(result.time_us)}, {result.speedup:.2f}x, {result.source}"
+                        item, f"{format_time(result.time_us)}, {result.speedup:.2f}x, {result.source}{where}"
                     )
     except (KeyboardInterrupt, TunerError) as error:
         stopped = error
+    finished = list(chain(*by_platform.values()))
     if finished or not stopped:
         elapsed_s = time.perf_counter() - started_s
-        limits = next(iter(jobs)) if len(jobs) == 1 else settings.limits
-        results = Results(finished, len(items), platform, limits, replay is not None, elapsed_s)
+        tables = []
+        for platform, jobs in work.items():
+            places = {item: place for place, item in enumerate(asked[platform])}
+            rows = sorted(by_platform[platform], key=lambda r: places[Item(r.name, r.problem, r.count)])
+            limits = next(iter(jobs)) if len(jobs) == 1 else settings.limits
+            tables.append(Results(rows, len(asked[platform]), platform, limits, replayed, elapsed_s))
         if json:
-            say_json(results_json(results))
+            say_json(list(map(results_json, tables)) if as_list else results_json(tables[0]))
         else:
-            say_results(results)
+            for place, table in enumerate(tables):
+                if place:
+                    say()
+                say_results(table)
         if report and finished:
-            write_report(finished, report, None if replay else open_cache(settings))
+            write_report(
+                chain(*(t.finished for t in tables)), report, None if replayed else open_cache(settings)
+            )
             note(f"Wrote {report}")
     if isinstance(stopped, KeyboardInterrupt):
-        kept = "" if replay else " Finished problems are cached, and the next run skips them."
+        kept = "" if replayed else " Finished problems are cached, and the next run skips them."
         note(f"Interrupted after {len(finished)} of {len(items)}.{kept}")
         raise typer.Exit(Status.INTERRUPTED)
     if stopped:

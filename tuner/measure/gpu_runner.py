@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
@@ -30,6 +31,8 @@ _TIMEOUT_S = 15.0
 _SLOWEST_FLOPS = 1e11  # a second; a candidate slower than this counts as hung
 _OPEN_TIMEOUT_S = 300.0
 _IDLE_S = 60.0
+_PAUSES_S = (0.0, 0.02, 0.05, 0.1, 0.3, 0.5, 1.0)  # before each new try at final rounds that were disturbed
+_PAUSES_WHILE_SHARED = 3
 
 
 class GpuRunner:
@@ -39,13 +42,15 @@ class GpuRunner:
         free_bytes = self._worker.call("free_bytes", returns=int, timeout_s=_OPEN_TIMEOUT_S)
         self._pool = CompilePool(ordinal, self.platform.device.architecture, free_bytes)
         self.turns = Turns(ordinal)
-        self._starting_s = 0.0
+        self._starting_s = self._paused_s = 0.0
+        self._was_noisy = False
+        self._submitted: WeakSet[Future[Compiled]] = WeakSet()
         self.compile_slots = self._pool.slots
         self.timeout_s = _TIMEOUT_S
 
     def now_s(self) -> float:
         """The clock stops while a worker starts or another process has the GPU."""
-        return time.perf_counter() - self._starting_s - self.turns.waited_s
+        return time.perf_counter() - self._starting_s - self._paused_s - self.turns.waited_s
 
     def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
         self._pool.forget()
@@ -98,9 +103,7 @@ class GpuRunner:
     def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:
         start_s = self.now_s()
         try:
-            trials = self._measure(
-                "finals", [self.program(each) for each in candidates], seed, returns=list[Trial]
-            )
+            trials = self._undisturbed_finals([self.program(each) for each in candidates], seed)
         except (WorkerError, CudaError) as error:
             if len(candidates) == 1:
                 return [self._fatal(candidates[0], error)]
@@ -145,6 +148,22 @@ class GpuRunner:
             return self._measure("run", program, cutoff_us, returns=Trial)
         except (WorkerError, CudaError) as error:
             return self._fatal(candidate, error)
+
+    def _undisturbed_finals(self, programs: list[Program], seed: int) -> list[Trial]:
+        """Our own processes use the GPU for a moment as they start, so only lasting work counts as noise."""
+        trials: list[Trial] = self._measure("finals", programs, seed, returns=list[Trial])
+        start_s = self.now_s()
+        for pause_s in _PAUSES_S[: _PAUSES_WHILE_SHARED if self._was_noisy else None]:
+            if not any(trial.noisy for trial in trials):
+                break
+            if pause_s == _PAUSES_S[-1]:
+                wait(list(self._submitted), _TIMEOUT_S)  # rules out our compilers
+            time.sleep(pause_s)
+            if self._measure("alone", returns=bool):
+                trials = self._measure("finals", programs, seed, returns=list[Trial])
+        self._paused_s += self.now_s() - start_s
+        self._was_noisy = any(trial.noisy for trial in trials)
+        return trials
 
     def _fatal(self, candidate: Candidate, error: Exception) -> Trial:
         self._worker.stop()
@@ -210,7 +229,10 @@ class GpuRunner:
                 engine.id == config.engine and engine.runtime_compiled
                 for engine in self._space(stage).engines
             )
-            yield self._pool.submit(stage, config) if compiled else None
+            future = self._pool.submit(stage, config) if compiled else None
+            if future:
+                self._submitted.add(future)
+            yield future
 
 
 class _Shared:

@@ -18,6 +18,7 @@ from tuner.backend.planner import Planner
 from tuner.errors import CudaError
 from tuner.measure.data import GuardedBuffer
 from tuner.measure.launch import load_kernels
+from tuner.measure.neighbours import Watch
 from tuner.measure.timing import FINAL_SAMPLE_US, Replay, Timer, repeats_for
 from tuner.measure.verify import Verifier
 from tuner.program import Program
@@ -60,10 +61,14 @@ class Measurer:
         self._planner = Planner.for_device(ordinal)
         self._timer = Timer(self._stream.ptr)
         load_kernels(ordinal)  # now, so that no search's budget pays for it
+        self._watch = Watch()
         self._built: dict[tuple[Stage, EngineConfig], BuiltStage] = {}
 
     def free_bytes(self) -> int:
         return cupy.cuda.runtime.memGetInfo()[0]
+
+    def alone(self) -> bool:
+        return self._watch.alone()
 
     def open(self, problem: Problem, limits: Limits) -> int:
         """Make the inputs and the reference, and give the workspace limit in bytes."""
@@ -126,8 +131,11 @@ class Measurer:
         repeats = repeats_for(min(times_us), FINAL_SAMPLE_US)
         replays = [self._timer.capture(lambda run=run: run(workspace), repeats) for run in launches.values()]  # type: ignore[misc]
         rounds = min(11, max(3, int(_FINALS_US / (sum(times_us) * repeats))))
-        for number, timing in zip(launches, self._timer.compare(replays, rounds, seed), strict=True):
-            trials[number] = replace(trials[number], time_us=timing.time_us, spread_us=timing.spread_us)
+        alone_before = self.alone()
+        timings = self._timer.compare(replays, rounds, seed)
+        noisy = not (alone_before and self.alone())
+        for number, (time_us, spread_us) in zip(launches, timings, strict=True):
+            trials[number] = replace(trials[number], time_us=time_us, spread_us=spread_us, noisy=noisy)
         return trials
 
     def _verify(self, program: Program) -> _Verified:

@@ -1,5 +1,6 @@
 """Searching on a GPU. A replay must work without the GPU's libraries, so they are imported when called."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from graphs.arguments import integer
+from graphs.describe import describe
 from graphs.workload import Item
 from knob_spaces.platform import Platform
 from knob_spaces.trials import Trial
@@ -51,27 +53,50 @@ def measure(
     ordinal: int, item: Item, request: Request, cache: Cache, tape: Tape | None = None
 ) -> tuple[TuneResult, Entry, dict[str, Program]]:
     """The result, its entry, and the programs "tuned", "heuristic" and, if there is one, "knobs_only"."""
-    key = Key(item.problem, platform_of(ordinal), request.limits)
     # A replay could not repeat a search that drew on anything outside its recording.
     if not (tape or request.space):
-        request = replace(request, hints=hints_for(cache, key), experience=_experience[ordinal])
+        key = Key(item.problem, platform_of(ordinal), request.limits)
+        request = replace(request, hints=hints_for(cache, key))
+    result, programs = search_on(ordinal, item, request, tape)
+    warn_if_noisy(result)
+    return result, entry_of(result, programs["tuned"]), programs
+
+
+def search_on(
+    ordinal: int, item: Item, request: Request, tape: Tape | None = None
+) -> tuple[TuneResult, dict[str, Program]]:
+    """`measure`, for a process that has no cache."""
+    if not (tape or request.space):
+        request = replace(request, experience=_experience[ordinal])
     with gpu_runner(ordinal) as runner:
         result, as_given = (
             _recorded(runner, item, request, tape) if tape else carry_out(runner, item, request, "searched")
         )
         finalists = {"tuned": result.winner, "knobs_only": as_given, "heuristic": result.baseline}
-        programs = {name: runner.program(trial.candidate) for name, trial in finalists.items() if trial}
-    entry = Entry(
-        key,
-        item.name,
-        item.count,
-        programs["tuned"],
+        return result, {name: runner.program(trial.candidate) for name, trial in finalists.items() if trial}
+
+
+def entry_of(result: TuneResult, program: Program) -> Entry:
+    return Entry(
+        Key(result.problem, result.platform, result.limits),
+        result.name,
+        result.count,
+        program,
         result.winner,
         result.baseline,
         result.trials,
         result.elapsed_s,
     )
-    return result, entry, programs
+
+
+def warn_if_noisy(result: TuneResult) -> None:
+    if result.noisy:
+        warnings.warn(
+            f"other work was using the GPU while {result.name or describe(result.problem)} was timed, so its "
+            "winner is marked noisy: it is correct, but may not be the fastest; tune again on an idle GPU",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _recorded(

@@ -1,0 +1,61 @@
+"""A real Ray on loopback, with two worker nodes. Their GPUs are only numbers that Ray schedules by."""
+
+import os
+from contextlib import closing
+
+import pytest
+
+from tests.cli.conftest import ROOT
+from tests.fleet.scenes import CARD, ITEMS, WATCHED, replay_and_kill, run, tune_on_two_kinds
+from tuner.fleet.cluster import RayFleet, private_ray
+from tuner.measure.recording import SHIPPED_RECORDING
+from tuner.result import TuneFailure
+
+pytest.importorskip("ray")
+
+STORE_BYTES = 80 * 2**20
+
+
+@pytest.fixture
+def cluster(folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    for name in ("RAY_ADDRESS", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    with private_ray():
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster()
+        try:
+            cluster.add_node(num_cpus=0, num_gpus=0, include_dashboard=False, object_store_memory=STORE_BYTES)
+            cluster.kinds = {}
+            for kind in "AB":
+                monkeypatch.setenv("FLEET_TEST_KIND", kind)
+                cluster.kinds[kind] = cluster.add_node(
+                    num_cpus=1, num_gpus=1, object_store_memory=STORE_BYTES
+                )
+            assert cluster.address.startswith("127.0.0.1:")
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+def test_a_killed_ray_worker_costs_only_the_problem_it_held(cluster, recording, folder):
+    with closing(RayFleet(cluster.address, recording, WATCHED)) as fleet:
+        assert fleet.slots == {recording.platform: 2}
+        replay_and_kill(fleet, recording, folder, lambda agent, ray_worker, ordinal: ray_worker)
+
+
+def test_a_mixed_cluster_tunes_for_each_kind_and_outlives_one(cluster):
+    with closing(RayFleet(cluster.address, service=CARD)) as fleet:
+        tune_on_two_kinds(fleet)
+        cluster.remove_node(cluster.kinds["B"])
+        results = run(fleet, ITEMS[:1], force=True)
+    (lost,) = (r for r in results if isinstance(r, TuneFailure))
+    assert "no node" in str(lost.error)
+    assert [r.platform.device.name for r in results if r is not lost] == ["A"]
+
+
+def test_the_command_starts_a_ray_and_needs_no_gpu(cli):
+    (found,) = cli.json("tune", "--replay", SHIPPED_RECORDING, "--trials", 3, "--ray", "local")
+    assert found["counts"]["replayed"] == len(found["results"]) > 1
+    assert not cli.cache.exists()
