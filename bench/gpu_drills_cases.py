@@ -1,0 +1,149 @@
+"""Seeded random calls of the public functions, and what PyTorch gives for them in float64."""
+
+import random
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch.nn import functional
+
+import tuner
+from graphs import operations
+from graphs.problem import Problem
+from graphs.tensor import Tensor
+
+TOLERANCES = {"float16": 2e-3, "bfloat16": 1.2e-2, "float32": 1e-4}  # of the relative L2 error
+
+_FUNCTIONS = ("conv",) * 3 + ("conv_dgrad", "conv_wgrad", "matmul") * 2 + ("conv_transpose",)
+_CHANNELS = (1, 2, 3, 5, 8, 12, 16, 17, 24, 32, 64)
+_SIDES = (1, 3, 7, 8, 16, 31, 33, 64, 100, 129, 256)
+_LONGEST_AXIS = {1: 200, 2: 33, 3: 9}
+_FUSED_SHARE = 0.2  # of the calls that can fuse; cuDNN compiles most fusions, which takes seconds
+_ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "leaky_relu": functional.leaky_relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+class Case(Struct, frozen=True):
+    """`tuner.<function>(**arrays, **options)`. Each array has a shape, and its axis that is innermost."""
+
+    function: str
+    dtype: str
+    arrays: dict[str, tuple[tuple[int, ...], int]]
+    options: dict[str, Any] = {}
+
+    def make_arrays(self, seed: int, device: str = "cpu") -> dict[str, torch.Tensor]:
+        generator, arrays = torch.Generator(device).manual_seed(seed), {}
+        for name, (shape, innermost) in self.arrays.items():
+            sizes = list(shape)
+            sizes.append(sizes.pop(innermost))
+            values = torch.randn(sizes, generator=generator, device=device, dtype=getattr(torch, self.dtype))
+            # Sums of about one keep an activation off its flat parts.
+            scale = prod(shape[1:]) ** -0.5 if name == "w" else shape[-2] ** -0.5 if name == "b" else 1
+            arrays[name] = values.mul_(scale).movedim(-1, innermost)
+        return arrays
+
+    def call(self, arrays: dict[str, torch.Tensor]) -> torch.Tensor:
+        return getattr(tuner, self.function)(**arrays, **self.options)
+
+    def expected(self, arrays: dict[str, torch.Tensor]) -> torch.Tensor:
+        t, options = {name: array.double() for name, array in arrays.items()}, dict(self.options)
+        activation = _ACTIVATIONS[options.pop("activation", None)]
+        axes = next(iter(t.values())).ndim - 2
+        if self.function == "matmul":
+            result = t["a"] @ t["b"] + t.get("bias", 0)
+        elif self.function == "conv_dgrad":
+            gradient = getattr(torch.nn.grad, f"conv{axes}d_input")
+            result = gradient(options.pop("input_shape"), t["w"], t["dy"], **options)
+        elif self.function == "conv_wgrad":
+            gradient = getattr(torch.nn.grad, f"conv{axes}d_weight")
+            result = gradient(t["x"], options.pop("weight_shape"), t["dy"], **options)
+        else:
+            result = getattr(functional, f"{self.function}{axes}d")(t["x"], t["w"], t.get("bias"), **options)
+        return activation(result + t.get("residual", 0))
+
+    def problem(self, arrays: dict[str, torch.Tensor]) -> Problem:
+        t = {name: Tensor(tuple(a.shape), a.stride(), self.dtype) for name, a in arrays.items()}
+        options = dict(self.options)
+        steps = (t.pop("bias", None), t.pop("residual", None), options.pop("activation", None))
+        return operations.with_epilogue(
+            getattr(operations, f"{self.function}_problem")(**t, **options), *steps
+        )
+
+
+def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    """NaN if the result holds one, which no comparison with a tolerance lets through."""
+    if result.shape != expected.shape:
+        raise ValueError(f"the result has shape {tuple(result.shape)}, not {tuple(expected.shape)}")
+    return float((result.to(expected) - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def random_case(number: int, seed: int = 0) -> Case:
+    draw = random.Random(f"{seed} {number}")
+    function, dtype = draw.choice(_FUNCTIONS), draw.choice(list(TOLERANCES))
+    arrays, options, result = _matmul(draw) if function == "matmul" else _convolution(draw, function)
+    if function in ("conv", "conv_transpose", "matmul") and draw.random() < _FUSED_SHARE:
+        arrays["bias"] = ((result[0][-1 if function == "matmul" else 1],), -1)
+        if function != "conv_transpose":
+            options["activation"] = draw.choice(list(_ACTIVATIONS))
+            arrays |= {"residual": result} if draw.random() < 0.4 else {}
+    return Case(function, dtype, arrays, options)
+
+
+def _matmul(draw: random.Random) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    m, n, k = (draw.choice(_SIDES) for _ in range(3))
+    batch = draw.choice([(), (), (3,), (2, 5)])
+    shared = draw.choice([batch, ()])
+    arrays = {"a": ((*batch, m, k), draw.choice([-1, -2])), "b": ((*shared, k, n), draw.choice([-1, -2]))}
+    return arrays, {}, ((*batch, m, n), -1)
+
+
+def _convolution(draw: random.Random, function: str) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    axes, batch = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 2, 3, 8])
+    groups, c, k = draw.choice([1, 1, 1, 2, 3]), draw.choice(_CHANNELS), draw.choice(_CHANNELS)
+    if draw.random() < 0.15:
+        groups, c, k = c, 1, draw.choice([1, 1, 2])  # depthwise
+
+    def each(values: Sequence[int]) -> tuple[int, ...]:
+        return (draw.choice(values),) * axes if draw.random() < 0.7 else tuple(draw.choices(values, k=axes))
+
+    taps = each([1, 2, 3, 3] if axes == 3 else [1, 1, 2, 3, 3, 4, 5, 7])
+    stride, dilation = each([1, 1, 1, 2, 2, 3]), each([1, 1, 1, 1, 2])
+    spans = [(tap - 1) * step + 1 for tap, step in zip(taps, dilation, strict=True)]
+    padding = tuple(draw.choice([0, span // 2]) for span in spans)
+    sizes = [draw.randint(span, max(span, _LONGEST_AXIS[axes])) for span in spans]
+    outputs, extras = zip(
+        *(
+            divmod(size + 2 * pad - span, s)
+            for size, pad, span, s in zip(sizes, padding, spans, stride, strict=True)
+        ),
+        strict=True,
+    )
+    innermost = draw.choice([1, -1])
+    x = ((batch, groups * c, *sizes), innermost)
+    y = ((batch, groups * k, *(last + 1 for last in outputs)), innermost)
+    w = ((groups * k, c, *taps), innermost if draw.random() < 0.8 else -innermost)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return {
+        "conv": ({"x": x, "w": w}, options, y),
+        "conv_dgrad": ({"dy": y, "w": w}, options | {"input_shape": x[0]}, x),
+        "conv_wgrad": ({"x": x, "dy": y}, options | {"weight_shape": w[0]}, w),
+        "conv_transpose": ({"x": y, "w": w}, options | {"output_padding": extras}, x),
+    }[function]
+
+
+# The first has its input past 2^31 bytes, and the second its result.
+LARGE_CASES = (
+    Case("conv", "float16", {"x": ((66, 64, 512, 512), 1), "w": ((8, 64, 1, 1), 1)}),
+    Case("matmul", "bfloat16", {"a": ((1_050_001, 8), -1), "b": ((8, 1032), -1)}),
+)
