@@ -4,16 +4,19 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 import tuner
 from bench.gpu_drills_cases import LARGE_CASES, TOLERANCES, random_case, relative_error
-from knob_spaces.limits import Limits
+from graphs.formulations import formulations
+from graphs.problem import Problem
+from graphs.stages import Contraction, Formulation
 from tuner.backend.planner import Planner
 from tuner.cache import open_cache
-from tuner.runtime.finding import untuned_entry
+from tuner.errors import CudaError
 from tuner.settings import current
 
 # Every third problem has the time for our own kernels to compile, so that formulations can win.
@@ -78,6 +81,7 @@ def large() -> dict[str, Any]:
 def dry_run(numbers: Sequence[int], seed: int) -> dict[str, Any]:
     """Without a GPU: PyTorch takes each case, and cuDNN builds a formulation of it for an H200."""
     planner, failures, first = Planner.for_profile("h200"), [], Counter[str]()
+    undecided: list[int | str] = []  # without a device, a matmul builds only as a convolution
     cases = [(number, random_case(number, seed)) for number in numbers]
     for number, case in [*cases, *(("large", case) for case in LARGE_CASES)]:
         if number == "large":
@@ -86,12 +90,34 @@ def dry_run(numbers: Sequence[int], seed: int) -> dict[str, Any]:
         else:
             arrays = case.make_arrays(number)
         problem = case.problem(arrays)
-        entry = untuned_entry(problem, Limits(), planner, lambda: 8 << 30)
-        if entry is None or tuple(case.expected(arrays).shape) != problem.out.shape:
-            failures.append({"number": number, "case": repr(case), "builds": entry is not None})
+        name = next((each.name for each in formulations(problem) if _builds(each, planner)), None)
+        if tuple(case.expected(arrays).shape) != problem.out.shape:
+            failures.append({"number": number, "case": repr(case), "fault": "the shapes differ"})
+        elif name is None and not problem.conv:
+            undecided.append(number)
+        elif name is None:
+            failures.append({"number": number, "case": repr(case), "fault": "nothing builds"})
         else:
-            first[entry.program.formulation.name] += 1
-    return {"passed": not failures, "failures": failures, "first_that_builds": dict(first)}
+            first[name] += 1
+    return {
+        "passed": not failures,
+        "failures": failures,
+        "undecided": undecided,
+        "first_that_builds": dict(first),
+    }
+
+
+def _builds(formulation: Formulation, planner: Planner) -> bool:
+    def builds(problem: Problem) -> bool:
+        space = planner.space(problem)
+        for config in (*space.heuristics, *space.fallbacks):
+            with suppress(CudaError):
+                planner.screen(problem, config)
+                planner.build(problem, config)
+                return True
+        return False
+
+    return all(builds(stage.problem) for stage in formulation.stages if isinstance(stage, Contraction))
 
 
 def _unfilled(shape: tuple[int, ...], innermost: int) -> torch.Tensor:
