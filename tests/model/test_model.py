@@ -8,7 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 import tuner
+from tuner.backend.driver import call
 from tuner.cache.format import encode
+from tuner.model import transfer
 from tuner.model.file import read_model, write_model
 
 torch = pytest.importorskip("torch")
@@ -106,14 +108,46 @@ def test_arrays_may_be_in_any_layout_and_on_the_host(model):
             model.run(*arguments)
 
 
-def test_cupy_arrays_managed_memory_and_a_cupy_capture(model):
+def test_arrays_like_earlier_ones_skip_only_the_checks_that_cannot_differ(model):
+    for graph_mode in (False, True):
+        for rows in (slice(0, 1), slice(1, 2), slice(0, 2), slice(2, 4)):
+            check(model.run(images(rows), spoilt(rows.stop - rows.start), graph_mode=graph_mode), rows)
+            check(model.run(images(rows), graph_mode=graph_mode), rows)
+            check(model.run(images(rows).contiguous(), spoilt(), graph_mode=graph_mode), rows)
+    assert len(model._ports.usable) == 4
+    assert isinstance(model.run_with_outputs_on_host(images(rows))["output1"], np.ndarray)
+    outputs = spoilt(2)
+    outputs["output1"] = outputs["output0"].as_strided((2, 8), (8, 1))
+    with pytest.raises(tuner.InputError, match="overlap"):
+        model.run(images(rows), outputs)
+
+
+def test_a_thread_without_a_context_is_left_without_one(model):
+    x, outputs = images(), spoilt()
+
+    def run_alone():
+        model.run(x, outputs, sync=False, graph_mode=True).wait()
+        return int(call("cuCtxGetCurrent"))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(run_alone).result() == 0
+    check(outputs)
+
+
+def test_cupy_arrays_managed_memory_and_a_cupy_capture(model, monkeypatch):
     import cupy
 
+    moved, prefetch = [], transfer.prefetch
+    monkeypatch.setattr(
+        transfer, "prefetch", lambda ranges, *to: (moved.extend(ranges), prefetch(ranges, *to))
+    )
     with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
         x = cupy.asarray(np.ascontiguousarray(TWIN.inputs["input0"].transpose(0, 2, 3, 1))).transpose(
             0, 3, 1, 2
         )
+    model.run(x)
     outputs = dict(model.run(x))
+    assert moved == [(x.data.ptr, x.nbytes)] * 2
     check({name: array.get() for name, array in outputs.items()})
     with cupy.cuda.Stream(non_blocking=True) as stream:
         for array in outputs.values():

@@ -1,7 +1,7 @@
 """A model's inputs and outputs: their names, and their tensors at each batch size."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from tuner.runtime.arguments import Arguments
 Arrays = Mapping[str, Any] | Sequence[Any] | Any
 
 FIXED = 0  # the batch size, and the one bucket, of a graph without a range
+_MOST_SIGNATURES = 1024
 
 
 class Ports:
@@ -26,7 +27,14 @@ class Ports:
         self.batch_sizes, self.batched = graph.batch_sizes, graph._batched_names()
         largest = schedules[self._buckets[-1]]
         self.inputs, self.outputs = largest.inputs, largest.outputs
-        self._by_batch: dict[int, tuple[int, dict[str, Tensor]]] = {}
+        self._by_batch: dict[int, tuple[int, dict[str, Tensor], dict[str, int]]] = {}
+        # The batch size for each signature of device arrays that have proved usable as they are.
+        self.usable: dict[Hashable, int] = {}
+
+    def note_usable(self, signature: Hashable, batch: int) -> None:
+        if len(self.usable) >= _MOST_SIGNATURES:
+            self.usable.clear()
+        self.usable[signature] = batch
 
     def batch_of(self, inputs: Mapping[str, Any]) -> int:
         sizes = self.batch_sizes
@@ -40,14 +48,14 @@ class Ports:
             )
         return shape[0]
 
-    def at(self, batch: int) -> tuple[int, dict[str, Tensor]]:
-        """The bucket that serves a batch, and the inputs' and outputs' tensors, which start the bucket's."""
+    def at(self, batch: int) -> tuple[int, dict[str, Tensor], dict[str, int]]:
+        """A batch's bucket, the inputs' and outputs' tensors, which start the bucket's, and their bytes."""
         if batch not in self._by_batch:
             bucket = self._buckets[bisect_left(self._buckets, batch)]
             tensors = self._schedules[bucket].inputs | self._schedules[bucket].outputs
             for name in self.batched:
                 tensors[name] = replace(tensors[name], shape=resized(tensors[name].shape, batch, bucket))
-            self._by_batch[batch] = bucket, tensors
+            self._by_batch[batch] = bucket, tensors, {name: t.size_bytes for name, t in tensors.items()}
         return self._by_batch[batch]
 
 

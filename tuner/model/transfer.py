@@ -1,6 +1,6 @@
 """One run's arrays: checked, and either used where they lie or copied through the arena."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from itertools import chain, combinations
 from typing import Any
 
@@ -45,30 +45,23 @@ class Transfer:
         self._inputs = ports.inputs
         self.stream = library.stream(ordinal)
         self.capturing = is_capturing(self.stream)
-        self.bucket, self._tensors = ports.at(ports.batch_of(given))
-        arrays = dict(given)
-        for name in ports.outputs:
-            if name in given and name in ports.batched:
-                arrays[name] = _first_rows(given[name], self._tensors[name])
-        self.on_host = {name: view for name, a in arrays.items() if (view := host_view(name, a)) is not None}
-        on_device = {name: array for name, array in arrays.items() if name not in self.on_host}
-        self._arguments = Arguments(on_device, ordinal, allocator) if on_device else None
-        self._check()
-
+        self.on_host: dict[str, np.ndarray] = {}
+        self._arguments: Arguments | None = None
         # What the GPU reads or writes for each input and output: the caller's array, or a dense stand-in.
         self.dense: dict[str, Any] = {}
-        for name, tensor in self._tensors.items():
-            if name in self.on_host:
-                self.dense[name] = self._dense_on_host(name, tensor)
-            elif self._arguments and name in on_device:
-                choose = self._arguments.conformed if name in ports.inputs else self._arguments.target
-                self.dense[name] = choose(name, tensor)
-            elif to_host or (given and not on_device):
-                self._refuse_in_capture(f"{name} would be a new NumPy array")
-                arrays[name] = self.on_host[name] = self.dense[name] = host_empty(tensor, pinned=True)
-            else:
-                arrays[name] = library.empty(tensor.shape, tensor.strides, tensor.dtype, ordinal)
-                self.dense[name] = arrays[name]
+        # The checks take as long as a small network does, so arrays like ones that passed are spared them.
+        signature = _signature(given, library, to_host)
+        if (batch := ports.usable.get(signature)) is not None:
+            self.bucket, self._tensors, self._sizes_bytes = ports.at(batch)
+            for name, tensor in self._tensors.items():
+                self.dense[name] = given[name] if name in given else self._empty(tensor)
+            arrays = self.dense
+        else:
+            batch = ports.batch_of(given)
+            self.bucket, self._tensors, self._sizes_bytes = ports.at(batch)
+            arrays = self._place(ports, given, to_host)
+            if signature and not self.on_host and all(self.dense[name] is given[name] for name in given):
+                ports.note_usable(signature, batch)
         self.outputs = {name: arrays[name] for name in ports.outputs}
         self.pointers = {
             name: array.ctypes.data if name in self.on_host else library.pointer(array)
@@ -76,8 +69,12 @@ class Transfer:
         }
         self._outputs_overlap_inputs = self._check_overlaps()
         if not self.capturing:
-            sizes = (self._tensors[name].size_bytes for name in on_device)
-            if managed := managed_ranges((self.pointers[name] for name in on_device), sizes):
+            names = [name for name in given if name not in self.on_host]
+            pointers, sizes_bytes = (
+                map(self.pointers.__getitem__, names),
+                map(self._sizes_bytes.__getitem__, names),
+            )
+            if managed := managed_ranges(pointers, sizes_bytes):
                 prefetch(managed, ordinal, self.stream)
 
     def fits(self, schedule: Schedule) -> bool:
@@ -90,7 +87,7 @@ class Transfer:
 
     def copy_in(self, schedule: Schedule, arena: int) -> None:
         for (name, whole), offset in zip(schedule.inputs.items(), schedule.offsets_bytes, strict=False):
-            size_bytes = self._tensors[name].size_bytes
+            size_bytes = self._sizes_bytes[name]
             note_copy(self._allocator, f"{name} to the arena", size_bytes)
             call("cuMemcpyAsync", arena + offset, self.pointers[name], size_bytes, self.stream)
             if spare_bytes := whole.size_bytes - size_bytes:
@@ -101,7 +98,7 @@ class Transfer:
         for name, offset in zip(
             schedule.outputs, schedule.offsets_bytes[len(schedule.inputs) :], strict=False
         ):
-            size_bytes = self._tensors[name].size_bytes
+            size_bytes = self._sizes_bytes[name]
             note_copy(self._allocator, f"{name} from the arena", size_bytes)
             call("cuMemcpyAsync", self.pointers[name], arena + offset, size_bytes, self.stream)
 
@@ -114,10 +111,36 @@ class Transfer:
                     call("cuStreamSynchronize", self.stream)
                     self.on_host[name][...] = dense
             elif self._arguments and (own := self._arguments.arrays.get(name, dense)) is not dense:
-                note_copy(self._allocator, f"{name} to its own strides", self._tensors[name].size_bytes)
+                note_copy(self._allocator, f"{name} to its own strides", self._sizes_bytes[name])
                 self._library.copy(own, dense)
         if self._arguments:
             self._arguments.finish()
+
+    def _place(self, ports: Ports, given: Mapping[str, Any], to_host: bool) -> dict[str, Any]:
+        """Check the arrays and fill `dense`. Gives the caller's arrays, with the outputs that were made."""
+        arrays = dict(given)
+        for name in ports.outputs:
+            if name in given and name in ports.batched:
+                arrays[name] = _first_rows(given[name], self._tensors[name])
+        self.on_host = {name: view for name, a in arrays.items() if (view := host_view(name, a)) is not None}
+        on_device = {name: array for name, array in arrays.items() if name not in self.on_host}
+        self._arguments = Arguments(on_device, self._ordinal, self._allocator) if on_device else None
+        self._check()
+        for name, tensor in self._tensors.items():
+            if name in self.on_host:
+                self.dense[name] = self._dense_on_host(name, tensor)
+            elif self._arguments and name in on_device:
+                choose = self._arguments.conformed if name in ports.inputs else self._arguments.target
+                self.dense[name] = choose(name, tensor)
+            elif to_host or (given and not on_device):
+                self._refuse_in_capture(f"{name} would be a new NumPy array")
+                arrays[name] = self.on_host[name] = self.dense[name] = host_empty(tensor, pinned=True)
+            else:
+                arrays[name] = self.dense[name] = self._empty(tensor)
+        return arrays
+
+    def _empty(self, tensor: Tensor) -> Any:
+        return self._library.empty(tensor.shape, tensor.strides, tensor.dtype, self._ordinal)
 
     def _check(self) -> None:
         for name, array in self.on_host.items():
@@ -146,7 +169,7 @@ class Transfer:
         """Whether an output shares memory with an input. Two outputs must not."""
         found = False
         for (first, a), (second, b) in combinations(self.pointers.items(), 2):
-            sizes = self._tensors[first].size_bytes, self._tensors[second].size_bytes
+            sizes = self._sizes_bytes[first], self._sizes_bytes[second]
             if second not in self._inputs and a < b + sizes[1] and b < a + sizes[0]:
                 if first not in self._inputs:
                     raise InputError(f"the outputs {first} and {second} overlap; give each its own array")
@@ -156,6 +179,19 @@ class Transfer:
     def _refuse_in_capture(self, reason: str) -> None:
         if self.capturing:
             raise InputError(f"{reason}, which a capture cannot record; pass device or pinned arrays")
+
+
+def _signature(given: Mapping[str, Any], library: Library, to_host: bool) -> Hashable:
+    """All that decides how the arrays are used, but for addresses. None unless all are the library's."""
+    parts: list[object] = [library, to_host]
+    for name, array in given.items():
+        if library_of(array) is not library:
+            return None
+        try:
+            parts += name, library.signature(array)
+        except RuntimeError:  # a sparse tensor has no strides, and the checks will say so
+            return None
+    return tuple(parts)
 
 
 def _first_rows(array: Any, tensor: Tensor) -> Any:
