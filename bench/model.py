@@ -23,8 +23,8 @@ import numpy as np
 import tuner
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet50.py"))
-resnet50, random_images, relative_error = (
-    EXAMPLE[n] for n in ("resnet50", "random_images", "relative_error")
+resnet50, random_images, relative_error, TOLERANCE = (
+    EXAMPLE[n] for n in ("resnet50", "random_images", "relative_error", "TOLERANCE")
 )
 THREADS, RUNTIMES, ROUNDS, RUNS_PER_ROUND = 8, 4, 11, 20
 
@@ -67,15 +67,17 @@ def against_pytorch(model, network, batch):
         "pytorch": graph.replay,
         "tuner": lambda: model.run(images, ours, sync=False, graph_mode=True),
     }
-    times_us = {name: [] for name in contenders}
+    times_us, host_us = ({name: [] for name in contenders} for _ in range(2))
     with torch.cuda.stream(stream):
         for number in range(ROUNDS + 1):
             for name in sorted(contenders, reverse=number % 2):
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 contenders[name]()
                 start.record()
+                start_s = time.perf_counter()
                 for _ in range(RUNS_PER_ROUND):
                     contenders[name]()
+                host_us[name].append(1e6 * (time.perf_counter() - start_s) / RUNS_PER_ROUND)
                 end.record()
                 end.synchronize()
                 times_us[name].append(1000 * start.elapsed_time(end) / RUNS_PER_ROUND)
@@ -83,10 +85,11 @@ def against_pytorch(model, network, batch):
     for name, output in (("pytorch", theirs), ("tuner", ours)):
         rounds = times_us[name][1:]
         result |= {f"{name}_us": statistics.median(rounds), f"{name}_range_us": [min(rounds), max(rounds)]}
+        result[f"{name}_host_us"] = statistics.median(host_us[name][1:])  # near the time, it is the limit
         result[f"{name}_error"] = relative_error(output, expected)
     return result | {
         "speedup": result["pytorch_us"] / result["tuner_us"],
-        "matches": result["tuner_error"] < EXAMPLE["TOLERANCE"],
+        "right": result["tuner_error"] < TOLERANCE,
         "latency_us": model.benchmark(images, 30, graph_mode=True).median_us,
         "latency_without_graph_us": model.benchmark(images, 10).median_us,
     }
@@ -98,7 +101,7 @@ def under_threads(model, allocator, network, batch, runs):
 
     images = [random_images(batch).cuda() for _ in range(THREADS)]
     alone = torch.stack([model.run(each)["scores"] for each in images])
-    error = max(relative_error(found, network(x.float())) for found, x in zip(alone, images, strict=True))
+    error = relative_error(alone.flatten(0, 1), torch.cat([network(each.float()) for each in images]))
     scores = torch.empty((THREADS, -(-runs // THREADS), *alone.shape[1:]), dtype=alone.dtype, device="cuda")
     streams = [torch.cuda.Stream() for _ in range(THREADS)]
 
@@ -131,19 +134,23 @@ def under_threads(model, allocator, network, batch, runs):
     errors = (scores.float().flatten(2) - expected).norm(dim=2) / expected.norm(dim=2)
     # Not every engine repeats bit for bit. Another input's scores lie far beyond this limit.
     apart = min(relative_error(alone[a], alone[b].float()) for a in range(THREADS) for b in range(a))
-    limit = min(EXAMPLE["TOLERANCE"], apart / 4)
+    limit = min(TOLERANCE, apart / 4)
+    wrong = int((~(errors <= limit)).sum())
+    growth = {name: after[name] - before[name] for name in before}
     return {
         "threads": THREADS,
         "runtimes": model.num_runtimes,
         "batch": batch,
         "runs": errors.numel(),
-        "wrong": int((~(errors <= limit)).sum()),
+        "wrong": wrong,
         "identical": int((errors == 0).sum()),
         "limit": limit,
         "error_against_pytorch": error,
         "runs_per_s": errors.numel() / elapsed_s,
-        "growth": {name: after[name] - before[name] for name in before},
+        "growth": growth,
         "allocator_bytes": after["allocator_bytes"],
+        # The device's and the host's totals also move with other processes and Python's heap.
+        "right": not (wrong or growth["allocations"] or growth["pytorch_bytes"] > 0) and error < TOLERANCE,
     }
 
 
@@ -165,7 +172,12 @@ def from_a_file(model, batch):
             raise RuntimeError(done.stderr[-2000:])
         found = torch.from_numpy(np.load(Path(folder, "scores.npy"))).cuda()
         error = relative_error(found, model.run(images.cuda())["scores"].float())
-        return json.loads(done.stdout) | {"file_bytes": path.stat().st_size, "error_against_original": error}
+        result = json.loads(done.stdout.splitlines()[-1])
+        return result | {
+            "file_bytes": path.stat().st_size,
+            "error_against_original": error,
+            "right": error < TOLERANCE and not result["search_or_compiler_modules"],
+        }
 
 
 def main():
@@ -181,6 +193,10 @@ def main():
     parser.add_argument("--output", type=Path, help="where to write the results as JSON")
     options = parser.parse_args()
     batches = sorted(set(options.batch or (1, 32)))
+    if options.output:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+    # Before the search, so that a missing torchvision costs no minutes.
+    network = None if options.tune_only else EXAMPLE["random_network"]()
 
     graph, allocator = resnet50(batches[-1], min_batch=batches[0]), tuner.TrackingAllocator()
     start = time.perf_counter()
@@ -203,23 +219,27 @@ def main():
     if not options.tune_only:
         import torch
 
-        network = EXAMPLE["random_network"]()
         model.set_constants(EXAMPLE["constants_of"](network, graph))
         results |= {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
         results["cudnn"] = torch.backends.cudnn.version()
         parts = {f"batch_{batch}": (against_pytorch, model, network, batch) for batch in batches}
         parts["threads"] = (under_threads, model, allocator, network, batches[0], options.runs)
         parts["saved"] = (from_a_file, model, batches[0])
+
+    def write():
+        if options.output:
+            options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+    write()
     for name, (measure, *arguments) in parts.items():
         start = time.perf_counter()
         try:
             results[name] = measure(*arguments)
         except Exception:
-            results[name] = {"failure": traceback.format_exc(limit=-4)}
+            results[name] = {"right": False, "failure": traceback.format_exc(limit=-4)}
         print(f"{name} ({time.perf_counter() - start:.1f} s): {json.dumps(results[name])}", flush=True)
-    if options.output:
-        options.output.write_text(json.dumps(results, indent=1) + "\n")
-    return int(any("failure" in results[name] for name in parts))
+        write()  # a later part may take the process down
+    return int(not all(results[name]["right"] for name in parts))
 
 
 if __name__ == "__main__":

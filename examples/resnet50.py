@@ -89,7 +89,7 @@ def main() -> None:
     with tuner.Model(graph) as model:  # tunes each distinct layer that is not cached yet
         model.set_constants(constants_of(network, graph))
         error = relative_error(model.run(images)["scores"], network(images.float()))
-        print(f"relative error against torchvision in float32: {error:.1e}")
+        print(f"relative error against torchvision: {error:.1e}")
         if not error < TOLERANCE:
             raise SystemExit(f"that is above {TOLERANCE}")
         print(f"median latency in graph mode: {model.benchmark(images, graph_mode=True).median_us:.0f} us")
