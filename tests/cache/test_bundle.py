@@ -56,7 +56,7 @@ def test_what_is_there_is_kept_and_what_is_for_elsewhere_is_unusable(path, cache
     entries = [entry(name="theirs"), entry(conv()), elsewhere(entry(), cudnn="9.1.0")]
     results = merge(path, cache, entries, device=PLATFORM.device, libraries=PLATFORM.libraries)
     assert [each.status for each in results] == ["kept", "added", "unusable"]
-    assert results[2].reason == "tuned for cuDNN 9.1.0, not 9.19.0"
+    assert results[2].reason.startswith("tuned for cuDNN 9.1.0, not 9.19.0;")
     assert [cache.get(each.key).name for each in entries] == ["ours", "layer", "layer"]
     merge(path, cache, entries, replace=True)
     assert cache.get(entry().key).name == "theirs"
@@ -68,6 +68,26 @@ def out_of_bounds():
     return running(entry(), replace(formulation, stages=(stage,)))
 
 
+def test_stages_that_this_release_does_not_make_are_stored_only_on_trust(path, cache):
+    other = out_of_bounds()
+    unusable, added = merge(path, cache, [other, entry(conv())])
+    assert (unusable.status, added.status) == ("unusable", "added")
+    assert all(way in unusable.reason for way in ("--trust", "tune --missed"))
+    assert cache.get(other.key) is None
+    assert [(item.problem, limits) for item, limits in cache.missed()] == [
+        (other.key.problem, other.key.limits)
+    ]
+
+    assert merge(path, cache, [other], trust=True)[0].status == "added"
+    assert (cache.get(other.key), cache.missed()) == (other, [])
+    assert merge(path, cache, [other], replace=True)[0].status == "kept"
+
+
+def test_a_formulation_is_known_by_its_stages_and_not_its_name(path, cache):
+    renamed = running(entry(), replace(entry().program.formulation, name="an earlier name"))
+    assert merge(path, cache, [renamed])[0].status == "added"
+
+
 def denied():
     gradient = problem("conv n=2 c=8 h=9 w=9 k=8 r=3 s=3 direction=dgrad")
     return running(entry(gradient), configs=(EngineConfig(23),))
@@ -76,7 +96,6 @@ def denied():
 @pytest.mark.parametrize(
     ("bad", "trust", "cause"),
     [
-        (out_of_bounds(), False, "not one that this release makes"),
         (denied(), False, "engine 23 is denied"),
         (denied(), True, "engine 23 is denied"),
         (running(entry(), configs=(EngineConfig(1), EngineConfig(2))), True, "one config for each stage"),

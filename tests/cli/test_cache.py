@@ -88,6 +88,10 @@ def test_export_never_replaces_a_file_that_is_not_a_bundle(cli, stored):
     assert (cli.folder / "model.csv").read_text() == "mine"
 
 
+def test_verify_does_not_pass_a_folder_that_is_not_there(cli):
+    assert "does not exist" in cli("cache", "verify", "--cache", cli.folder / "mistyped", status=2).stderr
+
+
 def test_verify_finds_damage_and_prune_removes_it(cli, stored):
     path = Cache(cli.cache).path(stored[0].key)
     path.write_bytes(path.read_bytes()[:-1] + b"?")

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 pytest.importorskip("torch")
@@ -7,11 +10,12 @@ from msgspec.structs import replace
 
 import tuner
 from knob_spaces.limits import Limits
-from tests.cache.samples import entry
+from tests.cache.samples import elsewhere, entry
 from tests.torch.oracle_plans import comparison
 from tuner.cache import Cache
+from tuner.cache.pruning import removals
 from tuner.torch.backend import judged
-from tuner.torch.choices import Choice, Memo
+from tuner.torch.choices import Choice, Memo, cached
 from tuner.torch.comparisons import file_name, read_comparison, write_comparison
 from tuner.torch.flags import Flags, read_flags
 from tuner.torch.measuring import python_rule_us, rivals
@@ -68,20 +72,55 @@ def test_inductors_rival_has_one_pointwise_kernel():
 
 
 def test_a_comparison_is_kept_for_one_winner_and_one_pytorch(tmp_path, monkeypatch):
-    cached, cache = entry(), Cache(tmp_path / "first")
-    name = file_name(cached, TASK, False)
+    stored, cache = entry(), Cache(tmp_path / "first")
+    name = file_name(stored, TASK, False)
     assert read_comparison(cache, name) is None
     write_comparison(cache, name, comparison())
     assert read_comparison(Cache(tmp_path / "other", [cache.folder]), name) == comparison()
     (cache.folder / name).write_bytes(b'{"plan": \xff')
     assert read_comparison(cache, name) is None
 
-    winner = replace(cached.winner, candidate=replace(cached.winner.candidate, formulation="other"))
-    names = {name, file_name(cached, TASK, True), file_name(replace(cached, winner=winner), TASK, False)}
+    winner = replace(stored.winner, candidate=replace(stored.winner.candidate, formulation="other"))
+    names = {name, file_name(stored, TASK, True), file_name(replace(stored, winner=winner), TASK, False)}
     monkeypatch.setattr(torch, "__version__", "3.0.0")
-    assert len(names | {file_name(cached, TASK, False)}) == 4
+    assert len(names | {file_name(stored, TASK, False)}) == 4
     with pytest.warns(tuner.CacheWarning, match="not stored"):
         write_comparison(Cache(cache.folder / name), name, comparison())
+
+
+def test_comparisons_are_pruned_with_their_entries_or_else_by_themselves(tmp_path):
+    cache, ours, baked = Cache(tmp_path), elsewhere(entry(), cudnn="9.1.0"), entry()
+    cache.put(ours)
+    own, other = (tmp_path / file_name(each, TASK, False) for each in (ours, baked))
+    for path in (own, other):
+        write_comparison(cache, f"torch/{path.name}", comparison())
+    other.with_stem(f"{'a' * 32}-{'b' * 16}").write_text("named like ours, but not ours")
+    with_entry = {cache.path(ours.key), own}
+
+    def chosen(**rules):
+        return {Path(removal.path) for removal in removals(tmp_path, **rules)}
+
+    size_bytes = sum(path.stat().st_size for path in (*with_entry, other))
+    assert chosen(most_bytes=size_bytes, older_than_s=3600) == set()
+    assert chosen(libraries=baked.key.platform.libraries) == with_entry
+    assert chosen(most_bytes=0) == with_entry | {other}
+    (abandoned := other.with_name(f".{other.stem}.{'0' * 16}.tmp")).touch()
+    for path in (other, abandoned):
+        os.utime(path, (0, 0))
+    assert chosen(most_bytes=size_bytes - 1) == chosen(older_than_s=3600) == {other, abandoned}
+
+
+def test_tf32_in_a_key_matters_for_float32_alone(tmp_path):
+    cache = Cache(tmp_path)
+    half, single = (
+        entry(TASK._replace(dtype=dtype).problem(), limits=Limits(allow_tf32=True))
+        for dtype in (torch.float16, torch.float32)
+    )
+    assert cache.put(half) and cache.put(single)
+    assert cached(cache, replace(half.key, limits=Limits())) == half
+    assert cached(cache, replace(half.key, limits=Limits(deterministic=True))) is None
+    assert cached(cache, replace(single.key, limits=Limits())) is None
+    assert cached(cache, single.key) == single
 
 
 def test_the_limits_follow_pytorchs_flags():

@@ -12,13 +12,14 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from graphs.workload import Item
 from knob_spaces.platform import Device, Libraries
 from tuner.cache.changes import platform_changes
 from tuner.cache.entry import Entry
 from tuner.cache.files import replacing
 from tuner.cache.format import DamagedEntryError, NewerEntryError, encode, read_entry
 from tuner.cache.store import Cache
-from tuner.cache.vetting import objection, without_code
+from tuner.cache.vetting import UNKNOWN_STAGES, objection, without_code
 from tuner.errors import InputError, TunerError
 
 FORMAT = "cudnn-tuner bundle"
@@ -46,7 +47,7 @@ class Manifest(_Header, frozen=True):
 
 
 class Imported(Struct, frozen=True):
-    """An unusable entry is for another platform, and is stored. A refused one is not."""
+    """Of an unusable entry, at least the problem is kept, to be tuned again. Of a refused one, nothing."""
 
     id: str
     name: str
@@ -95,8 +96,9 @@ def import_bundle(
                 continue
             status, reason = _merge(entry, cache, trust, replace)
             changes = [text for _, text in platform_changes(entry.key.platform, device, libraries)]
-            if changes and status != "refused":
-                status, reason = "unusable", f"tuned for {'; '.join(changes)}"
+            if changes and status in ("added", "kept"):
+                status = "unusable"
+                reason = f"tuned for {'; '.join(changes)}; stored for `cudnn-tuner tune --stale`"
             yield Imported(entry.key.digest, entry.name, status, reason)
 
 
@@ -109,7 +111,13 @@ def is_bundle(path: Path) -> bool:
 
 
 def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool) -> tuple[Status, str]:
-    if reason := objection(entry, trust):
+    reason = objection(entry, trust)
+    if reason == UNKNOWN_STAGES:  # as another release's may be
+        if cache.get(entry.key):
+            return "kept", "the cache has this key already"
+        cache.note_missed(Item(entry.name, entry.key.problem, entry.count), entry.key.limits)
+        return "unusable", f"{reason}; import with --trust, or run `cudnn-tuner tune --missed`"
+    if reason:
         return "refused", reason
     if not trust:
         entry = without_code(entry)

@@ -5,7 +5,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +17,12 @@ from tuner.cache import misses
 from tuner.cache.entry import Summary
 from tuner.cache.files import names_in
 from tuner.cache.format import DamagedEntryError, NewerEntryError, begins_as_an_entry, read_entry
-from tuner.cache.store import problem_folders, read_file
+from tuner.cache.store import COMPARISONS, ENTRY_NAME, problem_folders, read_file
 
-_OURS = re.compile(r"[0-9a-f]{32}\.entry|(?P<temporary>\.[0-9a-f]{32}\.[0-9a-f]{16}\.tmp)")
+_COMPARISON = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}\.json")
+_TEMPORARY = re.compile(r"\.[0-9a-f]{32}(-[0-9a-f]{16})?\.[0-9a-f]{16}\.tmp")
+_COMPARISON_START = b'{"plan":'
+_DIGEST_DIGITS = 32
 _ABANDONED_S = 3600.0  # a younger temporary file may still be being written
 
 
@@ -29,11 +33,14 @@ class Removal(Struct, frozen=True):
     reason: str  # "age", "size", "stale", "damaged" or "abandoned"
 
 
-class _Sound(NamedTuple):
+class _File(NamedTuple):
     created_s: float
     path: str
     name: str
     size_bytes: int
+
+    def removal(self, reason: str) -> Removal:
+        return Removal(self.path, self.name, self.size_bytes, reason)
 
 
 def removals(
@@ -46,33 +53,40 @@ def removals(
     """What is damaged, abandoned, too old or not for `libraries`; then the oldest, to fit `most_bytes`."""
     now_s = time.time()
     earliest_s = float("-inf") if older_than_s is None else now_s - older_than_s
-    found, sound = [], []
-    for path, status, temporary in _files(folder):
-        if temporary:
-            if status.st_mtime < now_s - _ABANDONED_S:
-                found.append(Removal(path, "", status.st_size, "abandoned"))
-            continue
+    parents = [each for each in problem_folders(folder) if not os.path.islink(os.path.dirname(each))]
+    others = [str(folder / name) for name in (misses.FOLDER, COMPARISONS)]
+    found = [
+        file.removal("abandoned")
+        for file in _files([*parents, *others], _TEMPORARY)
+        if file.created_s < now_s - _ABANDONED_S
+    ]
+    comparisons = _comparisons(folder)
+    groups: list[list[_File]] = []  # each stays or goes whole, by the age of its first file
+    for file in _files(parents, ENTRY_NAME):
+        own = comparisons.pop(_digest(file), [])
         try:
-            summary = _summary(path)
+            summary = _summary(file.path)
         except (OSError, NewerEntryError):
             continue
         except DamagedEntryError:
-            found.append(Removal(path, "", status.st_size, "damaged"))
+            found += [each.removal("damaged") for each in (file, *own)]
             continue
         if summary is None:
             continue
+        group = [file._replace(created_s=summary.created_s, name=summary.name), *own]
         if libraries and summary.key.platform.libraries != libraries:
-            found.append(Removal(path, summary.name, status.st_size, "stale"))
-        elif summary.created_s < earliest_s:
-            found.append(Removal(path, summary.name, status.st_size, "age"))
+            found += [each.removal("stale") for each in group]
         else:
-            sound.append(_Sound(summary.created_s, path, summary.name, status.st_size))
-    excess_bytes = 0 if most_bytes is None else sum(each.size_bytes for each in sound) - most_bytes
-    for each in sorted(sound):
-        if excess_bytes <= 0:
+            groups.append(group)
+    # The entries of the comparisons that are left are in read-only caches, or were deleted.
+    groups += [[file] for files in comparisons.values() for file in files]
+    size_bytes = sum(file.size_bytes for group in groups for file in group)
+    for group in sorted(groups):
+        too_old = group[0].created_s < earliest_s
+        if not too_old and (most_bytes is None or size_bytes <= most_bytes):
             break
-        found.append(Removal(each.path, each.name, each.size_bytes, "size"))
-        excess_bytes -= each.size_bytes
+        found += [file.removal("age" if too_old else "size") for file in group]
+        size_bytes -= sum(file.size_bytes for file in group)
     return found + list(_old_notes(folder, earliest_s))
 
 
@@ -85,13 +99,25 @@ def remove(removal: Removal, folder: Path) -> None:
             (folder / parent).rmdir()
 
 
-def _files(folder: Path) -> Iterator[tuple[str, os.stat_result, bool]]:
-    for parent in problem_folders(folder):
-        if os.path.islink(parent) or os.path.islink(os.path.dirname(parent)):
-            continue
-        for named in filter(None, map(_OURS.fullmatch, names_in(parent))):
-            if status := _regular(path := f"{parent}/{named[0]}"):
-                yield path, status, bool(named["temporary"])
+def _files(parents: Iterable[str], names: re.Pattern[str]) -> Iterator[_File]:
+    for parent in filterfalse(os.path.islink, parents):
+        for name in filter(names.fullmatch, names_in(parent)):
+            if status := _regular(path := f"{parent}/{name}"):
+                yield _File(status.st_mtime, path, "", status.st_size)
+
+
+def _comparisons(folder: Path) -> dict[str, list[_File]]:
+    """By the digest of the entry whose plan they compare with PyTorch."""
+    found: dict[str, list[_File]] = {}
+    for file in _files([str(folder / COMPARISONS)], _COMPARISON):
+        with contextlib.suppress(OSError), open(file.path, "rb") as opened:
+            if _COMPARISON_START.startswith(opened.read(len(_COMPARISON_START))):
+                found.setdefault(_digest(file), []).append(file)
+    return found
+
+
+def _digest(file: _File) -> str:
+    return os.path.basename(file.path)[:_DIGEST_DIGITS]
 
 
 def _summary(path: str) -> Summary | None:

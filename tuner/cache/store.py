@@ -27,10 +27,11 @@ if TYPE_CHECKING:
     from tuner.settings import Settings
 
 SUFFIX = ".entry"
+ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.entry")
+COMPARISONS = "torch"  # the folder in which tuner.torch keeps its times
 
 _FAMILY = re.compile(r"(conv_(fprop|dgrad|wgrad)|matmul)-[a-z0-9_]+(-[0-9x]+)?")
 _PROBLEM = re.compile(r"[0-9x-]+-[0-9a-f]{16}")
-_ENTRY = re.compile(r"[0-9a-f]{32}\.entry")
 _Read = TypeVar("_Read", Entry, Summary)
 
 
@@ -166,7 +167,7 @@ def entry_paths(layer: Path) -> Iterator[str]:
 
 
 def _entries_in(folder: str) -> list[str]:
-    return [f"{folder}/{name}" for name in names_in(folder) if _ENTRY.fullmatch(name)]
+    return [f"{folder}/{name}" for name in names_in(folder) if ENTRY_NAME.fullmatch(name)]
 
 
 def read_file(path: str | Path, reader: Callable[[BinaryIO], _Read]) -> _Read:

@@ -13,6 +13,8 @@ from tuner.cache.entry import Entry
 _LATEST_S = 2**35  # about the year 3000; later dates cannot be shown
 _KNOB_VALUES = range(-(2**31), 2**31)
 
+UNKNOWN_STAGES = "its stages are not ones that this release makes for the problem, so they run only on trust"
+
 
 def objection(entry: Entry, trusted: bool) -> str | None:
     """Why the entry must not be stored or run, if there is a reason."""
@@ -29,11 +31,12 @@ def objection(entry: Entry, trusted: bool) -> str | None:
         return "a knob's value does not fit in 32 bits"
     try:
         # Stages give raw pointers their offsets and generated kernels their bounds, so they count as code.
-        if not trusted and program.formulation not in formulations(key.problem):
-            return (
-                f"its formulation {program.formulation.name!r} is not one that this release makes for the "
-                "problem; tune it again, or import with --trust"
-            )
+        # Their name does not: it depends on which other rules a release has.
+        if not trusted and not any(
+            replace(each, name=program.formulation.name) == program.formulation
+            for each in formulations(key.problem)
+        ):
+            return UNKNOWN_STAGES
         for stage, config in zip(stages, program.configs, strict=True):
             if isinstance(stage, Contraction):
                 for rule in rules().engines:

@@ -124,8 +124,6 @@ def import_entries(
             f"{counts['added']} added, {counts['kept']} kept, {counts['unusable']} unusable here, "
             f"{counts['refused']} refused; the cache is {store.folder}"
         )
-        if counts["unusable"]:
-            say("Unusable entries are stored too, so `cudnn-tuner tune --stale` can tune their problems.")
         if counts["added"] and not trust:
             say("Native code was dropped, and the first load of each plan rebuilds it; --trust keeps it.")
         if device is None:

@@ -42,6 +42,8 @@ def verify_entries(
     if not max_slowdown >= 1:
         raise InputError(f"--max-slowdown must be a factor of at least 1, not {max_slowdown}")
     store, platform = open_cache(resolve(cache=cache)), None
+    if not any(layer.is_dir() for layer in store.layers):
+        raise InputError(f"{store} does not exist, so there is nothing to verify; name a cache with --cache")
     try:
         platform = None if checksums_only else usable_gpu()
     except UnavailableError:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tuner import settings
 from tuner.backend.platform import live_platform
-from tuner.cache import Key, open_cache
+from tuner.cache import Cache, Entry, Key, open_cache
 from tuner.errors import InputError, NoCandidateError, UnavailableError
 from tuner.runtime.finding import find
 from tuner.runtime.replays import may_capture_unasked
@@ -82,6 +82,14 @@ def choose(task: Task, device: torch.device, benchmark: bool) -> Choice:
     return choice
 
 
+def cached(cache: Cache, key: Key) -> Entry | None:
+    """TF32 concerns float32 alone, but `tune --allow-tf32` puts it in the keys of a whole mixed workload."""
+    entry = cache.get(key)
+    if entry is None and key.problem.dtype != "float32":
+        return cache.get(replace(key, limits=replace(key.limits, allow_tf32=not key.limits.allow_tf32)))
+    return entry
+
+
 def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
     if not flags.enabled:
         return Choice(task, reason="torch.backends.cudnn.enabled is False")
@@ -89,7 +97,8 @@ def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
     in_force = replace(settings.current(), limits=flags.applied(settings.current().limits))
     cache = open_cache(in_force)
     comparison = None
-    if entry := cache.get(Key(problem, live_platform(ordinal), in_force.limits)):
+    if entry := cached(cache, Key(problem, live_platform(ordinal), in_force.limits)):
+        in_force = replace(in_force, limits=entry.key.limits)
         comparison = read_comparison(cache, file_name(entry, task, benchmark))
         if comparison and comparison.eager_gain_us(host_counts=False) <= 0:
             return Choice(task, None, comparison, str(entry.winner.candidate))

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tuner.cache import Cache, Entry
 from tuner.cache.files import publish, warn
+from tuner.cache.store import COMPARISONS
 from tuner.torch.tasks import Task
 
 # A plan must beat this share of PyTorch's GPU time, so that noise alone replaces nothing.
@@ -55,7 +56,7 @@ def file_name(entry: Entry, task: Task, benchmark: bool) -> str:
     """It changes with the winner, so tuning a problem again has it compared again."""
     rival = (str(torch.__version__), task.direction, task.geometry.transposed, benchmark)
     digest = hashlib.sha256(msgspec.json.encode((entry.winner.candidate, rival))).hexdigest()
-    return f"torch/{entry.key.digest}-{digest[:16]}.json"
+    return f"{COMPARISONS}/{entry.key.digest}-{digest[:16]}.json"
 
 
 def read_comparison(cache: Cache, name: str) -> Comparison | None:
