@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from optuna import Study
 
-from knob_spaces.engines import Engine, EngineConfig
+from knob_spaces.deny import held_knobs
+from knob_spaces.engines import Engine, EngineConfig, Knob
 from knob_spaces.ladders import configs_of, core
 from knob_spaces.space import KnobSpace
 from knob_spaces.trials import Candidate, Outcome, Trial
@@ -182,17 +183,18 @@ def _decide(
 
 
 def _check_belongs(space: KnobSpace, whole: KnobSpace) -> None:
-    ranges = {engine.id: _unrestricted(engine).knobs for engine in whole.engines}
+    ranges = {engine.id: _ranges(engine) for engine in whole.engines}
     for engine in space.engines:
-        if space.engine_count != whole.engine_count or ranges.get(engine.id) != _unrestricted(engine).knobs:
+        if space.engine_count != whole.engine_count or ranges.get(engine.id) != _ranges(engine):
             raise InputError(
                 f"space has an engine {engine.id} that this graph does not have on this device; "
                 "start from tuner.knob_space(graph)"
             )
 
 
-def _unrestricted(engine: Engine) -> Engine:
-    return replace(engine, knobs=tuple(replace(knob, values=()) for knob in engine.knobs))
+def _ranges(engine: Engine) -> list[Knob]:
+    """As advertised, but for the knobs that the deny rules hold, which a reduced space may lack."""
+    return [replace(knob, values=()) for knob in engine.knobs if knob.name not in held_knobs(engine)]
 
 
 def _finite(time_us: float) -> float | None:
