@@ -15,6 +15,7 @@ from typing import Any, NoReturn, get_type_hints
 from msgspec import Raw, msgpack
 
 from tuner import errors
+from tuner.backend.launch import unload_modules
 from tuner.measure.worker import Reply, Request
 
 _NOTHING = Raw(msgpack.encode(None))
@@ -38,6 +39,7 @@ def serve() -> NoReturn:
             else:
                 method = getattr(type(service), request.method)
                 reply = Reply(Raw(msgpack.encode(method(service, *_arguments(method, request)))))
+                unload_modules()  # between calls nothing is capturing
         except Exception as error:
             reply = _failure(error)
         connection.send_bytes(msgpack.encode(reply))

@@ -6,7 +6,9 @@ from functools import cache
 from typing import Any
 
 from tuner.backend.driver import call, driver, relaxed
+from tuner.backend.launch import unload_modules
 from tuner.runtime.allocators import Allocator, Block, collect
+from tuner.runtime.threads import runs_alone
 
 _SEMAPHORE_BYTES = 64
 
@@ -96,3 +98,5 @@ def tidy() -> None:
     if _retired:
         with relaxed():
             _retired.clear()
+    if runs_alone():  # unloading would ruin another thread's capture
+        unload_modules()

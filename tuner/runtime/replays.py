@@ -1,12 +1,12 @@
 """Launches that repeat, kept as CUDA graphs: replaying one takes a fraction of cuDNN's host time."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from tuner.runtime.captures import retire
+from tuner.runtime.threads import runs_alone
 
 REPLAY_VARIABLE = "CUDNN_TUNER_REPLAY"
 
@@ -99,12 +99,5 @@ class Replays:
 
 
 def may_capture_unasked() -> bool:
-    """False in a program with worker threads: while we capture, their synchronising the device would fail.
-
-    Daemon threads are taken for housekeeping, and threads that Python did not start, such as autograd's,
-    for ones that the main thread is waiting for.
-    """
-    main, caller = threading.main_thread(), threading.current_thread()
-    if caller is not main and not isinstance(caller, threading._DummyThread):
-        return False
-    return all(thread is main or thread.daemon for thread in threading.enumerate())
+    """While we capture, another thread's synchronising the device would fail."""
+    return runs_alone()
