@@ -50,6 +50,7 @@ def test_bfloat16_in_numpy_and_cupy():
     eye = np.eye(8, dtype=ml_dtypes.bfloat16)
     assert (tuner.matmul(a, eye) == a).all()
     assert (tuner.matmul(cupy.asarray(a), cupy.asarray(eye)).get() == a).all()
+    assert (tuner.matmul(cupy.asarray(a), eye).get() == a).all()
 
 
 def test_odd_views(layer):

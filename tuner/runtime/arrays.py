@@ -15,6 +15,9 @@ from tuner.runtime.captures import capture_on
 from tuner.runtime.failures import translating
 from tuner.runtime.streams import LEGACY, cupy_stream, import_cupy
 
+# What `signature` raises for an array of another kind. ValueError is NumPy's, for bfloat16.
+OTHER_KIND = (AttributeError, TypeError, RuntimeError, ValueError)
+
 
 class View(NamedTuple):
     """What an array is, before it is known to be a valid Tensor: it may be empty or run backwards."""

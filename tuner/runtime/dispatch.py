@@ -14,7 +14,7 @@ from tuner.backend.driver import is_capturing, on_device
 from tuner.errors import CacheMissError, InputError
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.arguments import Arguments, usable
-from tuner.runtime.arrays import library_of
+from tuner.runtime.arrays import OTHER_KIND, library_of
 from tuner.runtime.executable import Executable
 from tuner.runtime.finding import find
 from tuner.runtime.launcher import Launcher
@@ -80,7 +80,7 @@ def dispatch(
             except TypeError:
                 key = (describe, _frozen(options), *key[2:])
                 launcher = memory.launchers.get(key)
-        except (AttributeError, TypeError, RuntimeError):
+        except OTHER_KIND:
             key = launcher = None  # an array of another kind, or an odd argument
         if launcher:
             return launcher.run(library, inputs, out)

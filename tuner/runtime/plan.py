@@ -20,7 +20,7 @@ from tuner.cache import Entry
 from tuner.errors import InputError
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.arguments import Arguments
-from tuner.runtime.arrays import Library, View, cupy_library, library_of
+from tuner.runtime.arrays import OTHER_KIND, Library, View, cupy_library, library_of
 from tuner.runtime.captures import release_memory
 from tuner.runtime.executable import Executable
 from tuner.runtime.finding import find
@@ -102,8 +102,8 @@ class Plan:
             try:
                 key = (*named, *map(library.signature, values))
                 route = self._routes.get(key)
-            except (AttributeError, TypeError, RuntimeError):
-                key = route = None  # an array of another kind
+            except OTHER_KIND:
+                key = route = None
             if route:
                 pick, out = route
                 return self._launcher.run(library, pick(values), None if out is None else values[out], stream)
