@@ -99,7 +99,7 @@ def configure(
         cold_l2: Time candidates with the L2 cache emptied before every run.
         read_only_caches: Folders to look in after `cache`, which are never written. None means those in
             `CUDNN_TUNER_READ_ONLY_CACHES`, separated as in `PATH`.
-        shared_cache: Trust a cache that other users can write to, and let them use what is written there.
+        shared_cache: Open the cache to its folder's group: members may read and write what is made there.
         reset: Return every argument that is left out to its default.
     """
     global _current

@@ -90,3 +90,10 @@ def test_a_bad_profile_is_named(tmp_path, text, message):
         (tmp_path / "card.json").write_text(text)
     with pytest.raises(tuner.InputError, match=message):
         Planner.for_profile(tmp_path / "card.json")
+
+
+def test_a_profile_with_an_infinite_number_is_named(tmp_path):
+    profile = json.loads(read_profile("h100")) | {"l2CacheSize": float("inf")}
+    (tmp_path / "card.json").write_text(json.dumps(profile))
+    with pytest.raises(tuner.InputError, match="device properties"):
+        Planner.for_profile(tmp_path / "card.json")

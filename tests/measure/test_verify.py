@@ -19,9 +19,8 @@ from tests.measure.devices import (  # noqa: F401
     write_bytes,
 )
 from tests.oracle import evaluate
-from tuner.measure import data
 from tuner.measure.data import GUARD_BYTES
-from tuner.measure.verify import Verifier, required_bytes
+from tuner.measure.verify import Verifier
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -235,11 +234,3 @@ def test_restore_undoes_stray_writes():
         verifier.restore()
         assert np.array_equal(exact(verifier), values)
         assert judge(verifier, values).fault == ""
-
-
-def test_required_bytes_is_what_is_allocated(monkeypatch):
-    sizes, allocate = [], data.allocate
-    monkeypatch.setattr(data, "allocate", lambda size: sizes.append(size) or allocate(size))
-    problem = matmul(6, 5, 3, epilogue=(BIAS,))
-    Verifier(problem)
-    assert required_bytes(problem) == sum(sizes)

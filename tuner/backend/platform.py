@@ -73,7 +73,7 @@ def read_profile(source: str | Path) -> str:
         ) from None
     except KeyError as error:
         raise InputError(f"device profile {path} lacks the key {error}") from None
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"device profile {path} is not cuDNN's device properties as JSON: {error}") from None
     return profile
 

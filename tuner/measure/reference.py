@@ -9,7 +9,7 @@ import numpy as np
 from graphs.errors import InputError
 from graphs.problem import Problem
 from graphs.tensor import Shape, packed_strides
-from tuner.measure.data import GuardedBuffer, guarded_bytes
+from tuner.measure.data import GuardedBuffer
 from tuner.measure.launch import (
     DTYPE_CODES,
     THREADS,
@@ -87,11 +87,6 @@ class Reference:
         set_bytes(totals, 0, 16)
         launch("measure", blocks_for(count), pack(totals, pointer, DTYPE_CODES[dtype], count))
         return download(totals, 2, np.float64).tolist()
-
-
-def reference_bytes(problem: Problem) -> int:
-    """The device memory that a `Reference` takes."""
-    return sum(guarded_bytes(size) for size in (*_buffer_bytes(problem), 16))
 
 
 def _buffer_bytes(problem: Problem) -> list[int]:

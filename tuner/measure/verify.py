@@ -8,7 +8,7 @@ from msgspec import Struct
 from graphs.problem import Problem
 from tuner.measure.data import GUARD_BYTES, GuardedBuffer, fill_inputs, guarded_bytes, random_inputs
 from tuner.measure.launch import DTYPE_CODES, blocks_for, download, launch, pack, pack_layout, set_bytes
-from tuner.measure.reference import Reference, reference_bytes
+from tuner.measure.reference import Reference
 from tuner.measure.tolerance import ELEMENT_TOLERANCES, tolerance
 
 # What underflow may lose, and the largest finite value. Engines flush the subnormals of the wide dtypes.
@@ -126,9 +126,3 @@ class Verifier:
                 "hash_words", blocks_for(words), pack(total, buffer.pointer - GUARD_BYTES, words, position)
             )
         return int(download(total, 1, np.uint64)[0])
-
-
-def required_bytes(problem: Problem) -> int:
-    """The device memory that a `Verifier` takes before any workspace."""
-    sizes = (*(tensor.span_bytes for tensor in problem.tensors), _FINDINGS * 8, 0)
-    return sum(guarded_bytes(size) for size in sizes) + reference_bytes(problem)

@@ -26,12 +26,6 @@ class _PerThread(threading.local):
 
 
 _local = _PerThread()
-_captured_code: set[object] = set()
-
-
-def keep_for_captures(executable: object) -> None:
-    """Keep an executable for good, since a graph that brought its own workspace launches its kernels."""
-    _captured_code.add(executable)
 
 
 def shared_workspace(allocator: Allocator, ordinal: int, stream: int) -> Workspace:

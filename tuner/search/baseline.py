@@ -30,7 +30,9 @@ def listed_candidates(
         return
     # A failure does not say which stage caused it. So each rank is tried in one stage at a time, and then
     # in all of cuDNN's stages at once, as a limit that one of them breaks tends to catch the others too.
-    cudnn = {key for key, stage in zip(keys, stages, strict=True) if isinstance(stage, Contraction)}
+    cudnn: set[Hashable] = {
+        key for key, stage in zip(keys, stages, strict=True) if isinstance(stage, Contraction)
+    }
     seen = set()
     for rank in range(max(map(len, allowed.values()))):
         for moved in (cudnn, *({key} for key in allowed)):
