@@ -87,6 +87,6 @@ def plot(rows: list[Row], card: str, path: Path) -> None:
     ticks = [tick for tick in (0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20) if low <= tick <= high]
     panels[0].set_yticks(ticks, [f"{tick:g}x" for tick in ticks])
     panels[0].yaxis.set_minor_formatter(NullFormatter())
-    panels[0].legend(loc="upper left", frameon=False)
+    panels[-1].legend(loc="upper left", frameon=False)
     figure.suptitle(f"Speed against PyTorch with cudnn.benchmark=True, {card}", fontsize=11)
     figure.savefig(path, dpi=110)

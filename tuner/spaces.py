@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from graphs.arguments import integer
 from graphs.builder import Graph
-from knob_spaces.ladders import reduce
 from knob_spaces.space import KnobSpace
 from tuner.backend.planner import Planner
 from tuner.backend.platform import current_ordinal
@@ -20,8 +20,10 @@ def knob_space(graph: Graph, device: int | str | os.PathLike[str] | None = None)
     if not isinstance(graph, Graph):
         raise InputError(f"graph must be a tuner.Graph, not a {type(graph).__name__}")
     problem = graph.problem()
-    if device is None or isinstance(device, int):
-        planner = Planner.for_device(current_ordinal() if device is None else device)
-    else:
+    if isinstance(device, str | os.PathLike):
         planner = Planner.for_profile(Path(device))
-    return reduce(planner.space(problem))
+    else:
+        planner = Planner.for_device(
+            current_ordinal() if device is None else integer("device", device, least=0)
+        )
+    return planner.space(problem)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from graphs.formulations.convolutions import as_forward, as_matmul, shift_add
 from graphs.formulations.depthwise import depthwise
-from graphs.formulations.folds import folded, padded_channels, patches, space_to_depth
+from graphs.formulations.folds import folded, padded_channels, patches, phases
 from graphs.formulations.layout import as_given, relayout, unfused
-from graphs.formulations.products import as_convolution, padded_sizes, repacked, swapped
+from graphs.formulations.products import as_convolution, padded_sizes, repacked
 from graphs.formulations.sketch import Sketch
 from graphs.formulations.splitting import split_batch, split_k
 from graphs.formulations.views import simplified
@@ -29,9 +29,7 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (patches, as_matmul),
     (patches, as_matmul, split_k),
     (patches, unfused),
-    (space_to_depth,),
-    (space_to_depth, as_forward),
-    (space_to_depth, unfused),
+    (phases,),
     (folded,),
     (folded, unfused),
     (shift_add,),
@@ -41,7 +39,6 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (as_forward,),
     (padded_sizes,),
     (padded_sizes, unfused),
-    (swapped,),
     (split_k,),
 )
 

@@ -95,12 +95,11 @@ def patches(problem: Problem) -> Iterator[Formulation]:
         yield from _folded(problem, "patches", [axis.patch() for axis in axes])
 
 
-def space_to_depth(problem: Problem) -> Iterator[Formulation]:
-    """A strided convolution as a dense one. For a data gradient, that computes all phases at once."""
+def phases(problem: Problem) -> Iterator[Formulation]:
+    """A strided data gradient as one dense convolution that gives all its phases, then depth to space."""
     axes = _axes(problem)
-    if any(1 < axis.stride < axis.taps for axis in axes):
-        name = "phases" if problem.op == "conv_dgrad" else "space_to_depth"
-        yield from _folded(problem, name, [axis.depth() for axis in axes])
+    if problem.op == "conv_dgrad" and any(1 < axis.stride < axis.taps for axis in axes):
+        yield from _folded(problem, "phases", [axis.depth() for axis in axes])
 
 
 def folded(problem: Problem) -> list[Formulation]:
@@ -122,12 +121,8 @@ def mixtures(problem: Problem) -> Iterator[Formulation]:
         "depth": [axis.depth() for axis in outer],
         "patch": [axis.patch() for axis in outer],
     }
-    # These have rules of their own.
-    seen = {
-        (*outers["keep"], last.keep()),
-        (*outers["depth"], last.depth()),
-        (*outers["patch"], last.patch()),
-    }
+    # These two are the graph as given and `patches`.
+    seen = {(*outers["keep"], last.keep()), (*outers["patch"], last.patch())}
     for group in _GROUPS:
         if group > 1 and (group * problem.y.shape[1] > _MOST_GROUP_CHANNELS or group > last.outputs):
             break

@@ -8,7 +8,6 @@ from graphs.problem import Conv, Problem
 from graphs.stages import Formulation
 
 ROW_MAJOR, COLUMN_MAJOR = (0, 1, 2), (0, 2, 1)
-_SHORT_SIDE = 128
 
 
 def as_convolution(problem: Problem) -> Iterator[Formulation]:
@@ -104,21 +103,6 @@ def padded_sizes(problem: Problem) -> Iterator[Formulation]:
     if out != sketch.out:
         sketch.finish(out)
     yield sketch.formulation("padded")
-
-
-def swapped(problem: Problem) -> Iterator[Formulation]:
-    """The transposed product, which puts a short side where the engines have narrow tiles."""
-    if problem.conv or problem.out.rank != 3:
-        return
-    _, m, n = problem.out.shape
-    if problem.out.is_ordered(ROW_MAJOR) and not m <= _SHORT_SIDE < n:
-        return
-    sketch = Sketch(problem)
-    out = sketch.target(COLUMN_MAJOR)
-    left, right, result = (place.permuted(*COLUMN_MAJOR) for place in (sketch.b, sketch.a, out))
-    sketch.contract("matmul", left, right, result)
-    sketch.finish(out)
-    yield sketch.formulation("swapped")
 
 
 def broadcast(

@@ -76,6 +76,15 @@ def test_strides_of_size_one_axes_do_not_change_the_engines():
     assert 5 in {engine.id for engine in space((49, 49, 7, 1)).engines}
 
 
+def test_users_see_whole_knob_ranges():
+    graph = tuner.Graph.from_problem(problem(f"{LAYER} direction=wgrad"))
+    space = tuner.knob_space(graph, "h100")
+    engine = next(engine for engine in space.engines if engine.has_knob("SPLIT_K"))
+    assert space.config(engine.id, SPLIT_K=333).get("SPLIT_K") == 333
+    with pytest.raises(tuner.InputError, match="device"):
+        tuner.knob_space(graph, 1.5)
+
+
 def test_a_profile_is_read_from_a_file(tmp_path):
     profile = json.loads(read_profile("h100")) | {"multiProcessorCount": 114}
     (tmp_path / "card.json").write_text(json.dumps(profile))

@@ -98,6 +98,14 @@ def test_winners_keep_to_the_limits():
     assert {Outcome.OVER_WORKSPACE, Outcome.OVER_SHARED_MEMORY} <= {trial.outcome for trial in result.trials}
 
 
+def test_a_restricted_space_is_searched():
+    graph = tuner.Graph.from_problem(problem(LAYER))
+    space = tuner.knob_space(graph)
+    first = space.heuristics[0].engine
+    result = tuner.tune(graph, 0.2, space=space.exclude(first))
+    assert result.winner.candidate.configs[0].engine != first == result.baseline.candidate.configs[0].engine
+
+
 def test_when_nothing_fits_the_error_says_what_is_needed():
     graph = tuner.Graph.from_problem(problem(LAYER))
     space = tuner.knob_space(graph)

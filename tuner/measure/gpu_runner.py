@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
@@ -20,7 +20,7 @@ from knob_spaces.space import KnobSpace
 from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.backend.platform import live_platform
 from tuner.errors import CudaError, WorkerError
-from tuner.kernels import kernel_source, kernel_space
+from tuner.kernels import compile_cubin, kernel_source, kernel_space
 from tuner.measure.compiling import Compiled, CompilePool
 from tuner.measure.turns import Turns
 from tuner.measure.worker import Worker, WorkerTimeoutError
@@ -31,6 +31,7 @@ _TIMEOUT_S = 15.0
 _SLOWEST_FLOPS = 1e11  # a second; a candidate slower than this counts as hung
 _OPEN_TIMEOUT_S = 300.0
 _IDLE_S = 60.0
+_EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 _PAUSES_S = (0.0, 0.02, 0.05, 0.1, 0.3, 0.5, 1.0)  # before each new try at final rounds that were disturbed
 _PAUSES_WHILE_SHARED = 3
 
@@ -39,7 +40,10 @@ class GpuRunner:
     def __init__(self, ordinal: int, service: str = "tuner.measure.measurer:Measurer") -> None:
         self.platform = live_platform(ordinal)
         self._worker = Worker(service, ordinal)
-        free_bytes = self._worker.call("free_bytes", returns=int, timeout_s=_OPEN_TIMEOUT_S)
+        with ThreadPoolExecutor(1) as meanwhile:
+            # A process's first compile takes a second longer, which the first search should not pay.
+            meanwhile.submit(compile_cubin, _EMPTY_KERNEL, self.platform.device.architecture)
+            free_bytes = self._worker.call("free_bytes", returns=int, timeout_s=_OPEN_TIMEOUT_S)
         self._pool = CompilePool(ordinal, self.platform.device.architecture, free_bytes)
         self.turns = Turns(ordinal)
         self._starting_s = self._paused_s = 0.0

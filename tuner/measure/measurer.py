@@ -6,8 +6,10 @@ from typing import NamedTuple
 import cupy
 from msgspec.structs import replace
 
+from graphs.operations import conv_problem, matmul_problem
 from graphs.problem import Problem
 from graphs.stages import Stage
+from graphs.tensor import channels_last, packed
 from knob_spaces.engines import EngineConfig
 from knob_spaces.limits import Limits
 from knob_spaces.space import KnobSpace
@@ -33,6 +35,7 @@ _REPEAT_CHECKS = 4
 # A single run carries the latency of its launch, so "clearly slow" leaves room for that.
 _SLOW_FACTOR = 1.5
 _SLOW_MARGIN_US = 25.0
+_HICCUP_US = 500.0  # what a busy host can add to one run; within it, a second look decides
 
 
 class _Verified(NamedTuple):
@@ -41,11 +44,20 @@ class _Verified(NamedTuple):
     trial: Trial
     launch: Callable[[int], None]  # on a workspace
     workspace: int
+    single: Replay
 
 
 class _RejectedError(Exception):
     def __init__(self, trial: Trial, outcome: Outcome, reason: str) -> None:
         self.trial = replace(trial, outcome=outcome, reason=reason, time_us=None)
+
+
+def _warm_up_problems() -> tuple[Problem, ...]:
+    """Asking for their engines loads cuDNN's heuristics, its engine libraries and cuBLASLt."""
+    image, matrix = packed((8, 64, 8, 8), "float16", channels_last(4)), packed((64, 64), "float16")
+    return conv_problem(image, packed((64, 64, 3, 3), "float16", channels_last(4))), matmul_problem(
+        matrix, matrix
+    )
 
 
 class Measurer:
@@ -60,7 +72,10 @@ class Measurer:
         self._stream.use()
         self._planner = Planner.for_device(ordinal)
         self._timer = Timer(self._stream.ptr)
-        load_kernels(ordinal)  # now, so that no search's budget pays for it
+        # Now, so that the first search's budget does not pay for loading code.
+        load_kernels(ordinal)
+        for problem in _warm_up_problems():
+            self._planner.space(problem)
         self._watch = Watch()
         self._built: dict[tuple[Stage, EngineConfig], BuiltStage] = {}
 
@@ -100,12 +115,15 @@ class Measurer:
 
     def run(self, program: Program, cutoff_us: float | None) -> Trial:
         try:
-            trial, launch, workspace = self._verify(program)
+            trial, launch, workspace, single = self._verify(program)
         except _RejectedError as rejected:
             return rejected.trial
         first_us = trial.time_us or 0.0
-        if cutoff_us is not None and first_us > _SLOW_FACTOR * cutoff_us + _SLOW_MARGIN_US:
-            return replace(trial, dropped=True)
+        slow_us = float("inf") if cutoff_us is None else _SLOW_FACTOR * cutoff_us + _SLOW_MARGIN_US
+        if slow_us < first_us < slow_us + _HICCUP_US:
+            first_us = min(first_us, *self._timer.samples_us([single, single]))
+        if first_us > slow_us:
+            return replace(trial, time_us=first_us, dropped=True)
         replay = self._timer.capture(
             lambda: launch(workspace), repeats_for(cutoff_us or first_us, _SAMPLE_US)
         )
@@ -193,8 +211,9 @@ class Measurer:
         self._check_shared_memory(trial)
         if constants:
             graphs[1].instantiate(stream).launch(stream)
-        (first_us,) = self._timer.samples_us([Replay(graphs[0].instantiate(stream), 1)])
-        return _Verified(self._judged(replace(trial, time_us=first_us)), launch, workspace)
+        single = Replay(graphs[0].instantiate(stream), 1)
+        (first_us,) = self._timer.samples_us([single])
+        return _Verified(self._judged(replace(trial, time_us=first_us)), launch, workspace, single)
 
     def _check_shared_memory(self, trial: Trial) -> None:
         limit = self._planner.platform.device.shared_memory_bytes

@@ -15,22 +15,24 @@ from tuner.search.ledger import Ledger
 pytestmark = pytest.mark.gpu
 
 STEM = "conv n=3 c=3 h=37 w=44 k=20 r=7 s=7 pad=3 stride=2"
+LARGE_STEM = "conv n=8 c=3 h=224 w=224 k=64 r=7 s=7 pad=3 stride=2"
 THIN = "conv n=2 c=21 h=19 w=23 k=3 r=3 s=3 pad=1"
 
 
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        (f"{STEM} bias=1 activation=relu", {"patches", "space_to_depth", "padded"}),
-        (f"{STEM} direction=dgrad dtype=bfloat16", {"patches+as_matmul", "phases", "phases+as_forward"}),
-        (f"{STEM} direction=wgrad layout=nchw", {"patches", "space_to_depth", "channels_last"}),
+        (f"{STEM} bias=1 activation=relu", {"patches", "padded"}),
+        (f"{STEM} direction=dgrad dtype=bfloat16", {"patches+as_matmul", "phases"}),
+        (f"{STEM} direction=wgrad layout=nchw", {"patches", "channels_last"}),
+        (f"{LARGE_STEM} bias=1 activation=relu", {"folded_depth_patch2", "folded_depth_patch2+unfused"}),
         (THIN, {"shift_add", "padded"}),
         (f"{THIN} direction=dgrad dtype=float32", {"shift_add", "as_forward", "channels_first"}),
         ("conv n=4 c=64 h=32 w=32 k=32 r=1 s=1 direction=wgrad", {"as_matmul", "as_matmul+split_k16"}),
         ("conv n=2 c=24 h=13 w=11 k=24 r=7 s=7 pad=3 groups=24 layout=nchw", {"channels_last+depthwise"}),
         (
             "matmul m=24 n=203 k=2056 trans_b=1",
-            {"padded", "swapped", "as_convolution", "split_k8"},
+            {"padded", "as_convolution", "split_k8"},
         ),
     ],
 )
