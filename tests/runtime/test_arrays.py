@@ -125,6 +125,7 @@ def test_calls_from_new_threads_and_inside_a_capture(layer):
         (lambda x, w: {"w": w.float()}, "w has dtype float32"),
         (lambda x, w: {"x": x.double()}, "x has dtype float64"),
         (lambda x, w: {"w": w[:, :4]}, "w .* must have 8 channels"),
+        (lambda x, w: {"w": torch._neg_view(w)}, "w is negated lazily"),
         (lambda x, w: {"w": None}, "w is a NoneType"),
         (lambda x, w: {"bias": randn(3)}, "bias has shape"),
         (lambda x, w: {"out": randn(2, 16, 9, 9)}, "out has shape"),

@@ -78,7 +78,9 @@ class _Torch:
         return resolve_allocator("torch")
 
     def signature(self, array: Any) -> Hashable:
-        return None if array is None else (array.shape, array.stride(), array.dtype, array.get_device())
+        if array is None:
+            return None
+        return array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg()
 
     def view(self, name: str, array: Any) -> View:
         """A pinned tensor has the ordinal -1."""
@@ -86,6 +88,8 @@ class _Torch:
             raise InputError(f"{name} has layout {array.layout}; make it dense with .to_dense()")
         if not array.is_cuda and not (array.is_cpu and array.is_pinned()):
             raise InputError(f"{name} is on {array.device}, not on a GPU; use .cuda() or .pin_memory()")
+        if array.is_neg():
+            raise InputError(f"{name} is negated lazily, which its memory does not show; use .resolve_neg()")
         dtype = checked_dtype(name, str(array.dtype).removeprefix("torch."))
         return View(tuple(array.shape), array.stride(), dtype, array.get_device())
 
