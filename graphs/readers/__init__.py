@@ -1,9 +1,11 @@
 """Reads workloads: a built-in network's name, a file, standard input, or one problem in words."""
 
+import gc
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -34,7 +36,9 @@ _READERS = {
 _FIRST_LINE = r"(?:\s*+#[^\n]*+)*+\s*+"
 # What the first line that is no comment looks like.
 _STARTS = {
-    "toml": re.compile(_FIRST_LINE + r"(?:\[\[? *[A-Za-z_]+ *\]\]? *(?:#|\n|$)|(?!sep=)\w+ *= *[\"'\[0-9])"),
+    "toml": re.compile(
+        _FIRST_LINE + r"(?:\[\[? *[A-Za-z_][\w.]* *\]\]? *(?:#|\n|$)|(?!sep=)\w+ *= *[\"'\[0-9])"
+    ),
     "json": re.compile(r'\s*+(?:\{\s*+["}]|\[\s*+[][{])'),
     "words": re.compile(_FIRST_LINE + r"[A-Za-z_0-9]+ +\w+ ?= ?[^\s,;]+,? +\w+ ?="),
 }
@@ -57,7 +61,8 @@ def read_workloads(
         label = "standard input" if source == "-" else source
         reading = Reading("stdin" if source == "-" else Path(source).stem, defaults)
         try:
-            _read_source(source, reading)
+            with _collector_paused():
+                _read_source(source, reading)
             if not reading.items:
                 raise InputError("; ".join(["it holds no problem to tune", *reading.warnings]))
         except InputError as error:
@@ -68,6 +73,18 @@ def read_workloads(
     distinct = merged(items) if len(sources) > 1 else items
     check_count(len(distinct))
     return distinct
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long list is a million new objects with no cycles, which the collector would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _read_source(source: str, reading: Reading) -> None:

@@ -45,6 +45,7 @@ _OTHER_SPELLINGS = {"cfg": "dt", "bia_dt": "bia-dt"}
 _DRIVERS = {"conv", "matmul", "deconv", "ip", "pool", "bnorm", "lnorm", "gnorm", "lrn", "softmax", "eltwise"}
 _DRIVERS |= {"binary", "sum", "concat", "reorder", "rnn", "prelu", "reduction", "resampling", "shuffle"}
 _REPEATED = re.compile(r"\*([0-9]+)$")
+_COMMENT = re.compile(r"\s#")
 _JOINED_DTYPES = re.compile(r"b?f16|f32|[su]8|s32")
 
 
@@ -135,6 +136,8 @@ class _Script:
 
     def _layouts(self, options: dict[str, str]) -> shapes.Layouts:
         """A tensor whose tag is left to the library follows the first that has one."""
+        if options.keys().isdisjoint(("stag", "wtag", "dtag")):
+            return (self._reading.defaults.layout,) * 3
         tags = [options.get(option) or "any" for option in ("stag", "wtag", "dtag")]
         for tag in tags:
             if tag != "any" and tag not in _TAGS:
@@ -159,7 +162,7 @@ class _Script:
 def _tokens(text: str) -> Iterator[tuple[int, str]]:
     held = ""
     for number, line in content_lines(text):
-        tokens = (held + re.split(r"\s#", line, maxsplit=1)[0]).split()
+        tokens = (held + _COMMENT.split(line, 1)[0]).split()
         # A backslash joins the next line's first token to the one that it ends.
         held = tokens.pop()[:-1] if tokens[-1].endswith("\\") else ""
         if len(held) > MAX_LINE_LENGTH:

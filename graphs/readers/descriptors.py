@@ -24,12 +24,21 @@ def conv_descriptor(
     values = _values(text)
     if missing := [key for key in ("ic", "oc") if key not in values]:
         raise InputError(f"a convolution needs ic and oc; give {', '.join(missing)}")
+    channels, out_channels, stated_batch = values.pop("ic"), values.pop("oc"), values.pop("mb", default_batch)
+    sizes, taps, conv = _geometry(tuple(values.items()))
+    return shapes.convolution(
+        (batch or stated_batch, channels, *sizes), out_channels, taps, conv, dtype, layouts
+    )
+
+
+@lru_cache(maxsize=4096)
+def _geometry(given: tuple[tuple[str, int], ...]) -> tuple[Shape, Shape, Conv]:
+    """The input's spatial sizes, the filter's, and the rest."""
+    values = dict(given)
     sizes, taps, before, after, stride, dilation = zip(
         *(_axis(values, axis) for axis in _axes(values)), strict=True
     )
-    x_shape = (batch or values.get("mb", default_batch), values["ic"], *sizes)
-    conv = Conv(before, after, stride, dilation, values.get("g", 1))
-    return shapes.convolution(x_shape, values["oc"], taps, conv, dtype, layouts)
+    return sizes, taps, Conv(before, after, stride, dilation, values.get("g", 1))
 
 
 def _values(text: str) -> dict[str, int]:

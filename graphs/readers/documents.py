@@ -14,14 +14,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from graphs.arguments import choice, integer, suggestion
-from graphs.builder import Graph
 from graphs.describe import describe
 from graphs.errors import InputError
 from graphs.nodes import FORMAT as GRAPH_FORMAT
 from graphs.problem import Problem
 from graphs.readers.fields import items_from_fields
+from graphs.readers.graph import read_graph
 from graphs.readers.reading import MAX_AXES, MAX_NESTING, Reading
-from graphs.readers.spellings import OPS, field_names, whole_number
+from graphs.readers.spellings import OPS, TF32_REMARK, field_names, whole_number
 from graphs.workload import Item
 
 FORMAT = "cudnn-tuner-workload"
@@ -53,9 +53,11 @@ def read_json(text: str, reading: Reading) -> None:
     except ValueError as error:
         raise InputError(f"this is not valid JSON ({error})") from None
     if isinstance(document, dict) and document.get("format") == GRAPH_FORMAT:
-        reading.add(Item(reading.name, Graph.from_json(text).problem()))
-        return
-    if not isinstance(document, dict) or document.keys().isdisjoint(("format", "version", "problems", *OPS)):
+        return read_graph(text, reading)
+    is_listing = isinstance(document, dict) and (
+        isinstance(document.get("problem"), list) or document.keys() & {"format", "version", "problems", *OPS}
+    )
+    if not is_listing:
         document = {"problems": document if isinstance(document, list) else [document]}
     _read_document(document, {}, reading)
 
@@ -99,11 +101,16 @@ def _read_document(document: dict[str, Any], lines: dict[str, list[int]], readin
     stated = document.pop("defaults", {})
     if not isinstance(stated, dict):
         raise InputError(f"defaults must be a table of {', '.join(_DEFAULTS)}")
-    stated |= {key: document.pop(key) for key in _DEFAULTS if key in document}
+    for key in filter(document.__contains__, _DEFAULTS):
+        if stated.setdefault(key, document[key]) != document.pop(key):
+            raise InputError(f"the default {key} is given both at the top and under defaults; keep one")
     changes = {choice("the default", key, _DEFAULTS): value for key, value in stated.items()}
     for key, value in changes.items():
         text = _text(key, value)
         changes[key] = whole_number(key, text, 1) if key == "batch" else text
+    if str(changes.get("dtype")).lower() == "tf32":
+        changes["dtype"] = "float32"
+        reading.remark(TF32_REMARK)
     reading.defaults = replace(reading.defaults, **changes)
     for key, entries in document.items():
         if key not in _LISTS:

@@ -1,15 +1,16 @@
 """From named fields to problems: the path that words, tables, TOML and hand-written JSON share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
+from math import prod
 
 from msgspec.structs import replace
 
-from graphs.arguments import per_axis
+from graphs.arguments import choice, per_axis
 from graphs.describe import describe
 from graphs.errors import InputError
-from graphs.operations import with_epilogue
-from graphs.problem import Conv, Problem, Step
+from graphs.operations import DEFAULT_SLOPE
+from graphs.problem import ACTIVATIONS, Conv, Problem, Step
 from graphs.readers import shapes, spellings
 from graphs.readers.reading import Reading, check_axes
 from graphs.readers.spellings import CONV_FIELDS, MATMUL_FIELDS, OPS, PER_AXIS, TAPS, entries, whole_number
@@ -28,6 +29,11 @@ _OWN_FIELDS = {
     for axes in _CONV
 }
 _ACTIVATIONS = {"swish": "silu", "leakyrelu": "leaky_relu", "none": None, "identity": None, "linear": None}
+# What differs from line to line of a long list. All the other fields make up a layer's form.
+_SIZES = frozenset(("m", "n", "k", "c", *TAPS, "lda", "ldb", "ldc", *(f"out_{axis}" for axis in TAPS)))
+
+_Given = tuple[tuple[str, str], ...]
+_FromSizes = Callable[[dict[str, int]], Problem]
 
 
 def items_from_fields(given: Mapping[str, str], reading: Reading, name: str | None = None) -> list[Item]:
@@ -40,14 +46,16 @@ def items_from_fields(given: Mapping[str, str], reading: Reading, name: str | No
     forward, direction = _layer(tuple(fields.items()), reading.defaults)
     if "tf32" in fields.get("dtype", "").lower():
         reading.remark(spellings.TF32_REMARK)
-    layer = Item(name or describe(forward), forward, whole_number("count", count, 1) if count else 1)
+    layer = Item(name or "", forward, whole_number("count", count, 1) if count else 1)
     items = in_direction(layer, direction or reading.defaults.direction)
+    if not name:
+        return [replace(item, name=describe(item.problem)) for item in items]
     # A name that was given to a gradient needs no suffix to tell it from the forward problem.
-    return [replace(items[0], name=layer.name)] if name and direction in ("dgrad", "wgrad") else items
+    return [replace(items[0], name=name)] if direction in ("dgrad", "wgrad") else items
 
 
 class _Fields(dict[str, str]):
-    def __init__(self, given: tuple[tuple[str, str], ...]) -> None:
+    def __init__(self, given: _Given) -> None:
         super().__init__({name: word for name, text in given if (word := text.strip())})
         self.empty = [name for name, _ in given if name not in self] if len(self) < len(given) else []
 
@@ -66,39 +74,47 @@ class _Fields(dict[str, str]):
     def flag(self, name: str) -> bool:
         return name in self and spellings.flag(name, self[name])
 
-    def each_axis(self, name: str, axes: str, default: str) -> tuple[tuple[str, str], ...]:
+    def each_axis(self, name: str, axes: str, default: str) -> list[tuple[str, str]]:
         """The field that speaks for each axis, and its text: `pad_h` wins over `pad=1` or `pad=1x2`."""
-        return _each_axis(name, axes, self.get(name, default), *map(self.get, _OWN_FIELDS[name, axes]))
+        shared = per_axis(name, entries(self.get(name, default)), len(axes))
+        texts = zip(_OWN_FIELDS[name, axes], shared, strict=True)
+        return [(own, self[own]) if own in self else (name, text) for own, text in texts]
 
     def numbers(self, name: str, axes: str, least: int) -> Shape:
-        return _numbers(self.each_axis(name, axes, str(least)), least)
-
-
-@lru_cache(maxsize=1024)
-def _each_axis(name: str, axes: str, shared: str, *own: str | None) -> tuple[tuple[str, str], ...]:
-    texts = zip(_OWN_FIELDS[name, axes], own, per_axis(name, entries(shared), len(axes)), strict=True)
-    return tuple((key, text) if text else (name, other) for key, text, other in texts)
-
-
-@lru_cache(maxsize=1024)
-def _numbers(texts: tuple[tuple[str, str], ...], least: int) -> Shape:
-    return tuple(whole_number(name, text, least) for name, text in texts)
+        return tuple([whole_number(key, text, least) for key, text in self.each_axis(name, axes, str(least))])
 
 
 # A log or a profile repeats the same few layers many times over.
 @lru_cache(maxsize=4096)
-def _layer(given: tuple[tuple[str, str], ...], defaults: Defaults) -> tuple[Problem, str | None]:
+def _layer(given: _Given, defaults: Defaults) -> tuple[Problem, str | None]:
     """The forward problem, and the direction if the fields state one."""
+    sizes = {name: text for name, text in given if name in _SIZES and text.strip()}
+    build, direction = _form(tuple([pair for pair in given if pair[0] not in sizes]), tuple(sizes), defaults)
+    return build({name: whole_number(name, text, 1) for name, text in sizes.items()}), direction
+
+
+@lru_cache(maxsize=4096)
+def _form(given: _Given, sizes: tuple[str, ...], defaults: Defaults) -> tuple[_FromSizes, str | None]:
+    """Read all but the values of the `sizes`, once for all the layers that differ in those alone."""
     fields = _Fields(given)
+    fields.update(dict.fromkeys(sizes, ""))
     is_matmul = "m" in fields or ("m" in fields.empty and "c" not in fields)
     op = spellings.op_name(fields.get("op", "matmul" if is_matmul else "conv"))
     dtype = spellings.listed_dtype(fields.get("dtype", defaults.dtype))
     plain = _matmul(fields, dtype) if op == "matmul" else _conv(fields, op, dtype, defaults)
-    forward = _with_epilogue(fields, plain)
+    has_bias, has_residual, activation = fields.flag("bias"), fields.flag("residual"), _activation(fields)
     direction = _stated_direction(fields, op)
-    if forward.epilogue and direction in ("dgrad", "wgrad"):
+    if not (has_bias or has_residual or activation):
+        return plain, direction
+    if direction in ("dgrad", "wgrad"):
         raise InputError(f"bias, residual and activation belong to the forward pass, not to {direction}")
-    return forward, direction
+
+    def fused(sizes: dict[str, int]) -> Problem:
+        problem = plain(sizes)
+        steps = (has_bias and shapes.bias(problem), has_residual and Step("add", problem.out), activation)
+        return replace(problem, epilogue=tuple([step for step in steps if isinstance(step, Step)]))
+
+    return fused, direction
 
 
 def _stated_direction(fields: _Fields, op: str) -> str | None:
@@ -110,19 +126,24 @@ def _stated_direction(fields: _Fields, op: str) -> str | None:
     return direction
 
 
-def _matmul(fields: _Fields, dtype: str) -> Problem:
+def _matmul(fields: _Fields, dtype: str) -> _FromSizes:
     fields.keep_to(_MATMUL, "a matmul")
     fields.require("mnk", "a matmul")
-    m, n, k = map(fields.number, "mnk")
     shared = _batch(fields, "batch")
     a, b = (_batch(fields, name) or (() if shared == (1,) else shared) for name in ("batch_a", "batch_b"))
-    return shapes.product(
-        (*(1,) * (len(b) - len(a)), *a, m, k),
-        (*(1,) * (len(a) - len(b)), *b, k, n),
-        dtype,
-        (fields.flag("trans_a"), fields.flag("trans_b")),
-        [fields.number(name) if name in fields else None for name in ("lda", "ldb", "ldc")],
-    )
+    a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
+    if shared and prod(shared) != (products := prod(map(max, a, b))):
+        raise InputError(
+            f"batch is {fields['batch']}, but batch_a and batch_b make {products} products; leave it out"
+        )
+    transposed = fields.flag("trans_a"), fields.flag("trans_b")
+
+    def build(sizes: dict[str, int]) -> Problem:
+        m, n, k = sizes["m"], sizes["n"], sizes["k"]
+        leading = sizes.get("lda"), sizes.get("ldb"), sizes.get("ldc")
+        return shapes.product((*a, m, k), (*b, k, n), dtype, transposed, leading)
+
+    return build
 
 
 def _batch(fields: _Fields, name: str) -> Shape:
@@ -133,13 +154,11 @@ def _batch(fields: _Fields, name: str) -> Shape:
     return tuple(whole_number(name, size, 1) for size in sizes)
 
 
-def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> Problem:
+def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> _FromSizes:
     axes = "dhw" if "d" in fields or "t" in fields else "hw" if "h" in fields or "r" in fields else "w"
     what = f"a {len(axes)}-D convolution"
     fields.keep_to(_CONV[axes], what)
     fields.require(["c", *axes, "k", *(() if "kernel" in fields else _OWN_FIELDS["kernel", axes])], what)
-    if "n" in fields and "batch" in fields and fields.number("n") != fields.number("batch"):
-        raise InputError("n and batch both give a convolution's batch size, and they differ; keep one")
     if "kernel" in fields and (own := [name for name in TAPS.values() if name in fields]):
         raise InputError(f"kernel and {own[0]} both give the filter's size; keep one (a stride is stride)")
     _check_empty(fields, axes)
@@ -147,16 +166,25 @@ def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> Problem:
     output_padding = fields.numbers("output_padding", axes, least=0)
     if any(output_padding) and not transposed:
         raise InputError("output_padding applies only to a transposed convolution; add transposed=1")
-    batch = fields.number("n" if "n" in fields else "batch", defaults.batch or 1)
-    x_shape, taps = (batch, *map(fields.number, ("c", *axes))), fields.numbers("kernel", axes, least=1)
-    conv = _geometry(fields, axes, x_shape[2:], taps, transposed)
-    layouts = _layouts(fields.get("layout", defaults.layout))
+    batch, taps = fields.number("batch", defaults.batch or 1), fields.numbers("kernel", axes, least=1)
+    geometry, layouts = (
+        _geometry(fields, axes, taps, transposed),
+        _layouts(fields.get("layout", defaults.layout)),
+    )
     extra = output_padding if transposed else None
-    problem = shapes.convolution(x_shape, fields.number("k"), taps, conv, dtype, layouts, extra)
-    for name, size in zip(_OWN_FIELDS["out", axes], problem.out.shape[2:], strict=True):
-        if name in fields and fields.number(name) != size:
-            raise InputError(f"{name} is {fields[name]}, but the rest gives {size}; check pad and stride")
-    return problem
+    stated = [(axis, name) for axis, name in enumerate(_OWN_FIELDS["out", axes], start=2) if name in fields]
+
+    def build(sizes: dict[str, int]) -> Problem:
+        x_shape = (sizes.get("n", batch), sizes["c"], *[sizes[axis] for axis in axes])
+        if "batch" in fields and x_shape[0] != batch:
+            raise InputError("n and batch both give a convolution's batch size, and they differ; keep one")
+        problem = shapes.convolution(x_shape, sizes["k"], taps, geometry(x_shape[2:]), dtype, layouts, extra)
+        for axis, name in stated:
+            if sizes[name] != (size := problem.out.shape[axis]):
+                raise InputError(f"{name} is {sizes[name]}, but the rest gives {size}; check pad and stride")
+        return problem
+
+    return build
 
 
 def _check_empty(fields: _Fields, axes: str) -> None:
@@ -179,41 +207,43 @@ def _layouts(text: str) -> shapes.Layouts:
     return x, w, y
 
 
-def _geometry(fields: _Fields, axes: str, sizes: Shape, taps: Shape, transposed: bool) -> Conv:
+def _geometry(fields: _Fields, axes: str, taps: Shape, transposed: bool) -> Callable[[Shape], Conv]:
+    """From the input's spatial sizes, which only the padding "same" depends on."""
     stride, dilation = fields.numbers("stride", axes, least=1), fields.numbers("dilation", axes, least=1)
-    pads = fields.each_axis("pad", axes, "0")
+    pads, groups = fields.each_axis("pad", axes, "0"), fields.number("groups")
     words = {text.lower() for _, text in pads}
-    if words == {"same"}:
-        if transposed:
-            raise InputError("padding 'same' is not defined for a transposed convolution; give numbers")
-        totals = map(shapes.same_padding, sizes, taps, stride, dilation)
-        sides = [(total // 2, total - total // 2) for total in totals]
-    else:
+    if words != {"same"}:
         sides = [_sides(name, "0" if words == {"valid"} else text) for name, text in pads]
-    before, after = zip(*sides, strict=True)
-    return Conv(before, after, stride, dilation, fields.number("groups"))
+        before, after = zip(*sides, strict=True)
+        conv = Conv(before, after, stride, dilation, groups)
+        return lambda _: conv
+    if transposed:
+        raise InputError("padding 'same' is not defined for a transposed convolution; give numbers")
+
+    def same(sizes: Shape) -> Conv:
+        totals = list(map(shapes.same_padding, sizes, taps, stride, dilation))
+        return Conv(
+            tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals), stride, dilation, groups
+        )
+
+    return same
 
 
-@lru_cache(maxsize=256)
 def _sides(name: str, text: str) -> tuple[int, int]:
     before, colon, after = text.partition(":")
     return whole_number(name, before, 0), whole_number(name, after if colon else before, 0)
 
 
-def _with_epilogue(fields: _Fields, problem: Problem) -> Problem:
-    if fields.flag("bias"):
-        problem = shapes.with_bias(problem)
-    if fields.flag("residual"):
-        problem = with_epilogue(problem, residual=problem.out)
+def _activation(fields: _Fields) -> Step | None:
     word = fields.get("activation", "none")[:40].lower()
-    if activation := _ACTIVATIONS.get(word, word):
-        problem = with_epilogue(problem, activation=activation)
-    if "slope" not in fields:
-        return problem
-    if not activation or problem.epilogue[-1].kind != "leaky_relu":
-        raise InputError("slope applies only to activation=leaky_relu; leave it out")
+    named = _ACTIVATIONS.get(word, word)
+    kind = choice("activation", named, ACTIVATIONS) if named else None
+    if kind != "leaky_relu":
+        if "slope" in fields:
+            raise InputError("slope applies only to activation=leaky_relu; leave it out")
+        return Step(kind) if kind else None
     try:
-        slope = float(fields["slope"].replace(",", "."))
+        slope = float(fields["slope"].replace(",", ".")) if "slope" in fields else DEFAULT_SLOPE
     except ValueError:
         raise InputError(f"slope is {fields['slope'][:40]!r}; write a number such as 0.1") from None
-    return replace(problem, epilogue=(*problem.epilogue[:-1], Step("leaky_relu", value=slope)))
+    return Step(kind, value=slope)

@@ -14,6 +14,8 @@ EXAMPLES = '"conv n=32 c=64 h=56 w=56 k=64 r=3 s=3 pad=1" or "matmul m=4096 n=40
 # shlex takes quadratic time over one long word.
 MAX_LINE_LENGTH = 10_000
 _QUOTING = re.compile(r"""['"\\]""")
+# What comes before a word that starts with # outside quotation marks.
+_COMMENTED = re.compile(r"""((?:[^\s'"]++|'[^']*+'|"[^"]*+"|\s++(?!#))++)\s++#""")
 
 
 def content_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -25,12 +27,14 @@ def content_lines(text: str) -> Iterator[tuple[int, str]]:
 
 def read_words(text: str, reading: Reading) -> None:
     for number, line in content_lines(text):
-        reading.take(number, read_line, line, reading)
+        reading.take(number, read_line, line, reading, f"{reading.name}:{number}")
 
 
-def read_line(line: str, reading: Reading) -> list[Item]:
+def read_line(line: str, reading: Reading, name: str | None = None) -> list[Item]:
     if len(line) > MAX_LINE_LENGTH:
         raise InputError(f"a problem in words may have at most {MAX_LINE_LENGTH:,} characters")
+    if "#" in line and (commented := _COMMENTED.match(line)):
+        line = commented[1]
     line = line.replace(" = ", "=")
     try:
         op, *words = shlex.split(line) if _QUOTING.search(line) else line.split()
@@ -38,9 +42,11 @@ def read_line(line: str, reading: Reading) -> list[Item]:
         raise InputError("a quotation mark or backslash is left open") from None
     if "=" in op:
         raise InputError(f"a problem starts with its operation, as in {EXAMPLES}")
-    pairs = [word.rstrip(",").partition("=") for word in words]
-    for key, _, value in pairs:
+    keys, values = ["op"], [op]
+    for word in words:
+        key, _, value = word.rstrip(",").partition("=")
         if not value.strip():
             raise InputError(f"{key!r} has no value; write each field as key=value")
-    names = field_names(("op", *[key for key, _, _ in pairs]))
-    return items_from_fields(dict(zip(names, [op, *(value for _, _, value in pairs)], strict=True)), reading)
+        keys.append(key)
+        values.append(value)
+    return items_from_fields(dict(zip(field_names(tuple(keys)), values, strict=True)), reading, name)

@@ -1,7 +1,11 @@
 """MIOpenDriver command lines, alone or in the log that MIOPEN_ENABLE_LOGGING_CMD=1 writes."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
+from itertools import zip_longest
+
+from msgspec.structs import replace
 
 from graphs.arguments import choice, suggestion
 from graphs.errors import InputError
@@ -18,8 +22,10 @@ SIGNATURE = re.compile(
 )
 
 _DRIVER = re.compile(r"""MIOpenDriver(?:\.exe)?["']?\s+(?=\w)""")
-_SHELL_TAIL = re.compile(r"\s(?:#|[12]?>|[|;&])")
+_SHELL_TAIL = re.compile(r"[|;&]|\s(?:#|[12]?>)")
+_CONV_VERB = re.compile(r"conv(b?fp\d+|int\d+\w*)?")
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16"}
+_SIZES = ("batchsize", "in_channels", "out_channels", "in_d", "in_h", "in_w")
 _LAYOUTS = ("in_layout", "fil_layout", "out_layout")
 # Each long flag with its short form and its default. Those of an axis go in the order d, h, w.
 _FLAGS = {
@@ -73,18 +79,28 @@ def read_miopen(text: str, reading: Reading) -> None:
     # A command that is continued keeps the number of its first line.
     joined = re.sub(r"^(?:[^\n]*\\\n)++[^\n]*", _as_one_line, text, flags=re.M) if "\\\n" in text else text
     for number, line in content_lines(joined):
-        driver = _DRIVER.search(line)
-        command = _SHELL_TAIL.split(line[driver.end() if driver else 0 :], 1)[0].strip("\"', \t;")
-        verb, *flags = command.split(None, 1) or [""]
-        is_command = driver is not None or (bool(flags) and flags[0].startswith("-"))
-        if not is_command or not re.fullmatch(r"conv(b?fp\d+|int\d+\w*)?", verb):
-            reading.skip(number, "no convolution command", verb if is_command else "")
-        elif "LogCmdFind" in line:
-            searches.append((number, command))
-        else:
-            reading.take(number, _items, command, "LogCmd" in line, number, reading)
+        for command, has_driver in _commands(line):
+            verb, *flags = command.split(None, 1) or [""]
+            is_command = has_driver or (bool(flags) and flags[0].startswith("-"))
+            if not is_command or not _CONV_VERB.fullmatch(verb):
+                reading.skip(number, "no convolution command", verb if is_command else "")
+            elif "LogCmdFind" in line:
+                searches.append((number, command))
+            else:
+                reading.take(number, _items, command, "LogCmd" in line, number, reading)
     for number, command in searches:
         reading.take(number, _searched_only, command, number, reading)
+
+
+def _commands(line: str) -> list[tuple[str, bool]]:
+    """Each command from its verb on, and whether the driver is named. A script may join several with &&."""
+    start, *rests = _DRIVER.split(line)
+    commands = []
+    for rest in rests or [start]:
+        commands.append((_SHELL_TAIL.split(rest, 1)[0].strip("\"', \t"), bool(rests)))
+        if " #" in rest.replace("\t", " "):
+            break
+    return commands
 
 
 def _as_one_line(continued: re.Match[str]) -> str:
@@ -114,7 +130,19 @@ def _parsed(command: str, is_logged: bool) -> tuple[Problem, int, list[str]]:
     verb, *words = command.split()
     if verb not in _DTYPES:
         raise Unsupported(f"{verb} is not supported", BAD_DTYPE, verb)
-    flags, remarks = _flags(words), []
+    given = _flags(words)
+    sizes = {name: given.pop(name, _DEFAULTS[name]) for name in _SIZES}
+    build, mask, remarks = _form(_DTYPES[verb], tuple(given.items()), is_logged)
+    return build(sizes), mask, remarks
+
+
+@lru_cache(maxsize=4096)
+def _form(
+    dtype: str, given: tuple[tuple[str, str], ...], is_logged: bool
+) -> tuple[Callable[[dict[str, str]], Problem], int, list[str]]:
+    """Read all flags but the sizes, once for all the commands that differ in those alone."""
+    flags = _DEFAULTS | dict(given)
+    remarks: list[str] = []
 
     def number(name: str, least: int = 1) -> int:
         return whole_number(f"--{name}", flags[name], least)
@@ -125,47 +153,49 @@ def _parsed(command: str, is_logged: bool) -> tuple[Problem, int, list[str]]:
     if number("spatial_dim") not in (2, 3) or number("forw", 0) > 7:
         raise InputError("--spatial_dim must be 2 or 3, and --forw a sum of 1, 2 and 4, or 0 for all")
     axes = "dhw"[-number("spatial_dim") :]
-    sizes, taps, stride, dilation = map(each_axis, ("in", "fil", "conv_stride", "dilation"))
+    taps, stride, dilation = map(each_axis, ("fil", "conv_stride", "dilation"))
     transposed = choice("--mode", flags["mode"], ("conv", "trans")) == "trans"
-    padding, pad_mode = (
-        each_axis("pad", 0),
-        choice("--pad_mode", flags["pad_mode"], ("default", "same", "valid")),
-    )
-    if pad_mode != "default":
-        if transposed or max(dilation) > 1:
-            raise InputError(f"--pad_mode {pad_mode} is unclear if transposed or dilated; give the padding")
-        totals = map(shapes.same_padding, sizes, taps, stride, dilation)
-        padding = tuple(total // 2 if pad_mode == "same" else 0 for total in totals)
-    conv, out_channels = (
-        Conv(padding, padding, stride, dilation, number("group_count")),
-        number("out_channels"),
-    )
-    if transposed and is_logged:
-        out_channels *= conv.groups
+    pad_mode = choice("--pad_mode", flags["pad_mode"], ("default", "same", "valid"))
+    if pad_mode != "default" and (transposed or max(dilation) > 1):
+        raise InputError(f"--pad_mode {pad_mode} is unclear if transposed or dilated; give the padding")
+    padding = each_axis("pad", 0) if pad_mode == "default" else (0,) * len(axes)
+    stated = Conv(padding, padding, stride, dilation, number("group_count"))
+    if is_per_group := transposed and is_logged:
         remarks.append("a logged transposed convolution has no output padding, and its -k is taken per group")
-    x_shape = (number("batchsize"), number("in_channels"), *sizes)
     extra = each_axis("trans_output_pad", 0) if transposed else None
-    problem = shapes.convolution(
-        x_shape, out_channels, taps, conv, _DTYPES[verb], _layouts(flags, remarks), extra
-    )
-    return shapes.with_bias(problem) if number("bias", 0) else problem, number("forw", 0) or 7, remarks
+    layouts, has_bias = _layouts(flags, remarks), number("bias", 0)
+    names = ("out_channels", "batchsize", "in_channels", *(f"in_{axis}" for axis in axes))
+
+    def build(sizes: dict[str, str]) -> Problem:
+        out_channels, *x_shape = [whole_number(f"--{name}", sizes[name], 1) for name in names]
+        conv = stated
+        if pad_mode == "same":
+            half = tuple(
+                total // 2 for total in map(shapes.same_padding, x_shape[2:], taps, stride, dilation)
+            )
+            conv = replace(stated, pre_padding=half, post_padding=half)
+        if is_per_group:
+            out_channels *= conv.groups
+        problem = shapes.convolution(tuple(x_shape), out_channels, taps, conv, dtype, layouts, extra)
+        return shapes.with_bias(problem) if has_bias else problem
+
+    return build, number("forw", 0) or 7, remarks
 
 
 def _flags(words: list[str]) -> dict[str, str]:
     given: dict[str, str] = {}
-    for place in range(0, len(words), 2):
-        flag, name = words[place], _NAMES.get(words[place])
+    for flag, value in zip_longest(words[::2], words[1::2]):
+        name = _NAMES.get(flag)
         if name is None and flag not in _RUN_CONTROLS:
             way_out = suggestion(flag[:40], [f"--{name}" for name in _FLAGS])
             raise InputError(f"unknown flag {flag[:40]!r}; {way_out}")
-        if place + 1 == len(words):
+        if value is None:
             raise InputError(f"{flag} has no value; the line may have been cut short")
-        value = words[place + 1]
         if name in _FIXED and value != _DEFAULTS[name]:
             raise InputError(f"{flag} {value[:40]} (--{name}) has no counterpart in cuDNN; take the line out")
         if name and given.setdefault(name, value) != value:
             raise InputError(f"--{name} is given as both {given[name][:40]} and {value[:40]}; keep one")
-    return _DEFAULTS | given
+    return given
 
 
 def _layouts(flags: dict[str, str], remarks: list[str]) -> shapes.Layouts:

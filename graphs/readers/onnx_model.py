@@ -20,7 +20,7 @@ def read_onnx(data: bytes, reading: Reading) -> None:
         from google.protobuf.message import Error as ProtobufError
     except ImportError:
         raise InputError(
-            "reading an ONNX model needs the onnx package: pip install 'cudnn-tuner[onnx]'"
+            "reading an ONNX model needs the onnx package: pip install onnx (the `onnx` extra)"
         ) from None
     reading.unit = "node"
     onnx_errors = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)

@@ -60,11 +60,13 @@ def product(
     dtype: str,
     transposed: tuple[bool, bool] = (False, False),
     leading: Sequence[int | None] = (None, None, None),
+    has_bias: bool = False,
 ) -> Problem:
     """[..., m, k] times [..., k, n]. `leading` holds the distances between the stored rows of A, B and C."""
     out = _matrix("C", matmul_shape(a_shape, b_shape), dtype, False, leading[2])
     a = _matrix("A", a_shape, dtype, transposed[0], leading[0])
-    return Problem("matmul", a, _matrix("B", b_shape, dtype, transposed[1], leading[1]), out)
+    b = _matrix("B", b_shape, dtype, transposed[1], leading[1])
+    return Problem("matmul", a, b, out, None, (_bias(out, -1),) if has_bias else ())
 
 
 @lru_cache(maxsize=4096)
@@ -88,8 +90,15 @@ def without_unit_batch(a_shape: Shape, b_shape: Shape) -> tuple[Shape, Shape]:
     return (*(a for a, _ in batch), *a_shape[-2:]), (*(b for _, b in batch), *b_shape[-2:])
 
 
+def bias(problem: Problem) -> Step:
+    return _bias(problem.out, bias_axis(problem))
+
+
+def _bias(out: Tensor, axis: int) -> Step:
+    shape = [1] * out.rank
+    shape[axis] = out.shape[axis]
+    return Step("add", _tensor(tuple(shape), out.dtype, "row_major"))
+
+
 def with_bias(problem: Problem) -> Problem:
-    shape = [1] * problem.out.rank
-    shape[bias_axis(problem)] = problem.out.shape[bias_axis(problem)]
-    bias = Step("add", _tensor(tuple(shape), problem.out.dtype, "row_major"))
-    return replace(problem, epilogue=(*problem.epilogue, bias))
+    return replace(problem, epilogue=(*problem.epilogue, bias(problem)))

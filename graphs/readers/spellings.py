@@ -28,7 +28,7 @@ _OTHER_NAMES = {
     "dtype": "datatype precision dt elementtype",
     "direction": "dir",
     "bias": "hasbias usebias",
-    "activation": "act",
+    "activation": "act nonlinearity",
     "slope": "negativeslope",
     "batch": "batchsize batchcount batches bs mb minibatch",
     "c": "inchannels inchannel inputchannels channelsin channels cin inc ic inch",
@@ -38,11 +38,11 @@ _OTHER_NAMES = {
     "stride": "strides",
     "dilation": "dilations dil",
     "output_padding": "outputpad outpad",
-    "groups": "g group groupcount numgroups ngroups",
+    "groups": "g group groupcount numgroups ngroups grp",
     "transposed": "istransposed",
     "layout": "memoryformat dataformat datalayout",
-    "trans_a": "transposea atransposed atranspose atrans at ta",
-    "trans_b": "transposeb btransposed btranspose btrans bt tb",
+    "trans_a": "transposea atransposed atranspose atrans at ta opa",
+    "trans_b": "transposeb btransposed btranspose btrans bt tb opb",
     "stride_h": "u",
     "stride_w": "v",
 }
@@ -50,7 +50,7 @@ _AXIS_NAMES = {
     "{axis}": "{} in{} input{} image{} {}in",
     "{taps}": "k{} f{} kernel{} filter{} fil{} kernelsize{}",
     "pad_{axis}": "p{} pad{} padding{} {}pad",
-    "stride_{axis}": "s{} stride{} convstride{} {}stride",
+    "stride_{axis}": "s{} str{} stride{} convstride{} {}stride",
     "dilation_{axis}": "d{} dil{} dilation{} {}dilation",
     "out_{axis}": "o{} out{} output{} {}out",
 }
@@ -74,7 +74,8 @@ _SPELLINGS = _field_of_spelling()
 # A heading that holds one of these is about the problem, even if it is like no field's name.
 _STEMS = {"pad": "pad", "strid": "stride", "dilat": "dilation", "group": "groups", "transpos": "transposed"}
 _STEMS |= {"layout": "layout", "dtype": "dtype", "batch": "batch", "bias": "bias"}
-_STEMS |= {"depthwise": "groups", "relu": "activation"}
+_STEMS |= {"depthwise": "groups", "relu": "activation", "epilog": "activation", "deconv": "transposed"}
+_STEMS |= {"channelslast": "layout", "channelsfirst": "layout", "backward": "direction"}
 _MEASUREMENT = re.compile(r"time|latency|flop|speed|throughput|bytes|norm")
 
 
@@ -146,6 +147,13 @@ _OTHER_DTYPES = re.compile(
     r"(q?u?int|[isu])[0-9]+|(fp?|float)64|(mx|nv)?(b?fp?|float)[468](_?e[0-9]\w*)?|e[2-5]m[1-3]\w*"
     r"|double|long|int|short|char|bool|c?complex.*"
 )
+_TELLING_WORDS = {
+    "dtype": re.compile(r"(bf|tf|fp|b?float|u?int)(8|16|32|64)"),
+    "layout": re.compile(r"ncd?hw|nd?hwc|channels(first|last)"),
+    "direction": re.compile(r"[dw]grad|wrw|(bwd|backward)(d|w|data|filter|weights)?"),
+    "transposed": re.compile(r"trans|deconv|convtranspose([123]d)?"),
+    "groups": re.compile(r"depthwise"),
+}
 
 
 @lru_cache(maxsize=1024)
@@ -155,9 +163,19 @@ def op_name(text: str) -> str:
         return _OP_WORDS[word]
     near = _nearest(word, _OP_WORDS)
     message = f"op {text[:40]!r} is not known; {suggestion(_OP_WORDS[near] if near else word, OPS)}"
-    if near or not word or re.search("conv|gemm|matmul|linear|dense", word):
+    if (
+        near
+        or not word
+        or re.search("conv|gemm|matmul|linear|dense|depthwise|pointwise|fullyconn|addb?mm|^fc", word)
+    ):
         raise InputError(message)
     raise Unsupported(message, NO_PRODUCT, text)
+
+
+def implied_field(value: str) -> str | None:
+    """The field that this word sets wherever it stands. Words such as "single" or "all" are too common."""
+    word = squeezed(value[:80].rpartition(".")[2])
+    return next((field for field, pattern in _TELLING_WORDS.items() if pattern.fullmatch(word)), None)
 
 
 def direction_name(text: str) -> str:
@@ -169,7 +187,7 @@ def direction_name(text: str) -> str:
 @lru_cache(maxsize=1024)
 def listed_dtype(text: str) -> str:
     """A dtype that exists but cannot be tuned is `Unsupported`; any other word may be a slip."""
-    word = re.sub(r"^.*(\.|::)|[ -]", "", text[:80].lower())
+    word = re.sub(r"^.*(\.|::)|^cudnn_data_|[ -]", "", text[:80].lower())
     if _OTHER_DTYPES.fullmatch(word) or "complex" in text:
         message = f"dtype {text[:40]!r} is not supported; use float16, bfloat16 or float32"
         raise Unsupported(message, BAD_DTYPE, text)
@@ -190,7 +208,7 @@ def whole_number(name: str, text: str, least: int) -> int:
     """Also as spreadsheets and NumPy write one: 64.0, 1,024 or 6.400e+01."""
     text = text.strip()
     if len(text) < 19 and text.isascii() and text.isdigit():
-        return integer(name, int(text), least)
+        return number if (number := int(text)) >= least else integer(name, number, least)
     if not _AMBIGUOUS.fullmatch(text):
         if match := _GROUPED.fullmatch(text):
             return integer(name, int(text.replace(match[1], "")), least)

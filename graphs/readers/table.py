@@ -11,7 +11,7 @@ from graphs.arguments import layout_name
 from graphs.errors import InputError
 from graphs.readers import spellings
 from graphs.readers.fields import items_from_fields
-from graphs.readers.reading import Reading
+from graphs.readers.reading import BAD_DTYPE, Reading, Unsupported
 from graphs.readers.spellings import field_name, squeezed
 from graphs.workload import Item
 
@@ -123,7 +123,12 @@ def _is_comment(line: str) -> bool:
 def _field_of_value(value: str) -> str | None:
     for field, read in _VALUE_READERS.items():
         with suppress(InputError):
-            read(value[:40])
+            try:
+                read(value[:40])
+            except Unsupported as entry:
+                # Any word at all is an unsupported op.
+                if entry.reason != BAD_DTYPE:
+                    continue
             return field
     return None
 
@@ -167,7 +172,11 @@ class _Columns:
         word = squeezed(heading)
         if word in _VAGUE:
             field = next(filter(None, map(_field_of_value, values)), None)
-            return None if field in self._places else field
+            if field and field not in self._places:
+                return field
+        self._check_values(heading, values)
+        if word in _VAGUE:
+            return None
         if word == "b" and "m" in self._places:
             return "batch"
         if word in ("p", "q"):
@@ -189,6 +198,15 @@ class _Columns:
                 "If it is no part of the problem, delete it or give it another name"
             )
         return None
+
+    def _check_values(self, heading: str, values: list[str]) -> None:
+        """Whatever its heading, a column of dtypes or directions is about the problem."""
+        for value in dict.fromkeys(values):
+            if (field := spellings.implied_field(value)) and field not in self._places:
+                raise InputError(
+                    f"the column {heading[:40]!r} holds {value[:40]!r}, which would change the problem; "
+                    f"say that in a column called {field!r}, or delete this one"
+                )
 
     def _check_axes(self) -> None:
         for name in ("pad", "stride", "dilation"):

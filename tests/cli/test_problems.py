@@ -60,4 +60,4 @@ def test_every_written_form_reads_back(cli):
 
 def test_a_model_without_onnx_says_what_to_install(cli):
     (cli.folder / "net.onnx").write_bytes(b"\x08\x09")
-    assert "cudnn-tuner[onnx]" in cli("problems", "net.onnx", without=("onnx",), status=2).stderr
+    assert "pip install onnx" in cli("problems", "net.onnx", without=("onnx",), status=2).stderr

@@ -128,3 +128,10 @@ def test_other_limits_get_totals_of_their_own(show):
 def test_a_page_with_nothing_tuned(show, failures):
     page = show([TuneFailure("broken", conv(), 1, NoCandidateError("nothing fits"))] * failures)
     assert ("nothing fits" if failures else "There are no results") in page.all("main")[0].text
+
+
+def test_a_long_formulation_may_wrap_between_its_rewrites(show):
+    plain = result()
+    candidate = replace(plain.winner.candidate, formulation="patches+as_matmul+split_k256")
+    page = show([replace(plain, winner=replace(plain.winner, candidate=candidate))])
+    assert page.each("td.winner", "e.innerHTML") == ["patches<wbr>+as_matmul<wbr>+split_k256"]

@@ -12,7 +12,7 @@ from graphs.problem import Problem
 from graphs.stages import ALIGNMENT_BYTES
 from graphs.workload import Item
 from tuner.report.details import REPLAYED, figure, panel
-from tuner.report.markup import duration, factor, html, table, tag
+from tuner.report.markup import Child, duration, factor, html, table, tag
 from tuner.report.plots import section_numbers
 from tuner.report.sections import Conditions, Section, Tuned
 from tuner.report.text import candidate_text, counted, format_bytes, limits_text, platform_text
@@ -197,7 +197,7 @@ def _rows(tuned: Tuned, number: int) -> Element:
         "tr.problem",
         tag("td", tag("button.name", name, aria_expanded="false"), description, data_key=name),
         *(tag("td.figure", shown, data_key=key) for key, shown in figures),
-        tag("td.winner", winner, data_key=winner),
+        tag("td.winner", *_breakable(winner), data_key=winner),
     )
     details = tag("tr.details", tag("td", panel(tuned), colspan=len(_COLUMNS)), hidden="")
     return tag("tbody", row, details, data_problem=number)
@@ -223,3 +223,9 @@ def _left_out(section: Section) -> Element:
         rows.append((tag("div", tag("b", name), description), f"{each.count:,}", tag("div", *lines)))
     listed = table(("problem", "count", "why"), rows, figures=range(1, 2))
     return tag("div.card.left-out", tag("h3", "No result"), listed)
+
+
+def _breakable(formulation: str) -> list[Child]:
+    """A long name wraps between its rewrites, not within a word."""
+    first, *others = formulation.split("+")
+    return [first, *(part for other in others for part in (tag("wbr"), f"+{other}"))]

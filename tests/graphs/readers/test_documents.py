@@ -12,7 +12,7 @@ from graphs.problem import Step
 from graphs.readers import workload_text, write_workload
 from graphs.tensor import Tensor
 from graphs.workload import Item
-from tests.graphs.readers.sources import labels, read, rows
+from tests.graphs.readers.sources import labels, read, read_and_warnings, rows
 
 TOML = """# Our layers
 [defaults]
@@ -57,11 +57,28 @@ def test_toml(saved):
     ]
 
 
+def test_tf32_as_the_default(saved):
+    items, warnings = read_and_warnings(saved(TOML.replace("bf16", "tf32")))
+    assert {item.problem.dtype for item in items} == {"float32"}
+    assert "--allow-tf32" in warnings
+
+
+def test_words_take_comments_and_are_named_after_their_line(saved):
+    text = "matmul m=2 n=3 k=4  # the user's first\n"
+    text += "matmul m=2 n=3 k=5 name='a # b' # c\nmatmul m=2 n=3 k=6 name=d#1"
+    assert [item.name for item in read(saved(text))] == ["layers:1", "a # b", "d#1"]
+
+
+def test_an_unnamed_gradient_goes_by_its_own_label():
+    assert [item.name for item in read(CONV, direction="dgrad")] == ["dgrad 2x4x8x9 k6 3x3 fp16 nhwc"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
         '[{"m": 2, "n": 3, "k": 4.0, "name": "\\\\\\"[[["}]',
         '{"problems": [{"op": "gemm", "m": 2, "n": 3, "k": 4}]}',
+        '{"problem": [{"m": 2, "n": 3, "k": 4}]}',
         "problems = [{m = 2, n = 3, k = 4}]",
         "# In words\nmatmul m=2 n=3 k=4\n",
     ],
@@ -77,6 +94,9 @@ def test_lists_written_by_hand(saved, text):
         (TOML.replace("[[matmul]]", "[[matmull]]"), "did you mean 'matmul'"),
         (TOML.replace("h = 8", "h 8"), "not valid TOML.*line 9"),
         ('[{"m": 2, "m": 3}]', "'m' is given twice"),
+        (f'dtype = "fp32"\n{TOML}', "dtype is given both at the top and under defaults"),
+        ("[matmul.qkv]\nm = 2", "unknown key 'qkv'"),
+        ("matmul m=2 n=3 k=4 batch=7 batch_a=2 batch_b=2", "line 1: batch is 7, but .* make 2 products"),
         ("[" * 33 + "]" * 33, "at most 32 levels"),
         ("a = " + "[" * 10_000, "at most 32 levels"),
         ("[[conv]]\n" + "a." * 10_000 + "a = 1", "at most 32 levels"),

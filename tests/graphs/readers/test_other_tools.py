@@ -29,6 +29,12 @@ def test_a_miopen_command(saved, line, label):
     assert labels(saved(line)) == [label]
 
 
+@pytest.mark.parametrize("joint", [" && ", "; ", " ; ", " > out.txt & "])
+def test_every_miopen_command_of_a_line_is_read(saved, joint):
+    line = joint.join(f"./MIOpenDriver conv -n {n} -F 1" for n in (2, 3)) + " # MIOpenDriver conv -n 4"
+    assert [item.problem.x.shape[0] for item in read(saved(line))] == [2, 3]
+
+
 def test_a_miopen_log_counts_calls_and_not_searches(saved):
     log = f"""[12:00:01] epoch 1
 MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver convfp16 {SIZES} -F 1

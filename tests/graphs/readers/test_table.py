@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from graphs.errors import InputError
@@ -89,3 +91,55 @@ def test_the_limits_on_size_and_count(saved, monkeypatch):
         file.truncate(reading.MAX_TEXT_BYTES + 1)
     with pytest.raises(InputError, match="at most 256 MiB"):
         read(path)
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "field"),
+    [
+        ("mode", "trans", "transposed"),
+        ("type", "depthwise", "groups"),
+        ("pass", "backward", "direction"),
+        ("phase", "wgrad", "direction"),
+        ("input", "torch.float32", "dtype"),
+        ("order", "NCHW", "layout"),
+    ],
+)
+def test_a_column_whose_values_change_the_problem_is_not_ignored(saved, column, value, field):
+    with pytest.raises(InputError, match=f"line 1: the column '{column}' holds '{value}'.*'{field}'"):
+        read(saved(f"c,w,k,s,{column}\n4,9,6,3,\n4,9,6,3,{value}\n"))
+
+
+def test_such_a_column_is_ignored_beside_the_one_that_settles_it(saved):
+    assert labels(saved("m,n,k,dtype,accumulate\n2,3,4,CUDNN_DATA_HALF,fp32")) == ["matmul m2 n3 k4 nn fp16"]
+
+
+def test_a_type_that_cannot_be_tuned_is_not_read_as_the_default(saved):
+    with pytest.raises(InputError, match="no problem to tune; skipped 2 lines: unsupported dtype"):
+        read(saved("m,n,k,type\n2,3,4,int8\n2,3,5,fp64\n"))
+
+
+def test_transposes_as_blas_names_them(saved):
+    assert labels(saved("m,n,k,opA,opB\n2,3,4,N,T")) == ["matmul m2 n3 k4 nt fp16"]
+
+
+@pytest.mark.parametrize("op", ["fc", "aten::addmm", "depthwise"])
+def test_a_product_under_another_name_is_not_skipped(saved, op):
+    with pytest.raises(InputError, match=r"line 3: op .* is not known"):
+        read(saved(f"op,m,n,k\ngemm,2,3,4\n{op},2,3,5"))
+
+
+def test_rows_that_differ_only_in_their_sizes(saved):
+    table = "n,c,w,k,s,stride,pad,out_w\n1,2,8,4,3,2,same,4\n5,6,9,7,3,2,same,5\n"
+    assert labels(saved(table)) == ["conv 1x2x8 k4 3 s2 p0:1 fp16 nwc", "conv 5x6x9 k7 3 s2 p1 fp16 nwc"]
+    with pytest.raises(InputError, match="line 4: out_w is 5, but the rest gives 6"):
+        read(saved(table + "5,6,11,7,3,2,same,5"))
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_the_garbage_collector_is_left_as_it_was(saved, switch):
+    switch()
+    with pytest.raises(InputError):
+        read(saved("m,n,k\n0,0,0"))
+    is_enabled = gc.isenabled()
+    gc.enable()
+    assert is_enabled == (switch is gc.enable)
