@@ -4,12 +4,12 @@
     training    an autocast SGD step through `optimize` and in plain eager code, without and with CUDA graphs
     first-step  that step as the first of a new process, from when the model is on the GPU
 
-Timings need a warm cache and the GPU to themselves. Any number of `--prepare` runs may share it.
+Timings need a warm cache and the GPU to themselves. `--prepare` runs may share it with each other.
 
-    python bench/torch_models.py --part inference --model resnet50 --prepare --side tuned
-    python bench/torch_models.py --part training --model resnet50 --prepare --shard 1/3
-    python bench/torch_models.py --part inference training first-step --output torch.json
-    python bench/torch_models.py --merge a.json b.json --output torch.json
+    python -m bench.torch_models --part inference --model resnet50 --prepare --side tuned
+    python -m bench.torch_models --part training --model resnet50 --prepare --shard 1/3
+    python -m bench.torch_models --part inference training first-step --output torch.json
+    python -m bench.torch_models --merge a.json b.json --output torch.json
 """
 
 import argparse
@@ -50,6 +50,9 @@ def build(name, options):
     for path, parameter in model.named_parameters():
         if path.endswith(("layer_scale", "heads.head.weight")):
             torch.nn.init.normal_(parameter, std=0.1)
+    for path, buffer in model.named_buffers():
+        if path.endswith("running_var"):  # at 1, a norm that was left out would not show
+            buffer.uniform_(1.0, 2.0)
     return model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
 
 
@@ -247,11 +250,13 @@ def first_step(name, options):
         return prepare_training(name, options)
     from tuner.settings import current
 
-    before = set(current().cache.rglob("*"))
-    with trainers(name, SIDES, options) as ask:
-        seconds = {f"{side}_s": ask(side, "first_step")["seconds"] for side in SIDES}
-    # A cache that gained a file was not warm, and the time includes tuning or comparing.
-    warm = set(current().cache.rglob("*")) == before
+    for _ in range(2):
+        before = set(current().cache.rglob("*"))
+        with trainers(name, SIDES, options) as ask:
+            seconds = {f"{side}_s": ask(side, "first_step")["seconds"] for side in SIDES}
+        # A cache that gained a file was not warm, and the time includes tuning or comparing.
+        if warm := set(current().cache.rglob("*")) == before:
+            break
     return seconds | {"speedup": seconds["baseline_s"] / seconds["tuned_s"], "cache_was_warm": warm}
 
 
@@ -314,7 +319,7 @@ def main():
         for name in options.model or MODELS[part]:
             began_s = time.perf_counter()
             result = attempt(lambda measure=measure, name=name: measure(name, options))
-            failed |= "error" in result
+            failed |= "error" in result or "error" in result.get("cuda_graphs", ())
             results.setdefault(part, {})[name] = result
             print(f"{part} {name} ({time.perf_counter() - began_s:.0f} s): {brief(result)}", flush=True)
             save(results, options.output)
