@@ -135,3 +135,21 @@ def test_a_long_formulation_may_wrap_between_its_rewrites(show):
     candidate = replace(plain.winner.candidate, formulation="patches+as_matmul+split_k256")
     page = show([replace(plain, winner=replace(plain.winner, candidate=candidate))])
     assert page.each("td.winner", "e.innerHTML") == ["patches<wbr>+as_matmul<wbr>+split_k256"]
+
+
+def test_the_knobs_of_a_long_formulation_keep_their_names(show):
+    plain = result()
+    [config] = plain.winner.candidate.configs
+
+    def timed(formulation, value):
+        configs = (replace(config, knobs=(("UNROLL_LOG2", value),)), config)
+        candidate = replace(plain.winner.candidate, formulation=formulation, configs=configs)
+        return replace(plain.winner, candidate=candidate, time_us=10.0 + value)
+
+    trials = tuple(timed(f"patches+as_matmul+split_k{k}", value) for k in (128, 256) for value in (0, 1))
+    page = show([replace(plain, winner=trials[0], trials=trials)])
+    page.all("td.winner")[0].click()
+    page.wait(".open [data-plot=knobs] .point")
+    labels = page.each(".open [data-plot=knobs] .ytick text")
+    assert len(set(labels)) == 2
+    assert all(label.strip().endswith("stage 1 UNROLL_LOG2") for label in labels)

@@ -12,6 +12,8 @@ const CEILING = 4;
 // plotly reads tags and entities in its labels, links included.
 const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shortened = (text) => text.replace(/^(.{18}).{2,}(.{15})$/u, "$1…$2");
+// A knob's label ends in what tells it from the others: the last rewrite, the engines, the stage and the knob.
+const ending = (text) => text.replace(/^.{2,}(.{38})$/u, "…$1");
 const least = (values) => values.reduce((a, b) => Math.min(a, b));
 const most = (values) => values.reduce((a, b) => Math.max(a, b));
 const places = (values) => values.map((_, place) => place);
@@ -40,9 +42,9 @@ function logAxis(text, values) {
 }
 
 // Rows are placed by number, so that two equal labels stay two rows.
-const rowAxis = (labels) => ({
+const rowAxis = (labels, shorten = shortened) => ({
   tickvals: places(labels),
-  ticktext: labels.map((label) => literal(shortened(label)) + " "),
+  ticktext: labels.map((label) => literal(shorten(label)) + " "),
   range: [Math.max(labels.length, 4) - 0.5, -0.5],
   automargin: true,
   showgrid: false,
@@ -182,7 +184,7 @@ const PLOTS = {
     const longest = most(knobs.map((knob) => knob.ratio));
     return [
       [{ ...trace, base: 1, text, textposition: "outside", cliponaxis: false }],
-      { xaxis: axis("slowest / fastest", { ticksuffix: "×", range: [1, 1.01 + (longest - 1) * 1.15] }), yaxis: rowAxis(labels), showlegend: false, bargap: 0.35 },
+      { xaxis: axis("slowest / fastest", { ticksuffix: "×", range: [1, 1.01 + (longest - 1) * 1.15] }), yaxis: rowAxis(labels, ending), showlegend: false, bargap: 0.35 },
     ];
   },
 };
