@@ -190,7 +190,7 @@ def _geometry(x: Shape, w: Shape, stride: PerAxis, padding: Padding, dilation: P
     if not isinstance(padding, str):
         pairs = [_padding_pair(entry) for entry in per_axis("padding", padding, axes)]
     elif choice("padding", padding, ("same", "valid")) == "same":
-        pairs = [_same_padding(*axis) for axis in zip(x[2:], w[2:], strides, dilations, strict=True)]
+        pairs = [_halves(same_padding(*axis)) for axis in zip(x[2:], w[2:], strides, dilations, strict=True)]
     else:
         pairs = [(0, 0)] * axes
     before, after = zip(*pairs, strict=True)
@@ -204,9 +204,13 @@ def _padding_pair(entry: object) -> Shape:
     return pair
 
 
-def _same_padding(size: int, taps: int, stride: int, dilation: int) -> Shape:
-    """What gives ceil(size / stride) outputs, with the odd element at the end."""
-    total = max(0, (size - 1) // stride * stride + (taps - 1) * dilation + 1 - size)
+def same_padding(size: int, taps: int, stride: int, dilation: int) -> int:
+    """The padding of both sides together that gives ceil(size / stride) outputs."""
+    return max(0, (size - 1) // stride * stride + (taps - 1) * dilation + 1 - size)
+
+
+def _halves(total: int) -> Shape:
+    """With the odd element at the end."""
     return (total // 2, total - total // 2)
 
 

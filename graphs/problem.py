@@ -114,12 +114,14 @@ class Problem(Struct, frozen=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         self._check()
+        force_setattr(self, "constants", tuple(sorted(set(self.constants))))
+        if self.epilogue == () and 1 not in (*self.a.shape, *self.b.shape, *self.out.shape):
+            return  # nothing to make canonical
         order = self.layout
         for name in ("a", "b", "out"):
             force_setattr(self, name, getattr(self, name).canonical(order))
         steps = (replace(s, operand=s.operand.canonical(order)) if s.operand else s for s in self.epilogue)
         force_setattr(self, "epilogue", tuple(steps))
-        force_setattr(self, "constants", tuple(sorted(set(self.constants))))
 
     def _check(self) -> None:
         if (self.conv is None) != (self.op == "matmul"):

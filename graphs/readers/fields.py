@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from graphs.arguments import choice, per_axis
 from graphs.describe import describe
 from graphs.errors import InputError
-from graphs.operations import DEFAULT_SLOPE
+from graphs.operations import DEFAULT_SLOPE, same_padding
 from graphs.problem import ACTIVATIONS, Conv, Problem, Step
 from graphs.readers import shapes, spellings
 from graphs.readers.reading import Reading, check_axes
@@ -221,7 +221,7 @@ def _geometry(fields: _Fields, axes: str, taps: Shape, transposed: bool) -> Call
         raise InputError("padding 'same' is not defined for a transposed convolution; give numbers")
 
     def same(sizes: Shape) -> Conv:
-        totals = list(map(shapes.same_padding, sizes, taps, stride, dilation))
+        totals = list(map(same_padding, sizes, taps, stride, dilation))
         return Conv(
             tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals), stride, dilation, groups
         )

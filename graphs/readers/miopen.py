@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from graphs.arguments import choice, suggestion
 from graphs.errors import InputError
+from graphs.operations import same_padding
 from graphs.problem import Conv, Problem
 from graphs.readers import shapes
 from graphs.readers.line import content_lines
@@ -170,9 +171,7 @@ def _form(
         out_channels, *x_shape = [whole_number(f"--{name}", sizes[name], 1) for name in names]
         conv = stated
         if pad_mode == "same":
-            half = tuple(
-                total // 2 for total in map(shapes.same_padding, x_shape[2:], taps, stride, dilation)
-            )
+            half = tuple(total // 2 for total in map(same_padding, x_shape[2:], taps, stride, dilation))
             conv = replace(stated, pre_padding=half, post_padding=half)
         if is_per_group:
             out_channels *= conv.groups

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from graphs.arguments import choice, integer, integers
 from graphs.errors import InputError
-from graphs.operations import with_epilogue
+from graphs.operations import same_padding, with_epilogue
 from graphs.problem import Conv, Problem, Step
 from graphs.readers import shapes
 from graphs.tensor import Shape, packed
@@ -51,7 +51,7 @@ def conv(operands: list[Shape], attributes: Attributes, dtype: str, layout: str,
             wanted = list(integers("output_shape", attributes["output_shape"], least=1)[-axes:])
         totals, extra = _transposed_padding(x[2:], taps, stride, dilation, extra, wanted)
     elif mode.startswith("same"):
-        totals = list(map(shapes.same_padding, x[2:], taps, stride, dilation))
+        totals = list(map(same_padding, x[2:], taps, stride, dilation))
     if totals is not None:
         less, more = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
         pads = less + more if mode == "same_upper" else more + less

@@ -49,11 +49,6 @@ def convolution(
     return Problem("conv_dgrad", x, w, _tensor(found.out.shape, dtype, layouts[2]), found.conv)
 
 
-def same_padding(size: int, taps: int, stride: int, dilation: int) -> int:
-    """The padding of both sides together that gives ceil(size / stride) outputs."""
-    return max(0, (size - 1) // stride * stride + (taps - 1) * dilation + 1 - size)
-
-
 def product(
     a_shape: Shape,
     b_shape: Shape,
