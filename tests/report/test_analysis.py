@@ -42,5 +42,5 @@ def test_stages_in_words():
         "cuDNN computes y from x and w: conv 2x8x9x9 k4 3x3 fp16 nhwc",
         "Our copy kernel applies relu to y in place",
     ]
-    assert texts["channels_first"][0] == "Our copy kernel rearranges x (2x8x9x9) into scratch 1 (2x8x9x9)"
-    assert texts["channels_first"][-1].endswith("into y (2x4x7x7), applying relu")
+    assert texts["patches"][0] == "Our copy kernel expands x (2x8x9x9) into scratch 1 (2x72x7x7)"
+    assert texts["patches"][-1].endswith("into y (2x4x7x7), applying relu")
