@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from math import hypot
 
+from graphs.formulations.sketch import ceil_div
 from graphs.stages import Depthwise
 from tuner.kernels.compiler import KernelSource
 from tuner.kernels.depthwise_tiling import (
@@ -11,7 +12,6 @@ from tuner.kernels.depthwise_tiling import (
     MULTIPROCESSORS,
     WARP,
     access_width,
-    ceil_div,
     depthwise_code,
     even_tiles,
     lane_count,

@@ -6,6 +6,7 @@ from math import gcd
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from graphs.formulations.sketch import ceil_div
 from graphs.problem import Problem
 from graphs.stages import Depthwise, Ref
 from graphs.tensor import Tensor
@@ -50,10 +51,6 @@ class Tiling(Struct, frozen=True):
         )
         places = (value // self.up for value in scaled if value % self.up == 0)
         return [i for i in places if -self.last_start <= i * self.gap < self.inputs - self.first]
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
 
 
 def tiling(problem: Problem, axis: int, tile: int, taps: int | None = None) -> Tiling:

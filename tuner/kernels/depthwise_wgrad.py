@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import hypot
 
 from graphs.formulations.depthwise import WGRAD_BLOCK_CHANNELS
+from graphs.formulations.sketch import ceil_div
 from graphs.stages import Depthwise
 from tuner.kernels.compiler import KernelSource
 from tuner.kernels.depthwise_tiling import (
@@ -13,7 +14,6 @@ from tuner.kernels.depthwise_tiling import (
     SHARED_BYTES,
     WARP,
     access_width,
-    ceil_div,
     depthwise_code,
     even_tiles,
     resident_blocks,

@@ -5,6 +5,7 @@ from math import gcd
 
 from msgspec import Struct
 
+from graphs.formulations.sketch import ceil_div
 from graphs.stages import Gather
 from knob_spaces.engines import Engine, EngineConfig, Knob
 from knob_spaces.space import KnobSpace
@@ -72,10 +73,6 @@ def _knob(engine: int, name: str, least: int, most: int) -> Knob:
 def _log2(value: int) -> int:
     """Rounded down, and 0 for 0."""
     return max(value, 1).bit_length() - 1
-
-
-def _ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
 
 
 class _Rows(Struct, frozen=True):
@@ -153,7 +150,7 @@ def _direct_source(stage: Gather, nest: Nest, knobs: Mapping[str, int]) -> Kerne
     unroll, lanes, terms = 2 ** knobs["UNROLL_LOG2"], 2 ** knobs["LANES_LOG2"], count(nest.sums)
     vectors, tail = divmod(count(rows.inner), rows.vector)
     row_count, columns = (vectors, 1) if rows.flat else (count(rows.outer), vectors)
-    slots = _ceil_div(row_count, unroll)
+    slots = ceil_div(row_count, unroll)
     # Smaller blocks spread a small tensor over more multiprocessors.
     threads = _THREADS if lanes > 1 or slots * columns >= _BUSY_THREADS // 2 else _THREADS // 2
     shared_bytes = 4 * threads * unroll * rows.vector if lanes > 1 else 0
@@ -163,7 +160,7 @@ def _direct_source(stage: Gather, nest: Nest, knobs: Mapping[str, int]) -> Kerne
     width = rows.width(nest, SOURCE)
     registers = max(1, width * stage.source.item_bytes // 4)
     most = max(1, _LOADS_IN_FLIGHT * 2 // max(2, registers) // (unroll * rows.vector // width))
-    share = _ceil_div(terms, lanes)
+    share = ceil_div(terms, lanes)
     constants = {
         "THREADS": threads,
         "VECTOR": rows.vector,
@@ -176,7 +173,7 @@ def _direct_source(stage: Gather, nest: Nest, knobs: Mapping[str, int]) -> Kerne
         "TAIL": tail,
         "TERMS": terms,
         "LANES": lanes,
-        "BATCH": _ceil_div(share, _ceil_div(share, most)),
+        "BATCH": ceil_div(share, ceil_div(share, most)),
     }
     functions = (
         place_function("inner", nest, rows.inner, rows.vector),
@@ -185,7 +182,7 @@ def _direct_source(stage: Gather, nest: Nest, knobs: Mapping[str, int]) -> Kerne
     )
     widths = [rows.width(nest, field) for field in range(FIRST_OPERAND, len(nest.tensors))]
     code = gather_code("gather_direct.cu", nest, stage.epilogue, constants, widths, functions)
-    blocks = _ceil_div(slots * columns, threads // lanes) + (tail > 0)
+    blocks = ceil_div(slots * columns, threads // lanes) + (tail > 0)
     return KernelSource(code, "gather_direct", (blocks, 1, 1), (threads, 1, 1), shared_bytes)
 
 
@@ -247,6 +244,6 @@ def _tiled_source(stage: Gather, nest: Nest, knobs: Mapping[str, int]) -> Kernel
         place_function("batch", nest, batch),
     )
     code = gather_code("gather_tiled.cu", nest, stage.epilogue, constants, widths, functions)
-    blocks = _ceil_div(x.size, tile_x) * _ceil_div(y.size, tile_y) * count(batch)
+    blocks = ceil_div(x.size, tile_x) * ceil_div(y.size, tile_y) * count(batch)
     shared_bytes = (tile_x * tile_y + tile_x // vector * padding) * item_bytes
     return KernelSource(code, "gather_tiled", (blocks, 1, 1), (threads, 1, 1), shared_bytes)

@@ -19,6 +19,7 @@ from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
 from knob_spaces.space import KnobSpace
 from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.cache.files import replacing
 from tuner.errors import InputError
 from tuner.measure.runner import Runner
 
@@ -100,14 +101,11 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 def write_recording(path: str | os.PathLike[str], recording: Recording) -> None:
     """Replace the file in one step, so that an interruption leaves the earlier problems readable."""
     path = Path(path)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        temporary.write_bytes(gzip.compress(msgspec.json.encode(recording), compresslevel=6, mtime=0))
-        os.replace(temporary, path)
+        with replacing(path) as file:
+            file.write(gzip.compress(msgspec.json.encode(recording), compresslevel=6, mtime=0))
     except OSError as error:
         raise InputError(f"the recording {path} cannot be written: {error.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 class Recorder:

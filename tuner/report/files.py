@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tuner.cache import Cache
+from tuner.cache.files import replacing
 from tuner.errors import InputError, UnavailableError
 from tuner.report.exports import csv_text, json_text
 from tuner.report.page import page_text
@@ -50,12 +51,8 @@ def write_sections(sections: Sequence[Section], path: FilePath) -> None:
     """Replace the file in one step, so that a failure leaves an earlier report whole."""
     check_report(path)
     data = _WRITERS[Path(path).suffix.lower()](sections).encode()
-    target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".report.{os.urandom(8).hex()}.tmp")
     try:
-        temporary.write_bytes(data)
-        os.replace(temporary, target)
+        with replacing(Path(os.path.realpath(path))) as file:
+            file.write(data)
     except OSError as error:
         raise InputError(f"the report {path} cannot be written: {error.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
