@@ -59,3 +59,11 @@ def test_the_command_starts_a_ray_and_needs_no_gpu(cli):
     (found,) = cli.json("tune", "--replay", SHIPPED_RECORDING, "--trials", 3, "--ray", "local")
     assert found["counts"]["replayed"] == len(found["results"]) > 1
     assert not cli.cache.exists()
+
+
+@pytest.mark.gpu
+def test_a_local_ray_fills_the_cache_that_run_reads(cli):
+    problems = ("conv n=2 c=16 h=14 w=14 k=16 r=3 s=3 pad=1", "matmul m=128 n=64 k=64")
+    kinds = cli.json("tune", *problems, "--ray", "local", "--budget", 0.1, gpu=True)
+    assert {kind["counts"]["searched"] for kind in kinds} == {2}
+    assert cli.json("run", *problems, "--require-cached", gpu=True)["counts"]["ran"] == 2
