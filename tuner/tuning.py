@@ -261,13 +261,4 @@ def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) 
     entry = cache.get(Key(item.problem, platform, limits))
     if entry is None or entry.winner.noisy:
         return None
-    return TuneResult(
-        name=item.name,
-        problem=item.problem,
-        count=item.count,
-        platform=entry.key.platform,
-        limits=entry.key.limits,
-        winner=entry.winner,
-        baseline=entry.baseline,
-        source="cached",
-    )
+    return entry.result_for(item)

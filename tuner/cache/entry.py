@@ -11,10 +11,12 @@ from msgspec.structs import force_setattr
 
 from graphs.problem import Problem
 from graphs.stages import ALIGNMENT_BYTES
+from graphs.workload import Item
 from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
 from knob_spaces.trials import Outcome, Trial
 from tuner.program import Program
+from tuner.result import TuneResult
 
 
 class Key(Struct, frozen=True, omit_defaults=True):
@@ -73,3 +75,16 @@ class Entry(Struct, frozen=True):
     @property
     def summary(self) -> Summary:
         return Summary(*(getattr(self, name) for name in Summary.__struct_fields__))
+
+    def result_for(self, item: Item) -> TuneResult:
+        """Under the item's own name and count, as another workload may have tuned the problem."""
+        return TuneResult(
+            name=item.name,
+            problem=item.problem,
+            count=item.count,
+            platform=self.key.platform,
+            limits=self.key.limits,
+            winner=self.winner,
+            baseline=self.baseline,
+            source="cached",
+        )

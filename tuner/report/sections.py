@@ -100,18 +100,8 @@ def sections_of_cache(cache: Cache, items: Sequence[Item] | None = None) -> list
     groups: dict[Conditions, list[Tuned]] = {}
     for item, entry in found:
         key = entry.key
-        result = TuneResult(
-            name=item.name,
-            problem=item.problem,
-            count=item.count,
-            platform=key.platform,
-            limits=key.limits,
-            winner=entry.winner,
-            baseline=entry.baseline,
-            source="cached",
-        )
         conditions = Conditions(key.platform, key.limits, key.alignment_bytes)
-        groups.setdefault(conditions, []).append(_from_entry(result, entry))
+        groups.setdefault(conditions, []).append(_from_entry(entry.result_for(item), entry))
     sections = []
     for conditions, tuned in groups.items():
         held = {each.result.problem for each in tuned}
