@@ -85,6 +85,7 @@ class _Script:
             raise InputError(
                 f"--batch may nest {MAX_NESTING} deep and name {MAX_INCLUDES:,} files; is there a cycle?"
             )
+        outer, self._reading.included = self._reading.included, path.name[:80]
         try:
             data = read_bytes(path, "benchdnn")
             self._included_bytes += len(data)
@@ -93,6 +94,8 @@ class _Script:
             self.run(decoded(data), path.stem, path.parent, depth)
         except InputError as error:
             raise InputError(f"{path.name[:80]}: {error}") from None
+        finally:
+            self._reading.included = outer
         return []
 
     def _set(self, option: str, equals: str, value: str) -> list[Item]:

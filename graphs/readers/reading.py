@@ -34,6 +34,7 @@ class Reading:
 
     def __init__(self, name: str, defaults: Defaults) -> None:
         self.name, self.defaults, self.unit = name, defaults, "line"
+        self.included = ""  # the name of the file being read, where the source includes others
         self._items: dict[Problem, Item] = {}
         self._skipped: dict[str, tuple[object, Counter[str]]] = {}
         self._remarks: dict[str, None] = {}
@@ -62,7 +63,7 @@ class Reading:
 
     def skip(self, place: object, reason: str, kind: str = "") -> None:
         if reason not in self._skipped:
-            self._skipped[reason] = place, Counter()
+            self._skipped[reason] = f"{place} of {self.included}" if self.included else place, Counter()
         self._skipped[reason][1][kind[:40]] += 1
 
     def remark(self, text: str) -> None:

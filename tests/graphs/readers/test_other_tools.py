@@ -92,7 +92,7 @@ def test_benchdnn_names_counts_and_includes(saved):
         ("net:one", "conv 7x4x9 k6 3 fp32 nwc", 4),
         ("net:two", "matmul m2 n3 k4 nn fp32", 1),
     ]
-    assert "2 lines: unsupported dtype (2 s8" in warnings
+    assert "2 lines: unsupported dtype (2 s8; the first is line 2 of shapes)" in warnings
     assert "(1 pool; line 2)" in warnings
 
 
