@@ -4,11 +4,15 @@ import sys
 import pytest
 
 from graphs.workload import Item
+from tests.cache.samples import entry, noisy
 from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PLATFORM, PROBLEM, SPACE, conv_graph, given, record
 from tuner.cache import Cache
 from tuner.errors import InputError, NoCandidateError
 from tuner.measure.recording import read_recording, write_recording
+from tuner.measure.replay import ReplayRunner
 from tuner.result import TuneFailure
+from tuner.search import live
+from tuner.search.request import carry_out
 from tuner.settings import resolve
 from tuner.tuning import heuristic_entry, tune, tune_all, tune_for_comparison
 
@@ -82,6 +86,24 @@ def test_conflicting_or_unwritable_requests_fail_before_any_work(tape, tmp_path)
     ):
         with pytest.raises(InputError):
             tune_all([], resolve(), **arguments)
+
+
+def test_one_config_does_not_replace_a_faster_winner_that_is_noisy(tape, tmp_path, monkeypatch):
+    graph, cache = conv_graph(), Cache(tmp_path)
+
+    def replayed(ordinal, item, request, recorder):
+        result, _ = carry_out(ReplayRunner(read_recording(tape)), item, request, "searched")
+        return result, {"tuned": entry(PROBLEM).program}
+
+    monkeypatch.setattr(live, "search_on", replayed)
+    monkeypatch.setattr(live, "platform_of", lambda ordinal: PLATFORM)
+    tune(graph, cache=tmp_path, device=0)
+    cache.put(fast := noisy(*cache.entries()))
+    slow = tune(graph, config=SPACE.config(0), cache=tmp_path, device=0)
+    assert cache.get(fast.key).winner == fast.winner
+    cache.note_unbuildable(fast)
+    tune(graph, config=SPACE.config(0), cache=tmp_path, device=0)
+    assert cache.get(fast.key).winner.candidate == slow.winner.candidate
 
 
 def test_importing_needs_no_optuna_and_a_replay_no_gpu_library(tape):

@@ -115,8 +115,9 @@ def tune(
     folder = open_cache(settings)
     result, entry, _ = live.measure(live.ordinal_of(device), item, request, folder)
     if store is None:
+        # Noise only ever adds time, so a noisy rival that is faster is truly faster.
         rival = folder.get(entry.key) if space or config else None
-        store = rival is None or rival.winner.noisy or result.time_us <= time_of(rival.winner)
+        store = rival is None or folder.is_unbuildable(entry.key) or result.time_us <= time_of(rival.winner)
     if store:
         folder.put(entry)
         dispatch.forget()
@@ -139,8 +140,9 @@ def tune_all(
     """A result or a failure for each item. Each winner is stored, and `record` saved, before the next begins.
 
     The problems that are searched pool their time budgets, unless they are recorded or replayed; `trials`
-    holds beside that. Cached problems are skipped, unless they are noisy, or `force`, `exhaustive`, `record`
-    or `study_storage` asks for their trials. Having no usable GPU is raised, not reported for each item.
+    holds beside that. Cached problems are skipped, unless they are noisy or did not build, or `force`,
+    `exhaustive`, `record` or `study_storage` asks for their trials. Having no usable GPU is raised, not
+    reported for each item.
     """
     if record is not None and replay is not None:
         raise InputError("a replay cannot be recorded; give record or replay, not both")
@@ -257,8 +259,8 @@ def _budget(settings: Settings, trials: int | None) -> Budget:
 
 
 def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:
-    """None if the item is still to be tuned, as one with a noisy entry is."""
+    """None if the item is still to be tuned, as one is whose entry is noisy or did not build."""
     entry = cache.get(Key(item.problem, platform, limits))
-    if entry is None or entry.winner.noisy:
+    if entry is None or entry.winner.noisy or cache.is_unbuildable(entry.key):
         return None
     return entry.result_for(item)

@@ -63,3 +63,7 @@ def running(entry, formulation=None, configs=None):
     configs = configs or entry.program.configs
     winner = replace(entry.winner, candidate=Candidate(formulation.name, configs))
     return replace(entry, program=Program(formulation, configs, (None,) * len(configs)), winner=winner)
+
+
+def noisy(entry):
+    return replace(entry, winner=replace(entry.winner, noisy=True))

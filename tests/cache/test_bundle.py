@@ -5,8 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from graphs.stages import Ref
+from graphs.workload import Item
 from knob_spaces.engines import EngineConfig
-from tests.cache.samples import PLATFORM, conv, elsewhere, entry, running
+from tests.cache.samples import PLATFORM, conv, elsewhere, entry, noisy, running
 from tests.problems import problem
 from tuner.cache import Cache
 from tuner.cache.bundle import FORMAT, import_bundle, write_bundle
@@ -60,6 +61,23 @@ def test_what_is_there_is_kept_and_what_is_for_elsewhere_is_unusable(path, cache
     assert [cache.get(each.key).name for each in entries] == ["ours", "layer", "layer"]
     merge(path, cache, entries, replace=True)
     assert cache.get(entry().key).name == "theirs"
+
+
+def test_a_clean_winner_replaces_a_noisy_one_and_never_the_reverse(path, cache):
+    cache.put(noisy(entry(name="ours")))
+    assert merge(path, cache, [noisy(entry())], trust=True)[0].status == "kept"
+    assert merge(path, cache, [entry(name="clean")])[0].status == "added"
+    assert merge(path, cache, [noisy(entry())], trust=True)[0].status == "kept"
+    assert cache.get(entry().key).name == "clean"
+
+
+def test_a_missed_problem_stays_noted_until_a_usable_entry_comes(path, cache):
+    key, here = entry().key, {"device": PLATFORM.device, "libraries": PLATFORM.libraries}
+    cache.note_missed(Item("layer", key.problem), key.limits)
+    merge(path, cache, [elsewhere(entry(), "Other")], **here)
+    assert len(cache.missed()) == 1
+    merge(path, cache, [entry()], **here)
+    assert cache.missed() == []
 
 
 def out_of_bounds():

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 import tuner
+from graphs.workload import Item
 from knob_spaces.engines import EngineConfig
 from tests.cache.samples import entry, on, running
 from tests.problems import problem
@@ -17,6 +18,7 @@ from tuner.cli.app import main
 from tuner.program import SerializedPlan
 from tuner.runtime import finding
 from tuner.settings import resolve
+from tuner.tuning import cached_result
 
 WORDS = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
 LAYER = problem(WORDS)
@@ -53,6 +55,17 @@ def test_an_import_that_may_not_run_is_a_miss(stored, private_cache):
     Cache(private_cache).put(without_code(running(stored, configs=(EngineConfig(9999),))))
     with pytest.raises(tuner.CacheMissError, match=r"engine 9999.*tune --force"):
         find()
+
+
+def test_run_leaves_a_plan_that_does_not_build_to_the_next_tune(stored, private_cache, monkeypatch, capsys):
+    monkeypatch.setattr(run, "current_ordinal", lambda: 0)
+    cache, item = Cache(private_cache), Item("layer", LAYER, 3)
+    cache.put(without_code(running(stored, configs=(EngineConfig(9999),))))
+    with pytest.raises(SystemExit, match="1"):
+        main(["run", WORDS])
+    assert "tune --missed" in capsys.readouterr().err
+    assert cache.missed() == [(item, stored.key.limits)]
+    assert cached_result(cache, item, stored.key.platform, stored.key.limits) is None
 
 
 def test_a_heuristic_miss_is_untuned_noted_and_not_stored(stored, private_cache):

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from graphs.builder import Graph
 from knob_spaces.limits import Limits
-from tests.cache.samples import PLATFORM, conv, elsewhere, entry, on
+from tests.cache.samples import PLATFORM, conv, elsewhere, entry, noisy, on
 from tuner.backend.platform import libraries
 from tuner.cache import Cache
 
@@ -79,6 +79,22 @@ def test_export_a_workload_then_import_it(cli):
     done = cli("cache", "import", "plans.zip", "--cache", target.folder)
     assert all(part in done.stdout for part in ("cuDNN 9.0.1, not", "1 kept", "0 refused", "--trust"))
     assert all(target.get(each.key).needs_rebuild for each in (old, new))
+
+
+def test_a_noisy_winner_is_marked_wherever_it_shows(cli):
+    Cache(cli.cache).put(noisy(entry(name="disturbed")))
+    Cache(cli.cache).put(entry(conv(), name="clean"))
+    listed = cli("cache", "list").stdout
+    assert "disturbed (noisy)" in listed and listed.count("(noisy)") == 1
+    assert "other work" in cli("cache", "show", "disturbed").stdout
+    assert "other work" not in cli("cache", "show", "clean").stdout
+    assert "1 of the 2 were timed beside other work" in cli("cache", "export", "plans.zip").stderr
+
+
+def test_export_does_not_take_a_gpus_number_for_part_of_a_name(cli):
+    Cache(cli.cache).put(elsewhere(entry(), "RTX 4090"))
+    assert "--device here" in cli("cache", "export", "plans.zip", "--device", 0, status=2).stderr
+    assert cli.json("cache", "export", "plans.zip", "--device", 4090)["entries"] == 1
 
 
 def test_export_never_replaces_a_file_that_is_not_a_bundle(cli, stored):

@@ -48,6 +48,15 @@ def test_a_cached_result_gets_the_trials_of_its_own_entry(tmp_path):
     assert section["results"][0]["outcomes"] == {}
 
 
+def test_a_noisy_result_is_marked(tmp_path):
+    pytest.importorskip("plotly")
+    results = [replace(result("disturbed"), winner=replace(trial(0), noisy=True)), result("clean", m=8)]
+    assert [row["noisy"] for row in rows(results, tmp_path / "r.csv")] == ["1", "0"]
+    write_report(results, tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "disturbed (noisy)" in page and "clean (noisy)" not in page
+
+
 def test_csv_has_a_row_for_each_result(tmp_path):
     tuned, failed = rows([result(count=3), FAILURE], tmp_path / "r.CSV")
     assert [float(tuned[name]) for name in ("count", "baseline_us", "tuned_us", "speedup")] == [3, 20, 10, 2]

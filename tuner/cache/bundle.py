@@ -94,8 +94,8 @@ def import_bundle(
             except (DamagedEntryError, NewerEntryError) as error:
                 yield Imported("", member.filename[:100], "refused", str(error))
                 continue
-            status, reason = _merge(entry, cache, trust, replace)
             changes = [text for _, text in platform_changes(entry.key.platform, device, libraries)]
+            status, reason = _merge(entry, cache, trust, replace, for_here=not changes)
             if changes and status in ("added", "kept"):
                 status = "unusable"
                 reason = f"tuned for {'; '.join(changes)}; stored for `cudnn-tuner tune --stale`"
@@ -110,7 +110,7 @@ def is_bundle(path: Path) -> bool:
     return True
 
 
-def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool) -> tuple[Status, str]:
+def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool, for_here: bool) -> tuple[Status, str]:
     reason = objection(entry, trust)
     if reason == UNKNOWN_STAGES:  # as another release's may be
         if cache.get(entry.key):
@@ -122,10 +122,10 @@ def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool) -> tuple[Stat
     if not trust:
         entry = without_code(entry)
     ours = None if replace else cache.get(entry.key)
-    if ours and (entry.needs_rebuild or not ours.needs_rebuild):
+    if ours and _flaws(entry) >= _flaws(ours):
         return "kept", "the cache has this key already"
     try:
-        cache.write(entry)
+        cache.write(entry, for_here=for_here)
     except NewerEntryError as error:
         return "kept", f"the cache's own entry is left untouched: {error}"
     except OSError as error:
@@ -134,6 +134,11 @@ def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool) -> tuple[Stat
             "writable and has room, and import again"
         ) from None
     return "added", ""
+
+
+def _flaws(entry: Entry) -> tuple[bool, bool]:
+    """The worse comes first: noise takes a search to mend, and missing code only a compile."""
+    return entry.winner.noisy, entry.needs_rebuild
 
 
 def _open(path: Path, most_bytes: int) -> zipfile.ZipFile:

@@ -45,18 +45,24 @@ def explain_miss(cache: Cache, key: Key) -> Miss:
 
 
 def stale_items(cache: Cache, platform: Platform) -> list[tuple[Item, Limits]]:
-    """The problems, with their limits, that are cached only for other devices or library versions."""
+    """The problems, with their limits, that have a clean entry only for other devices or libraries."""
     here: set[Key] = set()
     elsewhere: dict[Key, Item] = {}
     for summary in cache.summaries():
         key = summary.key
-        if key.platform == platform:
-            here.add(key)
-        else:
+        if key.platform != platform:
             elsewhere.setdefault(
                 replace(key, platform=platform), Item(summary.name, key.problem, summary.count)
             )
+        elif not summary.winner.noisy:
+            here.add(key)
     return [(item, key.limits) for key, item in elsewhere.items() if key not in here]
+
+
+def missed_items(cache: Cache, platform: Platform) -> list[tuple[Item, Limits]]:
+    """The problems that were noted, and those whose entry is noisy: no workload need name either."""
+    noisy = (each for each in cache.summaries() if each.winner.noisy and each.key.platform == platform)
+    return cache.missed() + [(Item(s.name, s.key.problem, s.count), s.key.limits) for s in noisy]
 
 
 def platform_changes(

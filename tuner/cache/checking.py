@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from knob_spaces.trials import Outcome, Trial
 from tuner.cache.entry import Entry
 from tuner.cache.format import DamagedEntryError, NewerEntryError, read_entry
 from tuner.cache.store import Cache, entry_paths, read_file
@@ -14,6 +15,8 @@ from tuner.cache.vetting import objection
 Status = Literal["verified", "intact", "newer", "slow", "failed", "damaged"]
 STATUSES: tuple[Status, ...] = ("verified", "intact", "newer", "slow", "failed", "damaged")
 BAD: tuple[Status, ...] = ("slow", "failed", "damaged")
+
+_JITTER_US = 2.0  # so that the jitter of a very short kernel is not a slowdown
 
 
 class Check(Struct, frozen=True):
@@ -47,3 +50,16 @@ def check_files(cache: Cache) -> Iterator[tuple[Check, Entry | None]]:
                 yield replace(check, status="failed", reason=reason), None
             else:
                 yield check, entry
+
+
+def judged(check: Check, trial: Trial, most_slowdown: float) -> Check:
+    """An intact entry's check, once its program has run again as `trial`."""
+    if trial.outcome is not Outcome.TIMED or trial.time_us is None:
+        return replace(check, status="failed", reason=f"{trial.outcome.replace('_', ' ')}: {trial.reason}")
+    check = replace(check, status="verified", time_us=trial.time_us)
+    if not check.tuned_us or trial.time_us <= most_slowdown * check.tuned_us + _JITTER_US:
+        return check
+    reason = f"it takes {trial.time_us / check.tuned_us:.2f}x its time when tuned"
+    if trial.noisy:
+        reason += ", but other work is using the GPU; verify again once it is idle"
+    return replace(check, status="slow", reason=reason)

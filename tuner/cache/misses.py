@@ -1,4 +1,8 @@
-"""Notes of the problems that ran untuned: one small file each, under `missed/`, until they are stored."""
+"""Notes of the problems that missed: one small file each, under `missed/`, until they are stored.
+
+A note is named for its problem and limits. Where an entry exists but does not build, it is named for that
+entry's key instead, so that it speaks for no other GPU's entry.
+"""
 
 import contextlib
 import hashlib
@@ -13,6 +17,7 @@ from msgspec.structs import replace
 from graphs.problem import Problem
 from graphs.workload import Item
 from knob_spaces.limits import Limits
+from tuner.cache.entry import Key
 from tuner.cache.files import names_in, publish, warn
 
 VERSION = 1
@@ -34,7 +39,18 @@ class _Note(Struct):
 
 
 def note(cache_folder: Path, item: Item, limits: Limits, shared: bool) -> None:
-    path = _path(cache_folder, item.problem, limits)
+    _write(_path(cache_folder, item.problem, limits), item, limits, shared)
+
+
+def note_unbuildable(cache_folder: Path, item: Item, key: Key, shared: bool) -> None:
+    _write(_key_path(cache_folder, key), item, key.limits, shared)
+
+
+def is_unbuildable(cache_folder: Path, key: Key) -> bool:
+    return os.path.exists(_key_path(cache_folder, key))
+
+
+def _write(path: Path, item: Item, limits: Limits, shared: bool) -> None:
     if os.path.exists(path):
         return
     if len(names_in(path.parent)) >= MOST_NOTES:
@@ -48,7 +64,7 @@ def note(cache_folder: Path, item: Item, limits: Limits, shared: bool) -> None:
         publish(path, msgspec.json.encode(_Note(VERSION, replace(item, name=name), limits)), shared)
     except OSError as error:
         warn(
-            f"untuned problems are not noted in {cache_folder}: {error.strerror or error}; "
+            f"untuned problems are not noted in {path.parent.parent}: {error.strerror or error}; "
             "choose a cache folder that is writable and has room"
         )
 
@@ -76,9 +92,14 @@ def note_paths(cache_folder: Path) -> list[Path]:
     return [folder / name for name in names_in(folder) if _NOTE.fullmatch(name)]
 
 
-def clear(cache_folder: Path, problem: Problem, limits: Limits) -> None:
-    with contextlib.suppress(OSError):
-        _path(cache_folder, problem, limits).unlink()
+def clear(cache_folder: Path, key: Key) -> None:
+    for path in (_path(cache_folder, key.problem, key.limits), _key_path(cache_folder, key)):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _key_path(cache_folder: Path, key: Key) -> Path:
+    return cache_folder / FOLDER / f"{key.digest}.json"
 
 
 def _path(cache_folder: Path, problem: Problem, limits: Limits) -> Path:

@@ -4,16 +4,14 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from knob_spaces.trials import Candidate, Outcome
+from knob_spaces.trials import Candidate
 from tuner.backend.planner import Planner
-from tuner.cache.checking import Check
+from tuner.cache.checking import Check, judged
 from tuner.cache.entry import Entry
 from tuner.cache.rebuilding import rebuilt
 from tuner.errors import TunerError, UnavailableError
 from tuner.measure.gpu_runner import GpuRunner
 from tuner.program import Program
-
-_NOISE_US = 2.0  # so that the jitter of a very short kernel is not a slowdown
 
 
 class StoredRunner(GpuRunner):
@@ -38,12 +36,4 @@ class StoredRunner(GpuRunner):
             raise
         except TunerError as error:
             return replace(check, status="failed", reason=str(error))
-        if trial.outcome is not Outcome.TIMED or trial.time_us is None:
-            return replace(
-                check, status="failed", reason=f"{trial.outcome.replace('_', ' ')}: {trial.reason}"
-            )
-        check = replace(check, status="verified", time_us=trial.time_us)
-        if check.tuned_us and trial.time_us > most_slowdown * check.tuned_us + _NOISE_US:
-            reason = f"it takes {trial.time_us / check.tuned_us:.2f}x its time when tuned"
-            return replace(check, status="slow", reason=reason)
-        return check
+        return judged(check, trial, most_slowdown)

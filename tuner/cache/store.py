@@ -89,8 +89,8 @@ class Cache:
             return True
         return False
 
-    def write(self, entry: Entry) -> None:
-        """`put`, but raising OSError or NewerEntryError."""
+    def write(self, entry: Entry, *, for_here: bool = True) -> None:
+        """`put`, but raising OSError or NewerEntryError. An entry for elsewhere leaves the notes alone."""
         if not entry.tuned:
             raise ValueError(f"{entry.name} is untuned, so it cannot be stored as a winner")
         path = self.path(entry.key)
@@ -99,7 +99,8 @@ class Cache:
         if self._shared:
             os.close(open_marker(self.folder, shared=True))
         publish(path, encode(entry), self.shared)
-        misses.clear(self.folder, entry.key.problem, entry.key.limits)
+        if for_here:
+            misses.clear(self.folder, entry.key)
 
     def discard(self, key: Key) -> None:
         with contextlib.suppress(OSError):
@@ -115,6 +116,14 @@ class Cache:
     def note_missed(self, item: Item, limits: Limits) -> None:
         """Remember, until it is stored, a problem that ran untuned."""
         misses.note(self.folder, item, limits, self.shared)
+
+    def note_unbuildable(self, entry: Entry) -> None:
+        """Have the next `tune` replace an entry that does not build, whichever layer holds it."""
+        item = Item(entry.name, entry.key.problem, entry.count)
+        misses.note_unbuildable(self.folder, item, entry.key, self.shared)
+
+    def is_unbuildable(self, key: Key) -> bool:
+        return misses.is_unbuildable(self.folder, key)
 
     def missed(self) -> list[tuple[Item, Limits]]:
         return misses.noted(self.folder)

@@ -16,7 +16,15 @@ from tuner.cli import options
 from tuner.cli.cache_bundles import export_entries, import_entries
 from tuner.cli.cache_upkeep import prune_entries, verify_entries
 from tuner.cli.output import counted, format_bytes, format_time, say, say_json, say_table
-from tuner.cli.views import candidate_text, label, limits_text, platform_text, problem_json, trial_json
+from tuner.cli.views import (
+    candidate_text,
+    label,
+    limits_text,
+    noisy_mark,
+    platform_text,
+    problem_json,
+    trial_json,
+)
 from tuner.errors import InputError
 from tuner.result import time_of
 from tuner.settings import resolve
@@ -97,6 +105,10 @@ def show_entry(
         "file": path,
     }.items():
         say(f"{name:<15}{text}")
+    if entry.winner.noisy:
+        say(
+            f"{'noisy':<15}other work was using the GPU as it was timed; `cudnn-tuner tune` measures it again"
+        )
     if fastest := sorted((t for t in entry.trials if t.time_us is not None), key=time_of)[:_FASTEST_SHOWN]:
         say()
         header = ("fastest candidates of the search", "time", "workspace", "shared memory")
@@ -132,7 +144,7 @@ def _created(summary: Summary) -> str:
 
 def _row(summary: Summary) -> tuple[str, ...]:
     return (
-        label(summary.name, summary.key.problem),
+        label(summary.name, summary.key.problem) + noisy_mark(summary.winner),
         summary.key.digest[:_ID_DIGITS],
         format_time(summary.winner.time_us),
         f"{_speedup(summary):.2f}x",

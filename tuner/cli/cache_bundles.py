@@ -1,6 +1,7 @@
 """`cudnn-tuner cache export` and `cudnn-tuner cache import`."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -46,6 +47,11 @@ def export_entries(
 ) -> None:
     """Write cached winners to one file, for `cache import` elsewhere. Needs no GPU."""
     _check_replaceable(bundle)
+    if device and re.fullmatch("[0-9]{1,2}", device):  # as text, 0 is in nearly every card's name
+        raise InputError(
+            f"--device takes part of a card's name, such as h100, not a GPU's number; for GPU {device}, "
+            f"give --device here with CUDA_VISIBLE_DEVICES={device}"
+        )
     store = open_cache(resolve(cache=cache))
     items = read_items(workloads, dtype, layout, batch, direction, format, dim) if workloads else []
     here = live_platform() if device == "here" else None
@@ -58,10 +64,12 @@ def export_entries(
     keys = [summary.key for summary in summaries if wanted(summary)]
     if not keys:
         raise TunerError(f"{store} has no entry to export; `cudnn-tuner cache list` shows what it holds")
-    exported = set()
+    exported, noisy = set(), []
 
     def entries() -> Iterator[Entry]:
         for entry in filter(None, map(store.get, keys)):
+            if entry.winner.noisy:
+                noisy.append(label(entry.name, entry.key.problem))
             exported.add(entry.key.problem)
             yield entry
 
@@ -70,11 +78,18 @@ def export_entries(
     size_bytes = bundle.stat().st_size
     if json:
         sizes = {"bytes": size_bytes, "unpacked_bytes": manifest.unpacked_bytes}
-        say_json({"bundle": str(bundle), "entries": manifest.entries, **sizes, "missing": missing})
+        say_json(
+            {"bundle": str(bundle), "entries": manifest.entries, **sizes, "missing": missing, "noisy": noisy}
+        )
     else:
         say(f"Wrote {counted(manifest.entries, 'entry', 'entries')} to {bundle}, {format_bytes(size_bytes)}")
+    if noisy:
+        note(
+            f"warning: {len(noisy)} of the {manifest.entries} were timed beside other work on the GPU, and "
+            f"may not be the fastest; `cudnn-tuner tune --missed` measures them again: {_some(noisy)}"
+        )
     if missing:
-        names = "; ".join(missing[:_MOST_NAMED]) + "; ..." * (len(missing) > _MOST_NAMED)
+        names = _some(missing)
         note(f"error: the bundle lacks {len(missing)} of {len(items)} problems; tune them first: {names}")
         raise typer.Exit(Status.FAILED)
 
@@ -130,6 +145,10 @@ def import_entries(
             say(f"With no GPU here, {'only libraries were' if versions else 'nothing was'} compared.")
     if counts["refused"]:
         raise typer.Exit(Status.FAILED)
+
+
+def _some(names: list[str]) -> str:
+    return "; ".join(names[:_MOST_NAMED]) + "; ..." * (len(names) > _MOST_NAMED)
 
 
 def _check_replaceable(bundle: Path) -> None:

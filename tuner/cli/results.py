@@ -11,7 +11,15 @@ from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
 from tuner.cli.output import say, say_table, screen_width, table_width
 from tuner.report.records import result_json, status_of
-from tuner.report.text import candidate_text, counted, format_bytes, format_time, label, platform_text
+from tuner.report.text import (
+    candidate_text,
+    counted,
+    format_bytes,
+    format_time,
+    label,
+    noisy_mark,
+    platform_text,
+)
 from tuner.result import TuneFailure, TuneResult, time_of
 
 _HEADER = ("problem", "baseline", "tuned", "speed-up", "TFLOP/s", "workspace", "shared memory", "winner")
@@ -92,7 +100,7 @@ def say_results(results: Results) -> None:
         totals = f"{format_time(before)} -> {format_time(after)} ({before / after:.2f}x)"
         say(f"Total, weighted by counts: {totals}")
     counts = ", ".join(f"{count} {status}" for status, count in results.counts.items() if count)
-    say(f"Problems: {counts}; {counted(results.trials, 'trial')} in {results.elapsed_s:.1f} s")
+    say(f"Problems: {counts or 'none'}; {counted(results.trials, 'trial')} in {results.elapsed_s:.1f} s")
     if results.noisy:
         say(f"Noisy: {results.noisy} timed beside other work on the GPU; tune measures those again")
     say(f"{'Recorded on' if results.replayed else 'Card:'} {platform_text(results.platform)}")
@@ -103,7 +111,7 @@ def _row(result: TuneResult | TuneFailure, knobs: bool) -> tuple[str, ...]:
     if isinstance(result, TuneFailure):
         return (name, *"------", "failed")
     return (
-        name + (" (cached)" if result.source == "cached" else "") + (" (noisy)" if result.noisy else ""),
+        name + (" (cached)" if result.source == "cached" else "") + noisy_mark(result.winner),
         format_time(result.baseline.time_us),
         format_time(result.time_us),
         f"{result.speedup:.2f}x",

@@ -16,9 +16,9 @@ from tuner.cli import options
 from tuner.cli.gpu import require_gpu
 from tuner.cli.output import Status, format_time, note, say, say_json, say_table
 from tuner.cli.progress import ProblemProgress
-from tuner.cli.views import candidate_text, label, platform_text, problem_json, trial_json
+from tuner.cli.views import candidate_text, label, noisy_mark, platform_text, problem_json, trial_json
 from tuner.cli.workloads import Dim, Format, read_items
-from tuner.errors import TunerError, UnavailableError
+from tuner.errors import CudaError, NoCandidateError, TunerError, UnavailableError
 
 _STATUSES = ("ran", "missing", "failed", "skipped")
 _NOT_FOR_TUNE = ("workloads", "json", "require_cached")
@@ -115,7 +115,14 @@ def _run(item: Item, key: Key, store: Cache) -> _Run:
     from tuner.runtime.timing import time_entry
 
     try:
-        entry, _ = load_entry(entry, store, current_ordinal())
+        try:
+            entry, _ = load_entry(entry, store, current_ordinal())
+        except (CudaError, NoCandidateError) as error:
+            if isinstance(error, MemoryError):
+                raise
+            store.note_unbuildable(entry)
+            reason = f"its plan cannot be built: {error}; `cudnn-tuner tune --missed` replaces it"
+            return _Run(item, "failed", entry.winner, error=reason)
         return _Run(item, "ran", entry.winner, time_entry(entry, current_ordinal()))
     except UnavailableError:
         raise
@@ -128,6 +135,7 @@ def _row(each: _Run) -> tuple[str, ...]:
     if each.winner is None or each.tflops is None:
         return (name, *"---", each.status)
     times = format_time(each.time_us), format_time(each.winner.time_us)
+    name += noisy_mark(each.winner)
     return (name, *times, f"{each.tflops:.1f}", candidate_text(each.winner.candidate, knobs=False))
 
 

@@ -16,7 +16,7 @@ from graphs.readers import read_workloads
 from graphs.workload import Defaults, Item
 from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
-from tuner.cache import open_cache, stale_items
+from tuner.cache import missed_items, open_cache, stale_items
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu, usable_gpu
 from tuner.cli.output import Status, format_time, note, say, say_json
@@ -82,7 +82,12 @@ def tune(
         typer.Option(metavar="FILE", help="Search a recording: no GPU, no cache.", rich_help_panel=_SEARCH),
     ] = None,
     missed: Annotated[
-        bool, typer.Option("--missed", help="Add the problems that ran untuned.", rich_help_panel=_SEARCH)
+        bool,
+        typer.Option(
+            "--missed",
+            help="Add the problems that ran untuned, did not build or are noisy.",
+            rich_help_panel=_SEARCH,
+        ),
     ] = False,
     stale: Annotated[
         bool,
@@ -216,7 +221,7 @@ def _jobs(items: list[Item], settings: Settings, platform: Platform, missed: boo
     store, taken = open_cache(settings), {(item.problem, settings.limits) for item in items}
     # These keep the limits that they were met with, as the limits are part of the key.
     for item, limits in chain(
-        store.missed() if missed else (), stale_items(store, platform) if stale else ()
+        missed_items(store, platform) if missed else (), stale_items(store, platform) if stale else ()
     ):
         if (item.problem, limits) not in taken:
             taken.add((item.problem, limits))

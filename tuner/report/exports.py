@@ -20,6 +20,7 @@ _COLUMNS = (
     *("name", "description", "op", "dtype", "count", "flops", "status"),
     *("baseline_us", "tuned_us", "speedup", "tflops", "floor_us", "workspace_bytes", "shared_memory_bytes"),
     *("formulation", "candidate", "trials", "elapsed_s", "device", "cudnn", "limits", "section", "error"),
+    "noisy",
 )
 
 
@@ -86,6 +87,7 @@ def _tuned_row(tuned: Tuned) -> dict[str, Any]:
     return _tuned_json(tuned) | {
         "workspace_bytes": winner.workspace_bytes,
         "shared_memory_bytes": winner.shared_memory_bytes,
+        "noisy": int(winner.noisy),
         "formulation": winner.candidate.formulation,
         "candidate": candidate_text(winner.candidate),
     }

@@ -15,7 +15,7 @@ from tuner.report.details import REPLAYED, figure, panel
 from tuner.report.markup import Child, duration, factor, html, table, tag
 from tuner.report.plots import section_numbers
 from tuner.report.sections import Conditions, Section, Tuned
-from tuner.report.text import candidate_text, counted, format_bytes, limits_text, platform_text
+from tuner.report.text import candidate_text, counted, format_bytes, limits_text, noisy_mark, platform_text
 from tuner.result import TuneFailure, time_of
 
 _COLUMNS = {
@@ -138,6 +138,9 @@ def _section(section: Section, number: int) -> Element:
         if left_out:
             text = f"The totals leave out {counted(left_out, 'problem')} with no result, listed below."
             parts.append(tag("p.notice", text))
+        if noisy := sum(each.result.noisy for each in section.tuned):
+            text = f"Other work was using the GPU while {counted(noisy, 'noisy problem')} ran."
+            parts.append(tag("p.notice", text))
         shares = figure("shares", "Where the time goes", "The longest problems, weighted by counts.")
         roofline = figure("roofline", "Roofline", "Select a point to open its problem.")
         plots = tag("div.pair", tag("div.card", shares), tag("div.card", roofline))
@@ -195,7 +198,12 @@ def _rows(tuned: Tuned, number: int) -> Element:
     )
     row = tag(
         "tr.problem",
-        tag("td", tag("button.name", name, aria_expanded="false"), description, data_key=name),
+        tag(
+            "td",
+            tag("button.name", name + noisy_mark(result.winner), aria_expanded="false"),
+            description,
+            data_key=name,
+        ),
         *(tag("td.figure", shown, data_key=key) for key, shown in figures),
         tag("td.winner", *_breakable(winner), data_key=winner),
     )

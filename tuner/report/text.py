@@ -5,7 +5,7 @@ from graphs.problem import Problem
 from graphs.stages import AS_GIVEN
 from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
-from knob_spaces.trials import Candidate
+from knob_spaces.trials import Candidate, Trial
 
 
 def plain(text: str) -> str:
@@ -39,6 +39,10 @@ def format_bytes(size_bytes: int | None) -> str:
 
 def label(name: str, problem: Problem, count: int = 1) -> str:
     return plain(name or describe(problem)) + (f" (x{count})" if count > 1 else "")
+
+
+def noisy_mark(winner: Trial) -> str:
+    return " (noisy)" if winner.noisy else ""
 
 
 def candidate_text(candidate: Candidate, knobs: bool = True) -> str:
