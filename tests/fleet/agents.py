@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tests.cache.samples import entry
-from tuner.errors import UnavailableError
+from tuner.errors import OutOfMemoryError, UnavailableError
 from tuner.fleet.agent import Agent, Answer, Job
 from tuner.measure.recording import Recording
 
@@ -25,12 +25,16 @@ class Watched(Agent):
     def tune(self, job: Job) -> Answer:
         with (self.folder / "log").open("a") as log:
             print(job.item.name, os.getpid(), file=log)
+        if (self.folder / f"full{self.ordinal}").exists():
+            raise OutOfMemoryError("allocating memory", "another program has it all")
         if job.item.name == "fatal":
             os._exit(9)
         if job.item.name == "held" and not (self.folder / "holder").exists():
             (self.folder / "note").write_text(f"{os.getpid()} {os.getppid()} {self.ordinal}")
             (self.folder / "note").rename(self.folder / "holder")
             time.sleep(120)
+        if (self.folder / "slow").exists():
+            time.sleep(4)  # long enough for another agent to start again, several times
         return super().tune(job)
 
 

@@ -1,13 +1,17 @@
 """A real Ray on loopback, with two worker nodes. Their GPUs are only numbers that Ray schedules by."""
 
 import os
+import signal
+import socket
 from contextlib import closing
 
 import pytest
 
 from tests.cli.conftest import ROOT
 from tests.fleet.scenes import CARD, ITEMS, WATCHED, replay_and_kill, run, tune_on_two_kinds
-from tuner.fleet.cluster import RayFleet, private_ray
+from tuner.errors import InputError, UnavailableError
+from tuner.fleet.cluster import RayFleet
+from tuner.fleet.connecting import private_ray
 from tuner.measure.recording import SHIPPED_RECORDING
 from tuner.result import TuneFailure
 
@@ -59,6 +63,37 @@ def test_the_command_starts_a_ray_and_needs_no_gpu(cli):
     (found,) = cli.json("tune", "--replay", SHIPPED_RECORDING, "--trials", 3, "--ray", "local")
     assert found["counts"]["replayed"] == len(found["results"]) > 1
     assert not cli.cache.exists()
+
+
+def test_an_address_where_nothing_listens_fails_at_once():
+    with socket.socket() as reserved, private_ray():
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(UnavailableError, match="refused"):
+            RayFleet(f"127.0.0.1:{reserved.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(
+    "address", ["127.0.0.1", "127.0.0.1:port", "127.0.0.1:99999", "http://127.0.0.1:8265"]
+)
+def test_what_is_no_address_of_ray_is_bad_input(address):
+    with private_ray(), pytest.raises(InputError, match="HOST:6379"):
+        RayFleet(address)
+
+
+@pytest.mark.usefixtures("cli")  # for its handler of SIGINT
+def test_ctrl_c_lets_a_local_ray_finish_starting_and_then_stops_it(recording, monkeypatch):
+    with private_ray():
+        import ray
+    init, started = ray.init, []
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        started.append(init(*arguments, **options))
+
+    monkeypatch.setattr(ray, "init", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        RayFleet("local", recording)
+    assert started and not ray.is_initialized()
 
 
 @pytest.mark.gpu

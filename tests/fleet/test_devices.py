@@ -1,4 +1,5 @@
 import os
+import time
 from contextlib import closing
 
 import pytest
@@ -20,17 +21,18 @@ def test_a_killed_agent_whose_gpu_stays_lost_costs_one_retry(recording, folder):
         (folder / f"broken{ordinal}").touch()
         return agent
 
-    with closing(LocalFleet([0, 1], recording, WATCHED)) as fleet, pytest.warns(match="fell off the bus"):
+    with closing(LocalFleet([0, 1], recording, WATCHED)) as fleet, pytest.warns(RuntimeWarning) as caught:
         replay_and_kill(fleet, recording, folder, victim)
-        # The agent is started again meanwhile, and its thread ends once that has failed.
-        while all(thread.is_alive() for thread in fleet._threads[recording.platform]):
-            fleet._threads[recording.platform][0].join(0.05)
+        deadline_s = time.monotonic() + 60  # the agent is started again meanwhile
+        while not any("fell off the bus" in str(each.message) for each in caught):
+            assert time.monotonic() < deadline_s
+            time.sleep(0.05)
 
 
 def test_a_problem_that_kills_every_agent_fails_alone(recording, folder):
     first, second, *_ = recording.items
     items = [replace(first, name="fatal"), replace(first, name="absent", problem=conv()), second]
-    with closing(LocalFleet([0], recording, WATCHED)) as fleet:
+    with closing(LocalFleet([0], recording, WATCHED)) as fleet, pytest.warns(match="GPU 0 lost fatal"):
         fatal, absent, sound = run(fleet, items, replaying=True, trials=3)
     assert isinstance(fatal.error, WorkerError) and isinstance(absent.error, InputError)
     assert sound.source == "replayed"
@@ -38,9 +40,21 @@ def test_a_problem_that_kills_every_agent_fails_alone(recording, folder):
     assert (log.count("fatal"), log.count("absent")) == (3, 1)
 
 
+def test_a_gpu_that_starts_but_tunes_nothing_costs_no_problem(recording, folder):
+    (folder / "full0").touch()
+    (folder / "slow").touch()
+    items = [replace(item, name=f"p{n}") for n, item in enumerate(recording.items[:3])]
+    with closing(LocalFleet([0, 1], recording, WATCHED)) as fleet, pytest.warns(match="GPU 0 .* has it all"):
+        results = run(fleet, items, replaying=True, trials=3)
+    assert [type(result).__name__ for result in results] == ["TuneResult"] * 3
+
+
 def test_with_no_gpu_left_the_problems_fail_and_nothing_hangs(recording, folder):
     items = [replace(recording.items[0], name="fatal"), recording.items[1]]
-    with closing(LocalFleet([0], recording, WATCHED)) as fleet, pytest.warns(match="without GPU 0"):
+    with (
+        closing(LocalFleet([0], recording, WATCHED)) as fleet,
+        pytest.warns(match="without GPU 0|GPU 0 lost"),
+    ):
         (folder / "broken0").touch()
         results = run(fleet, items, replaying=True, trials=3)
     assert [isinstance(r, TuneFailure) and "is left" in str(r.error) for r in results] == [True, True]

@@ -1,52 +1,25 @@
 """The GPUs of a Ray cluster. Each problem is a task that holds one whole GPU."""
 
-import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from msgspec import msgpack
 
 from knob_spaces.platform import Platform
 from tuner.errors import TunerError, UnavailableError, WorkerError
 from tuner.fleet.agent import AGENT, Answer, Job
+from tuner.fleet.connecting import connected, import_ray
 from tuner.fleet.fleet import RETRIES, START_TIMEOUT_S, ask_platform, ask_to_tune, is_loss, usable
 from tuner.measure.recording import Recording
 from tuner.measure.worker import Worker
 
-_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _NO_NODE = "no node with its kind of GPU is left in the cluster"
 
 _agents: dict[tuple[str, str | None], Worker] = {}  # in a Ray worker: at most one
-
-
-def _ray() -> Any:
-    try:
-        import ray
-    except ImportError as error:
-        raise UnavailableError("--ray needs Ray: pip install ray (the `ray` extra)") from error
-    return ray
-
-
-@contextmanager
-def private_ray() -> Iterator[None]:
-    """A Ray that is started inside this block listens on loopback alone, and contacts nothing else.
-
-    Ray has no option for either. Its cluster switch is what keeps it on loopback, and its API server asks
-    the clouds' metadata addresses where it runs, even with the dashboard and usage statistics off.
-    """
-    with patch.dict(os.environ, _PRIVATE):
-        _ray()
-        with (
-            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-            patch("ray._private.node.Node.start_api_server"),
-        ):
-            yield
 
 
 def _task(service: str, recording: bytes, job: bytes | None) -> bytes | TunerError:
@@ -79,7 +52,7 @@ class RayFleet:
         self._exits = ExitStack()
         self._running: dict[Future[Any], tuple[Any, list[str]]] = {}  # each task, and the nodes it may use
         try:
-            self._connect(address)
+            self._ray = self._exits.enter_context(connected(address))
             self._resource = "CPU" if recording else "GPU"
             self._arguments = (service, self._ray.put(msgpack.encode(recording)))
             self._remote = self._ray.remote(
@@ -102,17 +75,6 @@ class RayFleet:
 
     def close(self) -> None:
         self._exits.close()
-
-    def _connect(self, address: str) -> None:
-        local = {"include_dashboard": False} if address == "local" else {}
-        if local:
-            self._exits.enter_context(private_ray())
-        self._ray = _ray()
-        self._exits.callback(self._ray.shutdown)
-        try:
-            self._ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise UnavailableError(f"Ray at {address!r} cannot be used: {error}") from error
 
     def _alive(self) -> dict[str, Any]:
         return {node["NodeID"]: node for node in self._ray.nodes() if node["Alive"]}
@@ -156,7 +118,7 @@ def _settle(future: "Future[Any]", returns: type, task: "Future[Any]") -> None:
                 future.set_exception(value)
             else:
                 future.set_result(msgpack.decode(value, type=returns))
-        except _ray().exceptions.TaskUnschedulableError:
+        except import_ray().exceptions.TaskUnschedulableError:
             future.set_exception(WorkerError(_NO_NODE))
         except Exception as error:
             cause = getattr(error, "cause", None) or error

@@ -8,16 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import SimpleQueue
 
 from knob_spaces.platform import Platform
 from tuner.errors import InputError, TunerError, WorkerError
 from tuner.fleet.agent import AGENT, Answer, Job
+from tuner.fleet.backlog import Backlog, Ticket
 from tuner.fleet.fleet import RETRIES, ask_platform, ask_to_tune, is_loss, usable
 from tuner.measure.recording import Recording
 from tuner.measure.worker import Worker
-
-_Ticket = tuple[Job, "Future[Answer]", int]  # with the retries that it has left
 
 
 def read_ordinals(text: str, replaying: bool = False) -> list[int]:
@@ -66,8 +64,7 @@ class LocalFleet:
             for place, ordinal in enumerate(ordinals)
         ]
         self._closed = False
-        self._queues: dict[Platform, SimpleQueue[_Ticket | None]] = {}
-        self._threads: dict[Platform, list[threading.Thread]] = {}
+        self._backlogs: dict[Platform, Backlog] = {}
         try:
             for device in self._devices:
                 threading.Thread(target=lambda d=device: d.found.set_result(d.start()), daemon=True).start()
@@ -76,51 +73,55 @@ class LocalFleet:
             self.close()
             raise
         self.slots = Counter(platforms.values())
-        for device in self._devices:
-            if platform := platforms.get(device.name):
-                self._queues.setdefault(platform, SimpleQueue())
-                thread = threading.Thread(target=self._serve, args=(device, platform), daemon=True)
-                self._threads.setdefault(platform, []).append(thread)
-                thread.start()
+        for platform in self.slots:
+            alike = [device for device in self._devices if platforms.get(device.name) == platform]
+            self._backlogs[platform] = Backlog(platform.device.name, (device.name for device in alike))
+            for device in alike:
+                threading.Thread(target=self._serve, args=(device, platform), daemon=True).start()
 
     def submit(self, platform: Platform, job: Job) -> "Future[Answer]":
         future: Future[Answer] = Future()
-        self._queues[platform].put((job, future, RETRIES))
-        self.check()
+        self._backlogs[platform].put(Ticket(job, future))
         return future
 
     def check(self) -> None:
-        for platform, tickets in self._queues.items():
-            if not any(thread.is_alive() for thread in self._threads[platform]):
-                while not tickets.empty() and (ticket := tickets.get()):
-                    ticket[1].set_exception(WorkerError(f"no {platform.device.name} is left to tune it"))
+        """A backlog fails its own jobs as its last GPU leaves."""
 
     def close(self) -> None:
         self._closed = True
-        for platform, threads in self._threads.items():
-            for _ in threads:
-                self._queues[platform].put(None)
         for device in self._devices:
+            for backlog in self._backlogs.values():
+                backlog.leave(device.name)
             device.agent.kill()
 
     def _serve(self, device: _Device, platform: Platform) -> None:
-        tickets = self._queues[platform]
-        while (ticket := tickets.get()) and not self._closed:
-            job, future, retries = ticket
-            try:
-                future.set_result(ask_to_tune(device.agent, job))
-            except Exception as error:
-                if self._closed:
+        backlog = self._backlogs[platform]
+        try:
+            while ticket := backlog.take(device.name):
+                if self._tune(device, ticket, backlog) or self._closed:
+                    continue
+                if (found := device.start()) != platform:
+                    self._warn(f"going on without {device.name}: {found}")
                     break
-                if is_loss(error) and retries:
-                    tickets.put((job, future, retries - 1))
-                else:
-                    future.set_exception(error)
-                # A GPU that has failed for good would fail every problem, faster than the others tune them.
-                if is_loss(error) and (found := device.start()) != platform:
-                    if not self._closed:
-                        warnings.warn(
-                            f"going on without {device.name}: {found}", RuntimeWarning, stacklevel=1
-                        )
-                    break
-        device.agent.stop()
+        finally:
+            backlog.leave(device.name)
+            device.agent.stop()
+
+    def _tune(self, device: _Device, ticket: Ticket, backlog: Backlog) -> bool:
+        """False if the agent was lost."""
+        try:
+            ticket.future.set_result(ask_to_tune(device.agent, ticket.job))
+            lost = False
+        except Exception as error:
+            lost = is_loss(error)
+            if lost and ticket.losses < RETRIES:
+                self._warn(f"{device.name} lost {ticket.job.item.name}, which is started again: {error}")
+                backlog.put(ticket._replace(losses=ticket.losses + 1))
+            else:
+                ticket.future.set_exception(error)
+        backlog.report(device.name, sound=not lost)
+        return not lost
+
+    def _warn(self, message: str) -> None:
+        if not self._closed:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
