@@ -1,9 +1,11 @@
 """A real Ray on loopback, with two worker nodes. Their GPUs are only numbers that Ray schedules by."""
 
+import json
 import os
 import signal
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
@@ -63,6 +65,26 @@ def test_the_command_starts_a_ray_and_needs_no_gpu(cli):
     (found,) = cli.json("tune", "--replay", SHIPPED_RECORDING, "--trials", 3, "--ray", "local")
     assert found["counts"]["replayed"] == len(found["results"]) > 1
     assert not cli.cache.exists()
+
+
+def busy_ray_worker(parent):
+    """A descendant of `parent` that is running a task, if there is one."""
+    with suppress(OSError):
+        if Path(f"/proc/{parent}/cmdline").read_bytes().startswith(b"ray::_task"):
+            return parent
+        lists = [path.read_text() for path in Path(f"/proc/{parent}/task").glob("*/children")]
+        return next(filter(None, (busy_ray_worker(int(pid)) for pid in "".join(lists).split())), None)
+
+
+def test_what_ray_says_of_a_lost_worker_stays_out_of_the_results(cli):
+    with cli.start("tune", "--replay", SHIPPED_RECORDING, "--ray", "local", "--json") as command:
+        assert command.stderr.readline().startswith("[1/")
+        while not (worker := busy_ray_worker(command.pid)):
+            assert command.poll() is None
+        os.kill(worker, signal.SIGKILL)
+        out, _ = command.communicate(timeout=240)
+    (found,) = json.loads(out)
+    assert found["counts"]["replayed"] == len(found["results"]) > 1
 
 
 def test_an_address_where_nothing_listens_fails_at_once():

@@ -1,13 +1,14 @@
 """`cudnn-tuner tune` and `cudnn-tuner demo`."""
 
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from itertools import chain
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 from msgspec.structs import replace
@@ -174,14 +175,16 @@ def tune(
         outcomes = _here(
             jobs, settings, platform, replay, record=record, study_storage=study_storage, **search
         )
-        _show(outcomes, {platform: jobs}, settings, json, bool(replay), report)
+        _show(_gathered(outcomes, {platform: jobs}, bool(replay)), settings, json, report)
         return
     from tuner.fleet.spreading import spread
 
-    with closing(_fleet(devices, ray, recording)) as fleet:
+    # Ray prints its news, such as a worker's death, on standard output.
+    with redirect_stdout(sys.stderr), closing(_fleet(devices, ray, recording)) as fleet:
         work = {platform: _jobs(items, settings, platform, missed, stale) for platform in fleet.slots}
         outcomes = spread(fleet, work, settings, replaying=bool(replay), **search)
-        _show(outcomes, work, settings, json, bool(replay), report, as_list=True)
+        gathered = _gathered(outcomes, work, bool(replay))
+    _show(gathered, settings, json, report, as_list=True)
 
 
 def demo(json: options.Json = False) -> None:
@@ -196,14 +199,15 @@ def demo(json: options.Json = False) -> None:
             settings = resolve(cache=folder)
             jobs = {settings.limits: recording.items}
             outcomes = _here(jobs, settings, recording.platform, SHIPPED_RECORDING)
-            _show(outcomes, {recording.platform: jobs}, settings, json, replayed=True)
+            _show(_gathered(outcomes, {recording.platform: jobs}, replayed=True), settings, json)
             return
         items = [
             Item(name, read_workloads([text], Defaults())[0].problem) for name, text in _DEMO_LAYERS.items()
         ]
         settings = resolve(cache=folder, budget=_DEMO_BUDGET_S)
         jobs = {settings.limits: items}
-        _show(_here(jobs, settings, platform, None), {platform: jobs}, settings, json, replayed=False)
+        outcomes = _here(jobs, settings, platform, None)
+        _show(_gathered(outcomes, {platform: jobs}, replayed=False), settings, json)
     note("Next: cudnn-tuner tune resnet50 --batch 32")
 
 
@@ -239,18 +243,17 @@ def _here(
             yield platform, result
 
 
-def _show(
-    outcomes: _Outcomes,
-    work: dict[Platform, _Jobs],
-    settings: Settings,
-    json: bool,
-    replayed: bool,
-    report: Path | None = None,
-    as_list: bool = False,
-) -> None:
-    """Times add up only on one kind of GPU, so each kind has a table, or an object, of its own."""
-    asked = {platform: list(chain(*jobs.values())) for platform, jobs in work.items()}
-    items = list(chain(*asked.values()))
+class _Gathered(NamedTuple):
+    work: dict[Platform, _Jobs]
+    by_platform: dict[Platform, list[TuneResult | TuneFailure]]
+    replayed: bool
+    elapsed_s: float
+    stopped: BaseException | None
+
+
+def _gathered(outcomes: _Outcomes, work: dict[Platform, _Jobs], replayed: bool) -> _Gathered:
+    """Runs the searches, with their progress shown, until they end or are stopped."""
+    items = [item for jobs in work.values() for item in chain(*jobs.values())]
     started_s = time.perf_counter()
     by_platform: dict[Platform, list[TuneResult | TuneFailure]] = {platform: [] for platform in work}
     stopped: BaseException | None = None
@@ -268,9 +271,17 @@ def _show(
                     )
     except (KeyboardInterrupt, TunerError) as error:
         stopped = error
+    return _Gathered(work, by_platform, replayed, time.perf_counter() - started_s, stopped)
+
+
+def _show(
+    gathered: _Gathered, settings: Settings, json: bool, report: Path | None = None, as_list: bool = False
+) -> None:
+    """Times add up only on one kind of GPU, so each kind has a table, or an object, of its own."""
+    work, by_platform, replayed, elapsed_s, stopped = gathered
+    asked = {platform: list(chain(*jobs.values())) for platform, jobs in work.items()}
     finished = list(chain(*by_platform.values()))
     if finished or not stopped:
-        elapsed_s = time.perf_counter() - started_s
         tables = []
         for platform, jobs in work.items():
             places = {item: place for place, item in enumerate(asked[platform])}
@@ -291,7 +302,7 @@ def _show(
             note(f"Wrote {report}")
     if isinstance(stopped, KeyboardInterrupt):
         kept = "" if replayed else " Finished problems are cached, and the next run skips them."
-        note(f"Interrupted after {len(finished)} of {len(items)}.{kept}")
+        note(f"Interrupted after {len(finished)} of {sum(map(len, asked.values()))}.{kept}")
         raise typer.Exit(Status.INTERRUPTED)
     if stopped:
         raise stopped
