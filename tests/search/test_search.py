@@ -117,6 +117,14 @@ def test_tunes_every_stage_of_a_faster_formulation_and_neglects_a_slow_one():
     assert verdict.as_given.time_us < verdict.baseline.time_us
 
 
+@pytest.mark.parametrize(("compile_s", "winner"), [(1.2, "faster"), (9.0, "as_given")])
+def test_the_budget_is_at_most_doubled_to_time_a_promising_formulation(compile_s, winner):
+    runner = SyntheticRunner(others={"faster": 0.1}, compile_s=compile_s, plan_compile_s=0.01)
+    verdict = search(Ledger(runner, PROBLEM, Limits()), Budget(1.0), 0)
+    assert verdict.winner.candidate.formulation == winner
+    assert runner.clock_s < 2.2
+
+
 def test_other_formulations_serve_a_graph_that_cudnn_declines():
     verdict, _, _ = searched(space=KnobSpace(0, ()), others={"copied": 1})
     assert verdict.baseline.candidate.formulation == verdict.winner.candidate.formulation == "copied"

@@ -48,6 +48,7 @@ class Agenda:
             )
             siblings[family] += 1
         self._waiting = sorted(ranks, key=ranks.__getitem__)
+        self.rivals = [n for n in self._waiting if n != ledger.as_given and n not in self._too_large]
 
     @property
     def within_share(self) -> bool:

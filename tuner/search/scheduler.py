@@ -23,6 +23,8 @@ _NEAR_FLOOR = (0.95, 1.03)  # a time further below the floor shows that the floo
 _POLL_EVERY = 3  # proposals, as asking after every compile costs a tenth of a trial
 _COMPILE_TURN = Tier.OPENINGS + 0.5
 _FAVOURED_WITHIN = 1.1
+_FAR_ABOVE_FLOOR = 3.0
+_OWED_RIVALS = 2
 
 
 class _Compile(NamedTuple):
@@ -73,6 +75,16 @@ class Scheduler:
     def owes_first_entries(self) -> bool:
         """Whether some of the entries that PyTorch would time are still untried."""
         return any(not lead.spent and lead.tier is Tier.FIRST_ENTRIES for lead in self._first_entries)
+
+    @property
+    def owes_rival(self) -> bool:
+        """Whether one of the most promising other formulations is still to be timed, with much to gain."""
+        for name in self._agenda.rivals[:_OWED_RIVALS]:
+            if self.outlook.best_us > _FAR_ABOVE_FLOOR * self._agenda.floors_us[name]:
+                roster = self._rosters.get(name)
+                if not roster or not (roster.standings.leader or all(lead.spent for lead in roster.leads)):
+                    return True
+        return False
 
     @property
     def near_floor(self) -> bool:

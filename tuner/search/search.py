@@ -56,6 +56,7 @@ def search(
 
     `hints` are candidates of similar problems. The budget is overrun for as long as there is no baseline
     or no timed candidate that may win, and a budget of seconds also for the first heuristic entries.
+    It is at most doubled for the first timings of the most promising other formulations.
     Two freak trials, such as time-outs, are not charged: one would otherwise end the search before it began.
     """
     if within:
@@ -75,6 +76,8 @@ def search(
         until_s = (
             budget.seconds + sum(freaks_s[:_MOST_FREAKS]) - min(reserve_s, budget.seconds * _MOST_FOR_FINALS)
         )
+        if scheduler.owes_rival:  # on a slow host, the first entries alone can take the whole budget
+            until_s += budget.seconds
         left_s = until_s - ledger.elapsed_s
         must_go_on = first is not None or outlook.best_us == inf
         owes = scheduler.owes_first_entries
