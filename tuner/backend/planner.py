@@ -1,6 +1,9 @@
 """Asking cuDNN for knob spaces and building its plans, with a GPU or from a device profile."""
 
+import atexit
 import ctypes
+import sys
+import weakref
 from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -27,6 +30,7 @@ class CudnnPlan:
     """A built engine config."""
 
     def __init__(self, graph: Any, problem: Problem) -> None:
+        _plans.add(self)
         self._graph = graph
         self._execute = graph._execute_with_raw_ptrs
         self._scalars = [ctypes.c_float(value) for value in scalars_of(problem)]
@@ -47,6 +51,24 @@ class CudnnPlan:
     def serialize(self) -> bytes:
         with calling("serialize"):
             return self._graph.serialize(as_bytes=True)
+
+
+_plans: weakref.WeakSet[CudnnPlan] = weakref.WeakSet()
+
+
+class _Farewell:
+    """Lets go of the frontend's objects as Python shuts down, since it prints pages about any that remain.
+
+    PyTorch never frees an autograd graph that is alive by then, nor the plans that it refers to.
+    """
+
+    def __del__(self, plans: weakref.WeakSet[CudnnPlan] = _plans) -> None:
+        for plan in list(plans):
+            vars(plan).clear()
+
+
+# The table of modules is emptied after the last exit handler, which may still run a plan.
+atexit.register(lambda: sys.modules.update({f"{__name__}.farewell": _Farewell()}))  # type: ignore[dict-item]
 
 
 class Planner:

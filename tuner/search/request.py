@@ -17,6 +17,7 @@ from tuner.result import Source, TuneResult
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
 from tuner.search.experience import Experience
+from tuner.search.importing import import_optuna
 from tuner.search.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ def carry_out(
     runner: Runner, item: Item, request: Request, source: Source
 ) -> tuple[TuneResult, Trial | None]:
     """The result, and the fastest finalist of the graph as given. The caller closes the runner."""
-    from tuner.search.search import run_config, run_through, search  # optuna is slow to import
+    import_optuna()
+    from tuner.search.search import run_config, run_through, search
 
     ledger = Ledger(runner, item.problem, request.limits)
     if request.storage:
