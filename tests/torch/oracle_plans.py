@@ -5,42 +5,71 @@ import torch
 
 from tests.oracle import evaluate
 from tuner.torch.choices import Choice
-from tuner.torch.comparisons import Comparison, Cost
+from tuner.torch.comparisons import Comparison, Cost, LayerComparison
+from tuner.torch.passes import Pass, single
 
 
 class OraclePlan:
+    ordinal = workspace_bytes = 0
+
     def __init__(self, task, log):
         self.task, self.log = task, log
 
-    def run(self, inputs):
-        problem, (*views, out) = self.task.problem(), self.task.tensors()
-        assert all(view.has_strides(each.stride()) for view, each in zip(views, inputs, strict=True))
-        ordered = zip(inputs[:: -1 if self.task.swapped else 1], problem.inputs, strict=True)
-        arrays = [each.detach().as_strided(t.shape, t.strides).double().numpy() for each, t in ordered]
-        result = torch.empty_strided(out.shape, out.strides, dtype=self.task.dtype)
+    def apply(self, *tensors):
+        *inputs, out = tensors
+        problem, views = self.task.problem(), self.task.tensors()
+        for view, each in zip(views, [*inputs[:: -1 if self.task.swapped else 1], out], strict=True):
+            assert view.shape == each.shape and view.has_strides(each.stride())
+            assert each.dtype is self.task.dtype
+        pairs = zip(inputs, problem.inputs, strict=True)
+        arrays = [each.detach().as_strided(t.shape, t.strides).double().numpy() for each, t in pairs]
         values = torch.from_numpy(numpy.ascontiguousarray(evaluate(problem, arrays)))
-        result.as_strided(problem.out.shape, problem.out.strides).copy_(values)
+        out.as_strided(problem.out.shape, problem.out.strides).copy_(values)
         self.log.append(self.task.direction)
-        return result
-
-    run_pooled = run
 
 
-def comparison(plan=(10, 10), pytorch=(100, 10), product=None, compiled=None, python_us=5):
+class OracleConversion:
+    workspace_bytes = 0
+
+    def __init__(self, source, target, counts, ordinal):
+        self.dtypes, self.counts = (getattr(torch, source), getattr(torch, target)), counts
+
+    def apply(self, *tensors):
+        for source, target, count in zip(tensors[::2], tensors[1::2], self.counts, strict=True):
+            assert (source.dtype, target.dtype) == self.dtypes
+            target.as_strided([count], [1]).copy_(source.detach().as_strided([count], [1]))
+
+
+def run_on_cpu(self, inputs):
+    made = [torch.empty_strided(t.shape, t.strides, dtype=getattr(torch, t.dtype)) for t in self.made]
+    tensors = [*inputs, *made]
+    for branch in self.branches:
+        for code, slots in branch:
+            code.apply(*(tensors[slot] for slot in slots))
+    return tensors
+
+
+def comparison(plan=(10, 10), pytorch=(100, 10), product=None, compiled=None, operator_us=5):
     costs = (plan, pytorch, product or pytorch, compiled or pytorch)
-    return Comparison(*(Cost(*cost) for cost in costs), python_us)
+    return Comparison(*(Cost(*cost) for cost in costs), operator_us)
 
 
-def use_oracle(monkeypatch, directions=("fprop", "dgrad", "wgrad")):
+def use_oracle(monkeypatch, directions=("fprop", "dgrad", "wgrad"), layer=((10, 10), (100, 10)), **costs):
     """Have plans win in these directions. Gives the list to which each run of one is added."""
     log = []
 
     def choose(task, device, benchmark):
         if task.direction in directions:
-            return Choice(task, OraclePlan(task, log), comparison())
+            plan = OraclePlan(task, log)
+            return Choice(task, plan, comparison(**costs), alone=single(task, plan))
         return Choice(task, None, comparison(plan=(200, 10)))
 
     for module in ("modules", "operators"):
         monkeypatch.setattr(f"tuner.torch.{module}.choose", choose)
+    measured = LayerComparison(*(Cost(*cost) for cost in layer))
+    monkeypatch.setattr("tuner.torch.routes.compare_layer", lambda *_: measured)
+    monkeypatch.setattr("tuner.torch.rules.Conversion", OracleConversion)
+    for method in ("run", "run_pooled"):
+        monkeypatch.setattr(Pass, method, run_on_cpu)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return log

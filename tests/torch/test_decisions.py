@@ -16,38 +16,63 @@ from tuner.cache import Cache
 from tuner.cache.pruning import removals
 from tuner.torch.backend import judged
 from tuner.torch.choices import Choice, Memo, cached
-from tuner.torch.comparisons import file_name, read_comparison, write_comparison
+from tuner.torch.comparisons import (
+    Comparison,
+    Cost,
+    LayerComparison,
+    file_name,
+    layer_file_name,
+    read_comparison,
+    write_comparison,
+)
 from tuner.torch.flags import Flags, read_flags
-from tuner.torch.measuring import python_rule_us, rivals
+from tuner.torch.measuring import operator_us, rivals
 from tuner.torch.routes import planned
-from tuner.torch.tasks import LINEAR, Task, conv_geometry
+from tuner.torch.tasks import LINEAR, Signature, Task, conv_geometry
 
 TASK = Task("fprop", LINEAR, (4, 8), (2, 8), torch.float32)
 PLAN = object()
 
 
 def choice(direction="fprop", **costs):
-    return Choice(TASK.bare(direction), PLAN, comparison(**costs))
+    return Choice(TASK.bare(direction), PLAN, comparison(**costs), alone=PLAN)
 
 
-def test_host_time_counts_except_in_a_cuda_graph():
-    choices = [choice(plan=(80, 50), pytorch=(100, 20)), choice("dgrad", plan=(50, 50), pytorch=(100, 20))]
-    assert planned(choices, trains=True, host_counts=True) == {"dgrad"}
-    assert planned(choices, trains=True, host_counts=False) == {"fprop", "dgrad"}
+def test_host_time_buys_a_little_gpu_time_except_in_a_cuda_graph():
+    times_us = {"fprop": 101, "dgrad": 106, "wgrad": 110}
+    choices = [choice(name, plan=(us, 50), pytorch=(100, 60)) for name, us in times_us.items()]
+    assert planned(choices, host_counts=True) == {"fprop", "dgrad"}
+    assert planned(choices, host_counts=False) == {"fprop"}
 
 
-def test_the_directions_together_must_pay_for_the_autograd_rule():
-    choices = [choice(name, plan=(70, 10), python_us=40) for name in ("fprop", "wgrad")]
-    assert planned(choices[:1], trains=False, host_counts=True) == {"fprop"}
-    assert planned(choices[:1], trains=True, host_counts=True) == set()
-    assert planned(choices, trains=True, host_counts=True) == {"fprop", "wgrad"}
-    assert 0 <= python_rule_us() < float("inf")
+@pytest.mark.parametrize(
+    ("plan", "wins"),
+    [((100, 150), True), ((60, 230), True), ((80, 230), False), ((105, 100), True), ((120, 100), False)],
+)
+def test_a_layer_is_judged_on_gpu_and_host_time_together(plan, wins):
+    assert LayerComparison(Cost(*plan), Cost(100, 200)).plan_wins() is wins
 
 
-def test_a_tie_stays_in_pytorch_and_an_untuned_plan_runs():
-    assert planned([choice(plan=(99, 0))], trains=False, host_counts=True) == set()
-    assert planned([Choice(TASK, PLAN)], trains=True, host_counts=True) == {"fprop"}
-    (verdict,) = judged([Choice(TASK, PLAN)], absorbed=False, host_counts=True, fold_us=9)
+def test_a_layers_comparison_is_kept_for_one_way_of_running_it():
+    signature = Signature(TASK, (), (False, True), (True, True))
+    ways = [
+        (["a"], signature, True),
+        (["a"], signature, False),
+        (["a", "b"], signature, True),
+        (["a"], signature._replace(wide=(True, True)), True),
+        (["a"], signature._replace(needs=(False, True)), True),
+    ]
+    assert len({layer_file_name(entry().key, *way) for way in ways}) == len(ways)
+
+
+def test_our_operators_cost_host_time():
+    assert 0 < operator_us() < float("inf")
+
+
+def test_an_untuned_plan_runs():
+    untuned = Choice(TASK, PLAN, alone=PLAN)
+    assert planned([untuned], host_counts=True) == {"fprop"}
+    (verdict,) = judged([untuned], absorbed=False, host_counts=True, fold_us=9)
     assert verdict.fields["runs"] == "untuned plan"
 
 
@@ -74,11 +99,11 @@ def test_inductors_rival_has_one_pointwise_kernel():
 def test_a_comparison_is_kept_for_one_winner_and_one_pytorch(tmp_path, monkeypatch):
     stored, cache = entry(), Cache(tmp_path / "first")
     name = file_name(stored, TASK, False)
-    assert read_comparison(cache, name) is None
+    assert read_comparison(cache, name, Comparison) is None
     write_comparison(cache, name, comparison())
-    assert read_comparison(Cache(tmp_path / "other", [cache.folder]), name) == comparison()
+    assert read_comparison(Cache(tmp_path / "other", [cache.folder]), name, Comparison) == comparison()
     (cache.folder / name).write_bytes(b'{"plan": \xff')
-    assert read_comparison(cache, name) is None
+    assert read_comparison(cache, name, Comparison) is None
 
     winner = replace(stored.winner, candidate=replace(stored.winner.candidate, formulation="other"))
     names = {name, file_name(stored, TASK, True), file_name(replace(stored, winner=winner), TASK, False)}

@@ -8,11 +8,13 @@ pytest.importorskip("torch")
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tuner
 from tests.torch.models import Residual, assert_same, randomised, step
 from tuner.cache import Cache
 from tuner.torch import optimize, summary
+from tuner.torch.modules import ROUTES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")]
 
@@ -49,6 +51,50 @@ def test_eager_layers_under_autocast_on_a_stream_and_in_a_graph(private_cache):
     assert len(Cache(private_cache).missed()) == 9
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_replayed_training_steps_follow_the_weights_and_inputs(dtype):
+    tuner.configure(on_miss="heuristic")
+    layers = (
+        nn.Conv2d(8, 24, 3, padding=1),
+        nn.Tanh(),
+        nn.Conv2d(24, 8, 1),
+        nn.LayerNorm(16),
+        nn.Linear(16, 8),
+    )
+    theirs = on_gpu(nn.Sequential(*layers), torch.float32)
+    ours, x = optimize(copy.deepcopy(theirs)), on_gpu(torch.randn(4, 8, 16, 16), torch.float32)
+
+    def run(model):
+        return [each.cpu() for each in step(model, x, torch.autocast("cuda", dtype)(model.forward))]
+
+    def penalty(model):
+        given = x.detach().requires_grad_()
+        with torch.autocast("cuda", dtype):
+            (dx,) = torch.autograd.grad(model(given).float().square().sum(), given, create_graph=True)
+        return torch.autograd.grad(dx.square().mean(), [model[0].weight, model[4].weight])
+
+    for _ in range(12):
+        x.normal_()
+        for model in (ours, theirs):
+            model[0].weight.data.neg_()
+            model[4].bias.data.add_(0.1)
+        assert_same(run(ours), run(theirs), 5e-2)
+    (route,) = ours[0].__dict__[ROUTES].values()
+    assert any(lane.replays.ready for lane in route.eager.passes[0]._launcher._local.lanes.values())
+    assert_same(penalty(ours), penalty(theirs), 5e-2)
+
+
+def test_a_layer_can_be_compared_from_inside_a_backward_pass():
+    tuner.configure(budget=0.05)
+    theirs, x = nn.Linear(64, 32, bias=False).cuda(), torch.randn(128, 64).cuda()
+    ours = optimize(copy.deepcopy(theirs))
+    for model in (ours, theirs):
+        with torch.autocast("cuda", torch.float16):
+            checkpoint(model, x.requires_grad_(), use_reentrant=True).sum().backward()
+    assert_same([ours.weight.grad], [theirs.weight.grad], 1e-2)
+    assert {row.direction for row in summary(ours) if row.plan_gpu_us} == {"fprop", "dgrad", "wgrad"}
+
+
 def test_a_tuned_layer_is_compared_with_pytorch_once(private_cache):
     tuner.configure(budget=0.05)
     theirs, x = nn.Conv2d(16, 16, 3, bias=False).cuda().half(), torch.randn(8, 16, 16, 16).cuda().half()
@@ -57,10 +103,12 @@ def test_a_tuned_layer_is_compared_with_pytorch_once(private_cache):
         assert_same([ours(x)], [theirs(x)], 1e-2)
         (row,) = summary(ours)
         assert min(row.plan_gpu_us, row.plan_host_us, row.pytorch_gpu_us, row.pytorch_host_us) > 0
-        assert len(list(private_cache.glob("torch/*.json"))) == 1
+        stored = {path: path.read_bytes() for path in private_cache.glob("torch/*.json")}
+        assert len(stored) in (1, 2)  # the plan's, and the layer's unless the plan lost
 
         tuner.configure(on_miss="error")  # which also empties what this process remembers
         assert summary(optimize(copy.deepcopy(theirs), x)) == (row,)
+        assert {path: path.read_bytes() for path in private_cache.glob("torch/*.json")} == stored
         with pytest.raises(tuner.CacheMissError):
             ours(x[:4])
 

@@ -75,6 +75,36 @@ def test_double_backward_and_transforms_run_in_pytorch(monkeypatch):
     assert log
 
 
+def test_a_layer_that_is_slower_with_its_host_time_takes_its_plans_only_in_a_graph(monkeypatch):
+    log = use_oracle(monkeypatch, layer=((90, 300), (100, 200)))
+    layer, x = optimize(nn.Conv2d(2, 2, 1)), torch.randn(1, 2, 3, 3)
+    step(layer, x)
+    assert not log
+    assert {(row.runs, row.plan_host_us, row.pytorch_host_us) for row in summary(layer)} == {
+        ("PyTorch", 300, 200)
+    }
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    step(layer, x)
+    assert log == ["fprop", "dgrad", "wgrad"]
+
+
+def test_kernels_that_only_a_graph_leaves_to_pytorch_are_warmed_up(monkeypatch):
+    log = use_oracle(monkeypatch, plan=(105, 10), pytorch=(100, 60))
+    calls, run = [], tuner.torch.tasks.Task.in_pytorch
+    monkeypatch.setattr(
+        tuner.torch.tasks.Task,
+        "in_pytorch",
+        lambda task, inputs: calls.append(task.direction) or run(task, inputs),
+    )
+    layer, x = optimize(nn.Linear(2, 2)), torch.randn(3, 2)
+    for _ in range(2):
+        step(layer, x)
+    assert calls == ["fprop", "dgrad", "wgrad"] and log == 2 * calls
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    step(layer, x)
+    assert log == 2 * calls
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)

@@ -236,7 +236,7 @@ def cupy_library() -> Library:
 
 
 @cache
-def _torch_library() -> Library:
+def torch_library() -> Library:
     return _Torch()
 
 
@@ -248,7 +248,7 @@ def library_of(array: Any) -> Library | None:
     library = _libraries.get(type(array))
     if library is None:
         if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-            library = _libraries[type(array)] = _torch_library()
+            library = _libraries[type(array)] = torch_library()
         elif "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
             library = _libraries[type(array)] = cupy_library()
     return library

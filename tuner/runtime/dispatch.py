@@ -116,7 +116,7 @@ def _first_call(
         shown = (*(tensors[name] for name in named), result)
         launcher = memory.by_tensors.get((problem, shown, arguments.ordinal))
         if launcher is None:
-            launcher = Launcher(problem, _executable(problem, arguments, memory), shown, _allocator)
+            launcher = Launcher(_executable(problem, arguments, memory), problem.constants, shown, _allocator)
             _remember(memory.by_tensors, (problem, shown, arguments.ordinal), launcher)
 
         inputs = [arguments.conformed(name, tensors[name]) for name in named]

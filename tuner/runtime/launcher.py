@@ -2,9 +2,8 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from graphs.problem import Problem
 from graphs.stages import ALIGNMENT_BYTES
 from graphs.tensor import Tensor
 from tuner.backend.driver import CapturedGraph, driver, failure, on_device, primary_context, private_stream
@@ -12,7 +11,6 @@ from tuner.errors import CudaError
 from tuner.runtime.allocators import Allocator, Block, is_stream_ordered, note_copy
 from tuner.runtime.arrays import Library, temporary
 from tuner.runtime.captures import capture_on, retire, tidy
-from tuner.runtime.executable import Executable
 from tuner.runtime.failures import FOREIGN, translated
 from tuner.runtime.replays import Replay, Replays
 from tuner.runtime.residence import managed_ranges, prefetch
@@ -20,6 +18,18 @@ from tuner.runtime.streams import PER_THREAD
 from tuner.runtime.workspace import shared_workspace
 
 _MOST_STREAMS = 64
+
+
+class Code(Protocol):
+    """What a launcher needs of an Executable."""
+
+    ordinal: int
+    workspace_bytes: int
+    constant_bytes: int
+
+    def prepare(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None: ...
+
+    def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None: ...
 
 
 class _Repacked(NamedTuple):
@@ -46,6 +56,7 @@ class _PerThread(threading.local):
 
 class Launcher:
     """`tensors` are the problem's as the caller's arrays show them: a bias may have fewer axes.
+    `constants` are the positions of its constant inputs.
 
     Without an `allocator`, memory comes from the arrays' library. `eager` is for pointers that are
     known to repeat, and captures the first launch.
@@ -53,8 +64,8 @@ class Launcher:
 
     def __init__(
         self,
-        problem: Problem,
-        executable: Executable,
+        executable: Code,
+        constants: Sequence[int],
         tensors: Sequence[Tensor],
         allocator: Allocator | None = None,
         eager: bool = False,
@@ -63,7 +74,7 @@ class Launcher:
         self.tensors = tensors
         self.allocator = allocator
         self._eager = eager
-        self._constants = problem.constants if executable.constant_bytes else ()
+        self._constants = constants if executable.constant_bytes else ()
         self._refreshes = 0
         self._ordinal = executable.ordinal
         self._workspace_bytes = executable.workspace_bytes
@@ -170,7 +181,7 @@ class Launcher:
 
     def _launch_directly(self, replays: Replays, key: tuple[int, ...], stream: int) -> None:
         workspace, constants, *pointers = key
-        if managed := managed_ranges(pointers, self._spans):
+        if managed := managed_ranges(pointers, self._spans) if self._spans else []:
             prefetch(managed, self._ordinal, stream)
         launch = self.executable.launch
         launch(pointers, workspace, constants, stream)

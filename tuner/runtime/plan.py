@@ -75,7 +75,7 @@ class Plan:
         self._problem = entry.key.problem
         self._winner = entry.winner
         tensors = [*(self._inputs[name] for name in self._order), self._output]
-        self._launcher = Launcher(self._problem, executable, tensors, allocator)
+        self._launcher = Launcher(executable, self._problem.constants, tensors, allocator)
         self._launchers = weakref.WeakSet([self._launcher])  # with those of its bound plans
         # For calls that need no copies: how to pick the inputs from their arrays, and where the output is.
         self._routes: dict[Hashable, tuple[itemgetter[Any], int | None]] = {}
@@ -139,7 +139,9 @@ class Plan:
                 raise InputError(
                     f"a bound plan makes no copies, but {out} overlaps an input; pass another array"
                 )
-        launcher = Launcher(self._problem, shared.executable, shared.tensors, shared.allocator, eager=True)
+        launcher = Launcher(
+            shared.executable, self._problem.constants, shared.tensors, shared.allocator, eager=True
+        )
         self._launchers.add(launcher)
         return BoundPlan(launcher, library, [*inputs, target], output)
 

@@ -48,7 +48,7 @@ class Replays:
         self._sightings: dict[int, int] = {}
         self._patience = FIRST_PATIENCE
         self._refusals = 0
-        self._enabled = os.environ.get(REPLAY_VARIABLE) != "0"
+        self._enabled = _enabled()
         _tables[id(self)] = self
 
     def is_due(self, key: Hashable) -> bool:
@@ -96,6 +96,15 @@ class Replays:
 
     def __del__(self, retire: Callable[[object], None] = retire) -> None:
         retire([replay.launch for replay in self.ready.values()])
+
+
+def _enabled() -> bool:
+    return os.environ.get(REPLAY_VARIABLE) != "0"
+
+
+def will_replay() -> bool:
+    """Whether the calling thread's launches become graphs once their addresses repeat."""
+    return _enabled() and may_capture_unasked()
 
 
 def may_capture_unasked() -> bool:

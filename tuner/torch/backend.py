@@ -85,7 +85,7 @@ def _verdicts(pattern: Pattern, host_counts: bool) -> list[Verdict]:
         choose(task, device, torch.backends.cudnn.benchmark) for task in (pattern.task, *pattern.gradients)
     ]
     fold_us = 0.0
-    if pattern.norm and choices[0].plan:
+    if pattern.norm and choices[0].alone:
         gpu = live_platform(device.index).device
         bytes_per_us = 2 * gpu.memory_clock_khz * gpu.memory_bus_bits / 8 / 1000
         fold_us = 2 * prod(pattern.task.w_shape) * pattern.task.dtype.itemsize / bytes_per_us
@@ -98,13 +98,13 @@ def judged(choices: Sequence[Choice], absorbed: bool, host_counts: bool, fold_us
     for choice in choices:
         comparison, is_absorbed = choice.comparison, absorbed and choice.task.direction == "fprop"
         rivals.append(comparison.compiled_rival(is_absorbed) if comparison else None)
-        if comparison and choice.plan:
+        if comparison and choice.alone:
             gain_us += comparison.compiled_gain_us(is_absorbed, host_counts)
         elif comparison:
             gain_us -= comparison.pytorch.gpu_us - comparison.compiled_rival(is_absorbed).gpu_us
-            gain_us -= comparison.python_us if host_counts else 0.0
-    replaced = gain_us > 0 or any(choice.plan and not choice.comparison for choice in choices)
+            gain_us -= comparison.operator_us if host_counts else 0.0
+    replaced = gain_us > 0 or any(choice.alone and not choice.comparison for choice in choices)
     return [
-        Verdict.of(choice, replaced and choice.plan is not None, rival, "Inductor")
+        Verdict.of(choice, replaced and choice.alone is not None, rival, "Inductor")
         for choice, rival in zip(choices, rivals, strict=True)
     ]

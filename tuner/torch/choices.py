@@ -1,8 +1,8 @@
-"""For each task: its plan, if there is one that the GPU runs faster than PyTorch's kernels."""
+"""For each task: its plan, if there is one that can compete with PyTorch's kernels, and their times."""
 
 import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,22 @@ from tuner import settings
 from tuner.backend.platform import live_platform
 from tuner.cache import Cache, Entry, Key, open_cache
 from tuner.errors import InputError, NoCandidateError, UnavailableError
+from tuner.runtime.executable import Executable
 from tuner.runtime.finding import find
-from tuner.runtime.replays import may_capture_unasked
-from tuner.torch.comparisons import Comparison, file_name, read_comparison, write_comparison
+from tuner.runtime.replays import will_replay
+from tuner.torch.comparisons import (
+    Comparison,
+    LayerComparison,
+    file_name,
+    layer_file_name,
+    read_comparison,
+    write_comparison,
+)
 from tuner.torch.flags import Flags, read_flags
-from tuner.torch.launching import TaskPlan
-from tuner.torch.measuring import compare
-from tuner.torch.tasks import Task
+from tuner.torch.measuring import compare, compare_rule
+from tuner.torch.passes import Pass, single
+from tuner.torch.rules import Rule
+from tuner.torch.tasks import Signature, Task
 
 
 class Memo(dict[Hashable, Any]):
@@ -51,11 +60,13 @@ class Choice(NamedTuple):
     """A plan without a comparison is untuned. With neither, `reason` says why."""
 
     task: Task
-    plan: TaskPlan | None = None
+    plan: Executable | None = None
     comparison: Comparison | None = None
     winner: str = ""
     reason: str = ""
     lasting: bool = True  # False if it must be made again outside the capture in progress
+    alone: Pass | None = None  # the plan by itself, unless it is known to gain nothing on the GPU
+    stored: tuple[Key, str] | None = None  # the entry's key and the comparison's file
 
 
 _choices = Memo(1024)
@@ -99,23 +110,39 @@ def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
     comparison = None
     if entry := cached(cache, Key(problem, live_platform(ordinal), in_force.limits)):
         in_force = replace(in_force, limits=entry.key.limits)
-        comparison = read_comparison(cache, file_name(entry, task, benchmark))
-        if comparison and comparison.eager_gain_us(host_counts=False) <= 0:
+        comparison = read_comparison(cache, file_name(entry, task, benchmark), Comparison)
+        if comparison and not comparison.may_serve(host_counts=True):
             return Choice(task, None, comparison, str(entry.winner.candidate))
     may_raise = entry is None and in_force.on_miss == "error"
     if not may_raise and torch.cuda.is_current_stream_capturing():
         return Choice(task, reason="it first ran inside a CUDA graph capture; warm it up", lasting=False)
     entry, executable = find(problem, in_force, ordinal)
-    plan, winner = TaskPlan(task, problem, executable), str(entry.winner.candidate)
+    alone, winner = single(task, executable), str(entry.winner.candidate)
     if not entry.tuned:
-        return Choice(task, plan, None, winner)
+        return Choice(task, executable, None, winner, alone=alone)
+    name = file_name(entry, task, benchmark)
     if comparison is None:
         # Ranks that share the cache measure once between them, and so choose alike.
         with cache.lock(entry.key):
-            name = file_name(entry, task, benchmark)
-            if (comparison := read_comparison(cache, name)) is None:
-                # Its host cost is the one that it will have once its pointers repeat.
-                settled = TaskPlan(task, problem, executable, replays_at_once=may_capture_unasked())
-                comparison = compare(task, settled, ordinal, benchmark)
+            if (comparison := read_comparison(cache, name, Comparison)) is None:
+                comparison = compare(task, alone, benchmark)
                 write_comparison(cache, name, comparison)
-    return Choice(task, plan if comparison.eager_gain_us(host_counts=False) > 0 else None, comparison, winner)
+    choice = Choice(task, executable, comparison, winner, stored=(entry.key, name))
+    return choice._replace(alone=alone) if comparison.plan_wins() else choice
+
+
+def compare_layer(signature: Signature, choices: Sequence[Choice]) -> LayerComparison | None:
+    """For a layer that takes these tuned plans. None inside a capture, unless it was measured before."""
+    cache, replays = open_cache(settings.current()), will_replay()
+    keys, names = zip(*(choice.stored for choice in choices if choice.stored), strict=True)
+    name = layer_file_name(keys[0], names, signature, replays)
+    comparison = read_comparison(cache, name, LayerComparison)
+    if comparison or torch.cuda.is_current_stream_capturing():
+        return comparison
+    with cache.lock(keys[0]):
+        if (comparison := read_comparison(cache, name, LayerComparison)) is None:
+            plans = {choice.task.direction: choice.plan for choice in choices if choice.plan}
+            # Both sides would bring unfit operands into shape in the same way.
+            comparison = compare_rule(Rule(signature._replace(unfit=()), plans, pooled=False), replays)
+            write_comparison(cache, name, comparison)
+    return comparison

@@ -1,19 +1,23 @@
 """A plan's times beside PyTorch's, what follows from them, and their files in the cache folder."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 import torch
 from msgspec import Struct
 
-from tuner.cache import Cache, Entry
+from tuner.cache import Cache, Entry, Key
 from tuner.cache.files import publish, warn
 from tuner.cache.store import COMPARISONS
-from tuner.torch.tasks import Task
+from tuner.torch.tasks import Signature, Task
 
-# A plan must beat this share of PyTorch's GPU time, so that noise alone replaces nothing.
+# GPU times within this share of each other are a tie.
 _MARGIN = 0.98
+# Saved host time is worth nothing while the GPU is the bottleneck, so it buys only this much GPU time.
+_HOST_WORTH = 0.1
 # Where Inductor adds a residual inside a kernel that runs anyway, the product is not written and read
 # again, so only part of a separate kernel's traffic is extra.
 _ABSORBED_SHARE = 0.5
@@ -29,10 +33,15 @@ class Comparison(Struct, frozen=True):
     pytorch: Cost  # the whole task, as eager PyTorch runs it
     product: Cost  # without the steps that PyTorch runs as kernels of their own
     compiled: Cost  # the product and one pointwise kernel, as Inductor runs it
-    python_us: float  # what an autograd rule written in Python adds to a layer's forward and backward
+    operator_us: float  # the host time that a call of one of our operators adds to what it runs
 
-    def eager_gain_us(self, host_counts: bool) -> float:
-        return self._gain_us(self.pytorch, host_counts)
+    def plan_wins(self) -> bool:
+        return self._gain_us(self.pytorch, host_counts=False) > 0
+
+    def may_serve(self, host_counts: bool) -> bool:
+        """In an eager layer a tie goes to the plan, which shares its launch with the rest of its pass."""
+        slack_us = _HOST_WORTH * self.pytorch.host_us if host_counts else 0.0
+        return _MARGIN * self.plan.gpu_us <= self.pytorch.gpu_us + slack_us
 
     def compiled_rival(self, absorbed: bool) -> Cost:
         """`absorbed` says that Inductor would fuse the epilogue into what follows."""
@@ -42,8 +51,7 @@ class Comparison(Struct, frozen=True):
         return Cost(self.product.gpu_us + _ABSORBED_SHARE * extra_us, self.product.host_us)
 
     def compiled_gain_us(self, absorbed: bool, host_counts: bool) -> float:
-        # A call of our operator enters Python twice, as an autograd rule's forward and backward do.
-        return self._gain_us(self.compiled_rival(absorbed), host_counts, self.python_us)
+        return self._gain_us(self.compiled_rival(absorbed), host_counts, self.operator_us)
 
     def _gain_us(self, rival: Cost, host_counts: bool, overhead_us: float = 0.0) -> float:
         gain_us = _MARGIN * rival.gpu_us - self.plan.gpu_us
@@ -52,21 +60,47 @@ class Comparison(Struct, frozen=True):
         return gain_us
 
 
+class LayerComparison(Struct, frozen=True):
+    """An eager layer's forward and backward passes together, with autocast's conversions and autograd."""
+
+    plan: Cost
+    pytorch: Cost
+
+    def plan_wins(self) -> bool:
+        gpu_gain_us = self.pytorch.gpu_us - self.plan.gpu_us
+        host_gain_us = self.pytorch.host_us - self.plan.host_us
+        if gpu_gain_us < 0:
+            return gpu_gain_us + _HOST_WORTH * host_gain_us > 0
+        return gpu_gain_us + host_gain_us > 0
+
+
+_Kind = TypeVar("_Kind", Comparison, LayerComparison)
+
+
 def file_name(entry: Entry, task: Task, benchmark: bool) -> str:
     """It changes with the winner, so tuning a problem again has it compared again."""
     rival = (str(torch.__version__), task.direction, task.geometry.transposed, benchmark)
-    digest = hashlib.sha256(msgspec.json.encode((entry.winner.candidate, rival))).hexdigest()
-    return f"{COMPARISONS}/{entry.key.digest}-{digest[:16]}.json"
+    return _name(entry.key, (entry.winner.candidate, rival))
 
 
-def read_comparison(cache: Cache, name: str) -> Comparison | None:
+def layer_file_name(key: Key, names: Sequence[str], signature: Signature, replays: bool) -> str:
+    """`names` are the files of the directions that take a plan, and `key` is the first one's."""
+    return _name(key, (names, signature.task.bias, signature.wide, signature.needs, replays))
+
+
+def _name(key: Key, rest: object) -> str:
+    digest = hashlib.sha256(msgspec.json.encode(rest)).hexdigest()
+    return f"{COMPARISONS}/{key.digest}-{digest[:16]}.json"
+
+
+def read_comparison(cache: Cache, name: str, kind: type[_Kind]) -> _Kind | None:
     for layer in cache.layers:
         with suppress(OSError, ValueError, msgspec.DecodeError):
-            return msgspec.json.decode((layer / name).read_bytes(), type=Comparison)
+            return msgspec.json.decode((layer / name).read_bytes(), type=kind)
     return None
 
 
-def write_comparison(cache: Cache, name: str, comparison: Comparison) -> None:
+def write_comparison(cache: Cache, name: str, comparison: Comparison | LayerComparison) -> None:
     try:
         publish(cache.folder / name, msgspec.json.encode(comparison), cache.shared)
     except OSError as error:

@@ -3,30 +3,69 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from statistics import median
-from typing import Any
+from functools import cache, partial
+from typing import TypeVar
 
 import torch
 
 from tuner.backend.platform import live_platform
 from tuner.measure.turns import Turns
-from tuner.torch.comparisons import Comparison, Cost
+from tuner.torch.comparisons import Comparison, Cost, LayerComparison
 from tuner.torch.flags import cudnn_benchmark
-from tuner.torch.launching import TaskPlan
-from tuner.torch.tasks import Task
+from tuner.torch.passes import Pass
+from tuner.torch.rules import Rule
+from tuner.torch.tasks import LINEAR, Task
 
-_ROUNDS = 3
+_ROUNDS = 4
 _MOST_REPEATS = 8
 _SAMPLE_US = 1000.0
 
 Work = Callable[[], object]
+_Result = TypeVar("_Result")
 
 
-def compare(task: Task, plan: TaskPlan, ordinal: int, benchmark: bool) -> Comparison:
-    # A new thread is outside the caller's autocast, fake mode, saved-tensor hooks and CUDA graph pool.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_compare, task, plan, ordinal, benchmark).result()
+def compare(task: Task, plan: Pass, benchmark: bool) -> Comparison:
+    def works(device: torch.device) -> dict[str, Work]:
+        inputs = _random(task.empty_inputs(device))
+        return rivals(task, inputs) | {"plan": lambda: plan.run_pooled(inputs)}
+
+    costs = _measured(works, plan.ordinal, benchmark)
+    pytorch = costs["pytorch"]
+    return Comparison(
+        costs["plan"],
+        pytorch,
+        costs.get("product", pytorch),
+        costs.get("compiled", pytorch),
+        _apart(operator_us),
+    )
+
+
+def compare_rule(rule: Rule, replays: bool) -> LayerComparison:
+    """With `replays`, its host cost is the one that it will have once its addresses repeat."""
+    for each in rule.passes:
+        each.start(replays_at_once=replays)
+    costs = _measured(partial(layer_rivals, rule), rule.passes[0].ordinal, benchmark=False)
+    return LayerComparison(costs["plan"], costs["pytorch"])
+
+
+def layer_rivals(rule: Rule, device: torch.device) -> dict[str, Work]:
+    """A layer's result or, if it trains, its gradients."""
+    task, _, wide, needs = rule.signature
+    operands = [
+        (each.float() if is_wide else each).requires_grad_(needed)
+        for each, is_wide, needed in zip(_random(task.empty_inputs(device)), wide, needs, strict=True)
+    ]
+    wanted = [each for each in operands if each.requires_grad]
+    dy = _random(task.bare("dgrad").empty_inputs(device)[:1]) if wanted else []
+
+    def step(forward: Callable[[], torch.Tensor]) -> object:
+        return torch.autograd.grad(forward(), wanted, dy) if wanted else forward()
+
+    bias = operands[2] if task.bias else None
+    return {
+        "pytorch": partial(step, lambda: task.in_pytorch([each.to(task.dtype) for each in operands])),
+        "plan": partial(step, partial(rule, operands[0], operands[1], bias)),
+    }
 
 
 def rivals(task: Task, inputs: list[torch.Tensor]) -> dict[str, Work]:
@@ -50,30 +89,34 @@ def rivals(task: Task, inputs: list[torch.Tensor]) -> dict[str, Work]:
     return works | {"product": product, "compiled": compiled}
 
 
-def _compare(task: Task, plan: TaskPlan, ordinal: int, benchmark: bool) -> Comparison:
-    device = torch.device("cuda", ordinal)
-    torch.cuda.set_device(device)
-    turns, stream = _bench(ordinal)
-    with turns.take(), torch.cuda.stream(stream), torch.no_grad():
-        torch.cuda.synchronize()
-        generator = torch.Generator(device).manual_seed(0)  # the user's random numbers stay as they were
-        inputs = [each.normal_(0.0, 0.5, generator=generator) for each in task.empty_inputs(device)]
-        works = rivals(task, inputs)
-        # PyTorch picks its kernel on the first call and keeps it.
-        with cudnn_benchmark(benchmark):
-            for work in works.values():
-                work()
-        costs = _costs(works | {"pooled": lambda: plan.run_pooled(inputs), "plan": lambda: plan.run(inputs)})
-    pytorch, pooled, replayed = costs["pytorch"], costs["pooled"], costs["plan"]
-    # A replay starts a little later on the GPU, which is a price of running eagerly like the host's time.
-    late_us = max(0.0, replayed.gpu_us - pooled.gpu_us)
-    return Comparison(
-        Cost(pooled.gpu_us, replayed.host_us + late_us),
-        pytorch,
-        costs.get("product", pytorch),
-        costs.get("compiled", pytorch),
-        python_rule_us(),
-    )
+def _random(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    generator = torch.Generator(tensors[0].device).manual_seed(0)  # the user's numbers stay as they were
+    return [each.normal_(0.0, 0.5, generator=generator) for each in tensors]
+
+
+def _measured(
+    make: Callable[[torch.device], dict[str, Work]], ordinal: int, benchmark: bool
+) -> dict[str, Cost]:
+    def measure() -> dict[str, Cost]:
+        torch.cuda.set_device(ordinal)
+        turns, stream = _bench(ordinal)
+        # The caller may be autograd's own thread, as when a checkpoint runs a layer again.
+        with turns.take(), torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
+            torch.cuda.synchronize()
+            works = make(torch.device("cuda", ordinal))
+            # PyTorch picks its kernel on the first call and keeps it.
+            with cudnn_benchmark(benchmark):
+                for work in works.values():
+                    work()
+            return _costs(works)
+
+    return _apart(measure)
+
+
+def _apart(work: Callable[[], _Result]) -> _Result:
+    """A new thread is outside the caller's autocast, fake mode, saved-tensor hooks and CUDA graph pool."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 @cache
@@ -82,7 +125,7 @@ def _bench(ordinal: int) -> tuple[Turns, torch.cuda.Stream]:
 
 
 def _costs(works: dict[str, Work]) -> dict[str, Cost]:
-    """Measured in turn, so that drifting clocks favour none."""
+    """Measured in turn, so that drifting clocks favour none. The least counts, as other work only adds."""
     for work in works.values():
         work()
     first = {name: _sample(work, 2, 0.0) for name, work in works.items()}
@@ -92,7 +135,7 @@ def _costs(works: dict[str, Work]) -> dict[str, Cost]:
         for name, work in works.items():
             samples[name].append(_sample(work, repeats, (2 * repeats + 2) * first[name].host_us + 100))
     return {
-        name: Cost(median(cost.gpu_us for cost in each), min(cost.host_us for cost in each))
+        name: Cost(min(cost.gpu_us for cost in each), min(cost.host_us for cost in each))
         for name, each in samples.items()
     }
 
@@ -112,30 +155,19 @@ def _sample(work: Work, repeats: int, delay_us: float) -> Cost:
     return Cost(1e3 * start.elapsed_time(end) / repeats, 1e6 * host_s / repeats)
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(x, w)
-        return x * w
-
-    @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        x, w = ctx.saved_tensors
-        return dy * w, dy * x
-
-
 @cache
-def python_rule_us() -> float:
-    """The host time that an autograd rule in Python costs over the same one in C++."""
-    layers = 32
+def operator_us() -> float:
+    """The host time of our operator beyond that of what it runs. On the CPU, that is PyTorch's kernel."""
+    from tuner.torch.operators import fprop  # which needs this module for GPU tensors
 
-    def step_us(multiply: Callable[..., torch.Tensor]) -> float:
-        y = w = torch.ones((), device="cpu", requires_grad=True)
+    x, calls = torch.ones(1, 1, device="cpu"), 32
+
+    def call_us(work: Work) -> float:
         began_s = time.perf_counter()
-        for _ in range(layers):
-            y = multiply(y, w)
-        y.backward()
-        return 1e6 * (time.perf_counter() - began_s) / layers
+        for _ in range(calls):
+            work()
+        return 1e6 * (time.perf_counter() - began_s) / calls
 
-    python_us, native_us = (min(step_us(each) for _ in range(5)) for each in (_Product.apply, torch.mul))
-    return max(0.0, python_us - native_us)
+    ours = partial(fprop, x, x, None, None, None, None, 0.0, *LINEAR)
+    ours_us, native_us = (min(call_us(each) for _ in range(5)) for each in (ours, partial(torch.mm, x, x)))
+    return max(0.0, ours_us - native_us)

@@ -13,8 +13,8 @@ from tuner.errors import InputError
 from tuner.torch import recording
 from tuner.torch.choices import Memo, choose
 from tuner.torch.flags import intercepted, read_flags
-from tuner.torch.routes import Route, run_layer
-from tuner.torch.tasks import DTYPES, LINEAR, Task, conv_geometry
+from tuner.torch.routes import Route
+from tuner.torch.tasks import DTYPES, LINEAR, Signature, Task, conv_geometry
 
 KINDS = (
     nn.Conv1d,
@@ -119,16 +119,16 @@ class Tuned:
             return original(self, input)
         if route is None:
             route = _route(self, input, w, bias, dtype)
-            if isinstance(route, str) or all(choice.lasting for choice in route.choices):
+            if isinstance(route, str) or route.lasting:
                 self.__dict__[ROUTES].keep(key, route)
         if isinstance(route, str):
             return original(self, input)
-        capturing = route.captured and torch.cuda.is_current_stream_capturing()
-        primes = route.unprimed and torch._C._get_cudnn_benchmark() and not capturing
+        capturing = (route.captured or route.eager) and torch.cuda.is_current_stream_capturing()
+        primes = route.unprimed and route.wants_priming() and not capturing
         if primes:
             route.prime(input.device, forward=True)
-        runs = route.captured if capturing else route.eager
-        y = run_layer(runs, route.trains, input, w, bias) if runs else original(self, input)
+        rule = route.captured if capturing else route.eager
+        y = rule(input, w, bias) if rule else original(self, input)
         if primes and route.unprimed:
             y.register_hook(lambda _: route.prime(w.device, forward=False))  # on autograd's own thread
         return y
@@ -176,9 +176,9 @@ def _route(
         return str(error)
     if bias is not None and bias.shape != task.tensors()[2].shape:
         return "its bias does not have one element for each channel"
-    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    gradients = [task.bare(name) for name, of in (("dgrad", x), ("wgrad", w)) if trains and of.requires_grad]
-    return Route([choose(each, x.device, benchmark=False) for each in (task, *gradients)], trains)
+    signature = Signature.of(task, tensors)
+    gradients = [task.bare(name) for n, name in enumerate(("dgrad", "wgrad")) if signature.needs[n]]
+    return Route(signature, [choose(each, x.device, benchmark=False) for each in (task, *gradients)])
 
 
 def _rehearse(model: nn.Module, inputs: Any) -> None:

@@ -60,8 +60,8 @@ def _run(task: Task, inputs: list[torch.Tensor]) -> torch.Tensor:
     ]
     if recording.is_active():
         recording.note_task(task)
-    elif (plan := choose(task, device, torch._C._get_cudnn_benchmark()).plan) and _fits(task, inputs):
-        return plan.run_pooled(inputs)
+    elif (plan := choose(task, device, torch._C._get_cudnn_benchmark()).alone) and _fits(task, inputs):
+        return plan.run_pooled(inputs)[-1]
     with torch._C._DisableAutocast():
         return task.in_pytorch(inputs).contiguous(memory_format=memory_format)
 

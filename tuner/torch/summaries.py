@@ -114,6 +114,13 @@ def _eager_rows(layer: str, route: Route | str) -> Iterator[Row]:
     for choice in route.choices:
         direction, rival = choice.task.direction, choice.comparison.pytorch if choice.comparison else None
         fields = Verdict.of(choice, direction in route.eager_directions, rival, "PyTorch's kernel").fields
+        if route.comparison and rival:
+            fields["plan_host_us"] = route.comparison.plan.host_us
+            fields["pytorch_host_us"] = route.comparison.pytorch.host_us
         if direction in route.captured_directions - route.eager_directions:
-            fields["reason"] = "the plan is faster on the GPU but costs more host time; CUDA graphs use it"
+            fields["reason"] = (
+                "the layer measured faster in PyTorch, host time counted; CUDA graphs use the plan"
+            )
+        elif direction in route.eager_directions - route.captured_directions:
+            fields["reason"] = "the plan saves host time but is slower on the GPU; CUDA graphs use PyTorch"
         yield Row(layer, **fields)

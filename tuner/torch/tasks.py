@@ -76,9 +76,9 @@ class Geometry(NamedTuple):
     def per_channel(self, vector: torch.Tensor) -> torch.Tensor:
         return vector.reshape(-1, *(1,) * len(self.stride))
 
-    def channel_sums(self, y: torch.Tensor) -> torch.Tensor:
+    def channel_sums(self, y: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         axes = (0, *range(2, y.dim())) if self.stride else tuple(range(y.dim() - 1))
-        return y.sum(axes) if axes else y.clone()
+        return y.sum(axes, dtype=dtype) if axes else y.clone()
 
 
 LINEAR = Geometry()
@@ -215,3 +215,26 @@ class Task(NamedTuple):
         shapes = (x, w, self.geometry.output_shape(x, w))
         a, b, y = (packed(shape, DTYPES[self.dtype], self.geometry.order(len(shape))) for shape in shapes)
         return a, b, y
+
+
+class Signature(NamedTuple):
+    """How a layer's operands arrive: x, w and, if the task has one, the bias."""
+
+    task: Task
+    unfit: tuple[int, ...]  # those that PyTorch first brings to the task's dtype and layout
+    wide: tuple[bool, ...]  # whether each is then still in float32, for a task that is not
+    needs: tuple[bool, ...]  # whether each needs a gradient
+
+    @classmethod
+    def of(cls, task: Task, operands: Sequence[torch.Tensor]) -> "Signature":
+        layouts = (*[task.geometry.memory_format] * 2, torch.contiguous_format)
+        fit = [
+            each.dtype in (task.dtype, torch.float32) and each.is_contiguous(memory_format=layout)
+            for each, layout in zip(operands, layouts, strict=False)
+        ]
+        return cls(
+            task,
+            tuple(n for n, fits in enumerate(fit) if not fits),
+            tuple(fits and each.dtype != task.dtype for each, fits in zip(operands, fit, strict=True)),
+            tuple(torch.is_grad_enabled() and each.requires_grad for each in operands),
+        )

@@ -1,0 +1,113 @@
+"""Rules with float32 operands for a 16-bit task, which is what autocast gives them."""
+
+import itertools
+
+import pytest
+
+pytest.importorskip("torch")
+
+import numpy as np
+import torch
+
+from graphs.stages import Ref
+from tests.emulator import emulate
+from tests.search.synthetic import PLATFORM
+from tests.torch.oracle_plans import OraclePlan, use_oracle
+from tuner.cache import Cache
+from tuner.kernels import KernelSource
+from tuner.torch import conversions
+from tuner.torch.measuring import layer_rivals
+from tuner.torch.rules import Rule
+from tuner.torch.tasks import LINEAR, Signature, Task, conv_geometry
+
+CONV = conv_geometry((2, 2), 1, 1, 1, 1)._replace(channels_last=True)
+TASKS = {
+    "conv": Task("fprop", CONV, (2, 3, 4, 4), (4, 3, 2, 2), torch.bfloat16, bias=True),
+    "linear": Task("fprop", LINEAR, (2, 3, 5), (4, 5), torch.float16, bias=True),
+}
+ALL = ("fprop", "dgrad", "wgrad")
+
+
+def operands_for(task, dtypes, needs=(True, True, True)):
+    """Small integers, with which every dtype gives exact results."""
+    pairs = zip(task.empty_inputs("cpu"), dtypes, needs, strict=True)
+    return [each.to(dtype).random_(-1, 2).requires_grad_(needed) for each, dtype, needed in pairs]
+
+
+def both_ways(task, operands, directions=ALL):
+    signature = Signature.of(task, operands)
+    tasks = [
+        task,
+        *(task.bare(name) for name, needed in zip(ALL[1:], signature.needs, strict=False) if needed),
+    ]
+    plans = {each.direction: OraclePlan(each, []) for each in tasks if each.direction in directions}
+    rule = Rule(signature, plans, pooled=False)
+    return rule, lambda *given: task.in_pytorch([each.to(task.dtype) for each in given])
+
+
+@pytest.mark.parametrize("directions", [ALL, ("fprop",), ("dgrad", "wgrad"), ("fprop", "wgrad")])
+@pytest.mark.parametrize("name", TASKS)
+def test_first_and_second_gradients_reach_the_float32_operands(name, directions, monkeypatch):
+    use_oracle(monkeypatch)
+    task = TASKS[name]
+    choices = itertools.product(itertools.product((torch.float32, task.dtype), repeat=3), range(1, 8))
+    for dtypes, mask in choices:
+        operands = operands_for(task, dtypes, [bool(mask & bit) for bit in (1, 2, 4)])
+        wanted = [each for each in operands if each.requires_grad]
+        results = []
+        for run in both_ways(task, operands, directions):
+            y = run(*operands)
+            dy = y.detach().sign().requires_grad_()
+            first = torch.autograd.grad(y, wanted, dy, retain_graph=True)
+            again = torch.autograd.grad(y, wanted, dy, create_graph=True)
+            second = torch.autograd.grad(sum(map(torch.sum, again)), [dy, *wanted], materialize_grads=True)
+            results.append([y, *first, *second])
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_operands_in_another_layout_or_dtype_are_brought_into_shape(monkeypatch):
+    use_oracle(monkeypatch)
+    x, w, bias = operands_for(TASKS["conv"], (torch.float16, torch.float32, torch.float32))
+    operands = [x, w.contiguous(), bias.repeat_interleave(2)[::2]]
+    rule, expected = both_ways(TASKS["conv"], operands)
+    assert rule.signature.unfit == (0, 1, 2)
+    results = [(y := run(*operands), *torch.autograd.grad(y.sum(), operands)) for run in (rule, expected)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_both_sides_of_a_layers_comparison_do_the_same_work(trains, monkeypatch):
+    use_oracle(monkeypatch)
+    operands = operands_for(TASKS["conv"], (torch.bfloat16, torch.float32, torch.float32), [trains] * 3)
+    works = layer_rivals(both_ways(TASKS["conv"], operands)[0], torch.device("cpu"))
+    torch.testing.assert_close(works["plan"](), works["pytorch"](), rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+@pytest.mark.parametrize("widens", [False, True])
+def test_the_kernel_converts_as_pytorch_does(half, widens):
+    source, target = (half, "float32") if widens else ("float32", half)
+    counts = (2049, 7, 4096)
+    given = [(torch.randn(count) * 100).to(getattr(torch, source)) for count in counts]
+    given[1][:4] = torch.tensor([float("inf"), -1e30, 1e-7, -0.0])
+    expected = [each.to(getattr(torch, target)).view(torch.uint8).numpy() for each in given]
+    buffers = []
+    for each, result in zip(given, expected, strict=True):
+        buffers += [each.view(torch.uint8).numpy(), np.zeros_like(result)]
+    listed = ", ".join(f"{kind}* p{n}" for n, kind in enumerate([source, target] * 3))
+    call = f"{source}_to_{target}({', '.join([*(f'p{n}' for n in range(6)), *map(str, counts)])})"
+    code = f"{conversions.source_code()}\nvoid entry({listed}) {{ {call}; }}"
+    launch = ((conversions.blocks(counts), 1, 1), (conversions.THREADS, 1, 1))
+    emulate(KernelSource(code, "entry", *launch), buffers, [Ref(n) for n in range(6)])
+    assert all(map(np.array_equal, buffers[1::2], expected))
+
+
+def test_the_kernel_is_compiled_once_and_a_damaged_copy_is_replaced(tmp_path, monkeypatch):
+    code = conversions.stored_cubin(Cache(tmp_path), PLATFORM)
+    (file,) = tmp_path.glob("torch/*.cubin")
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-1] + b"x")
+    assert conversions.stored_cubin(Cache(tmp_path), PLATFORM) == code
+    assert file.read_bytes() == whole
+    monkeypatch.delattr("tuner.kernels.compile_cubin")
+    assert conversions.stored_cubin(Cache(tmp_path / "other", [tmp_path]), PLATFORM) == code

@@ -1,0 +1,82 @@
+"""Autocast's conversions as a kernel of ours, which can share a replay with the plans around it."""
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from math import ceil
+
+from knob_spaces.platform import Platform
+from tuner import settings
+from tuner.backend.handles import Handle
+from tuner.backend.launch import LoadedKernel
+from tuner.backend.platform import live_platform
+from tuner.cache import Cache, open_cache
+from tuner.cache.files import publish
+from tuner.cache.store import COMPARISONS
+from tuner.program import CompiledKernel
+
+MOST_ARRAYS = 3
+THREADS = 256
+_PER_BLOCK = 8 * THREADS
+_DIGEST_BYTES = 32
+
+
+class Conversion:
+    """Launches as an Executable does. Its pointers are each array's source and then its target."""
+
+    workspace_bytes = 0
+
+    def __init__(self, source: str, target: str, counts: Sequence[int], ordinal: int) -> None:
+        code = _cubin(ordinal)
+        kernel = CompiledKernel(code, f"{source}_to_{target}", (blocks(counts), 1, 1), (THREADS, 1, 1))
+        self._kernel = LoadedKernel(kernel, 3 * MOST_ARRAYS, ordinal)
+        unused = MOST_ARRAYS - len(counts)
+        self._rest = [*[0] * (2 * unused), *counts, *[0] * unused]
+        self._lock = threading.Lock()
+
+    def launch(
+        self,
+        pointers: Sequence[int],
+        workspace: int,
+        constants: int,
+        stream: int,
+        handle: Handle | None = None,
+    ) -> None:
+        with self._lock:
+            self._kernel.launch([*pointers, *self._rest], stream)
+
+
+def blocks(counts: Sequence[int]) -> int:
+    return sum(ceil(count / _PER_BLOCK) for count in counts)
+
+
+def source_code() -> str:
+    # Importing the package of kernels would cost a warm start more than reading its files does.
+    folder = files("tuner") / "kernels"
+    return "\n".join((folder / name).read_text(encoding="utf-8") for name in ("common.cuh", "convert.cu"))
+
+
+@cache
+def _cubin(ordinal: int) -> bytes:
+    return stored_cubin(open_cache(settings.current()), live_platform(ordinal))
+
+
+def stored_cubin(store: Cache, platform: Platform) -> bytes:
+    """Compiled once for a cache. The file holds the code's SHA-256 and then the code."""
+    source, architecture = source_code(), platform.device.architecture
+    version = hashlib.sha256(f"{platform.libraries}{source}".encode()).hexdigest()[:16]
+    name = f"{COMPARISONS}/convert-sm{architecture}-{version}.cubin"
+    for layer in store.layers:
+        with suppress(OSError):
+            data = (layer / name).read_bytes()
+            if hashlib.sha256(data[_DIGEST_BYTES:]).digest() == data[:_DIGEST_BYTES]:
+                return data[_DIGEST_BYTES:]
+    from tuner.kernels import compile_cubin
+
+    code = compile_cubin(source, architecture)
+    with suppress(OSError):  # the next process compiles it again
+        publish(store.folder / name, hashlib.sha256(code).digest() + code, store.shared)
+    return code
