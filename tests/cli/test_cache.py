@@ -97,6 +97,14 @@ def test_export_does_not_take_a_gpus_number_for_part_of_a_name(cli):
     assert cli.json("cache", "export", "plans.zip", "--device", 4090)["entries"] == 1
 
 
+def test_sharing_opens_a_new_cache_and_says_how_to_open_an_old_one(cli, stored):
+    cli("cache", "export", "plans.zip")
+    assert cli("cache", "import", "plans.zip", "--shared-cache", "--cache", "new").stderr == ""
+    assert (cli.folder / "new").stat().st_mode & 0o777 == 0o770
+    assert cli("cache", "import", "plans.zip", "--shared-cache", "--replace").stderr.count("chmod -R") == 1
+    assert cli.cache.stat().st_mode & 0o777 == 0o700
+
+
 def test_export_never_replaces_a_file_that_is_not_a_bundle(cli, stored):
     (cli.folder / "model.csv").write_text("mine")
     assert "left untouched" in cli("cache", "export", "model.csv", status=2).stderr

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shlex
+import stat
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +31,15 @@ def make_folder(folder: Path, shared: bool) -> None:
 def share(descriptor: int) -> None:
     with contextlib.suppress(OSError):  # it is another member's, who has shared it
         os.fchmod(descriptor, 0o660)
+
+
+def warn_if_closed_to_group(folder: Path) -> None:
+    """A folder that exists keeps its mode, as it may be closed for a reason."""
+    if folder.stat().st_mode & stat.S_IRWXG != stat.S_IRWXG:
+        warn(
+            f"{folder} was not made as a shared cache, and its group still cannot use it; "
+            f"run `chmod -R g+rwX {shlex.quote(str(folder))}`"
+        )
 
 
 @contextlib.contextmanager

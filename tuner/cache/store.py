@@ -12,7 +12,7 @@ from graphs.workload import Item
 from knob_spaces.limits import Limits
 from tuner.cache import misses
 from tuner.cache.entry import Entry, Key, Summary
-from tuner.cache.files import names_in, publish, warn
+from tuner.cache.files import names_in, publish, warn, warn_if_closed_to_group
 from tuner.cache.format import (
     DamagedEntryError,
     NewerEntryError,
@@ -98,6 +98,7 @@ class Cache:
             check_version(file)
         if self._shared:
             os.close(open_marker(self.folder, shared=True))
+            warn_if_closed_to_group(self.folder)
         publish(path, encode(entry), self.shared)
         if for_here:
             misses.clear(self.folder, entry.key)

@@ -102,9 +102,7 @@ def import_entries(
     replace: Annotated[
         bool, typer.Option("--replace", help="Take the bundle's entry where the cache has the same key.")
     ] = False,
-    shared: Annotated[
-        bool, typer.Option("--shared", help="Let the cache folder's group read and write it, from now on.")
-    ] = False,
+    shared_cache: options.SharedCache = False,
     max_size: Annotated[
         str, typer.Option(metavar="SIZE", help="Refuse a bundle that unpacks to more.")
     ] = f"{MOST_UNPACKED_BYTES >> 30}GiB",
@@ -113,7 +111,7 @@ def import_entries(
 ) -> None:
     """Merge a bundle into the cache. Needs no GPU."""
     most_bytes = parse_bytes(max_size, "--max-size")
-    store = open_cache(resolve(cache=cache, shared_cache=shared or None))
+    store = open_cache(resolve(cache=cache, shared_cache=shared_cache or None))
     device, versions = _known_here()
     results = list(
         import_bundle(

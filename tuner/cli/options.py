@@ -42,6 +42,9 @@ CacheFolder = Annotated[
         metavar="DIR", help="The cache folder. Else CUDNN_TUNER_CACHE, else the user's cache directory."
     ),
 ]
+SharedCache = Annotated[
+    bool, typer.Option("--shared-cache", help="Let the cache folder's group read and write it, from now on.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 

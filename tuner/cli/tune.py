@@ -129,9 +129,7 @@ def tune(
     format: Format = None,
     dim: Dim = None,
     cache: options.CacheFolder = None,
-    shared: Annotated[
-        bool, typer.Option("--shared", help="Let the cache folder's group read and write it, from now on.")
-    ] = False,
+    shared_cache: options.SharedCache = False,
     json: options.Json = False,
 ) -> None:
     """Search for each problem's fastest candidate, and cache it. Cached problems are skipped."""
@@ -141,7 +139,7 @@ def tune(
     settings = replace(
         settings,
         budget_s=settings.budget_s if trials is None else inf,
-        shared_cache=shared or settings.shared_cache,
+        shared_cache=shared_cache or settings.shared_cache,
     )
     if not (workloads or replay or missed or stale):
         raise InputError("tune needs a WORKLOAD, such as resnet50, or --replay FILE")
