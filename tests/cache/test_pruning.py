@@ -59,6 +59,15 @@ def test_damaged_entries_and_abandoned_writes_always_go(cache):
     assert list(path.parent.iterdir()) == [in_progress]
 
 
+def test_an_entry_goes_whichever_of_its_first_bytes_is_damaged(cache):
+    path = cache.path(entry(matmul(1)).key)
+    good = path.read_bytes()
+    for at in range(len(preamble())):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
+        assert pruned(cache) == [("", "damaged")]
+
+
 def test_only_our_own_files_are_touched(cache, tmp_path):
     outside = Cache(tmp_path / "outside")
     outside.put(linked := entry(conv()))

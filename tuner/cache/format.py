@@ -87,8 +87,9 @@ def encode(entry: Entry) -> bytes:
 
 
 def begins_as_an_entry(file: BinaryIO) -> bool:
-    """True of one that is cut short too, however early."""
-    return _MAGIC.startswith(file.read(len(_MAGIC)))
+    """True of one that is cut short too, however early, and of one with damage to its magic alone."""
+    start, checked = file.read(_PREAMBLE.size), len(_MAGIC)
+    return _MAGIC.startswith(start[:checked]) or start[checked:] == preamble()[checked:]
 
 
 def check_version(file: BinaryIO) -> None:
