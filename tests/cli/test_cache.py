@@ -27,6 +27,13 @@ def test_list(cli, stored):
     assert {each["id"] for each in cli.json("cache", "list")} == {each.key.digest for each in stored}
 
 
+def test_list_tells_apart_entries_that_differ_in_any_library(cli):
+    for each in (entry(), elsewhere(entry(), cublaslt="13.2.0")):
+        Cache(cli.cache).put(each)
+    headings = {line for line in cli("cache", "list").stdout.splitlines() if "limits:" in line}
+    assert len(headings) == 2
+
+
 def test_the_option_comes_before_the_environment(cli, stored):
     assert cli.json("cache", "list", "--cache", "elsewhere") == []
 
@@ -95,6 +102,7 @@ def test_export_does_not_take_a_gpus_number_for_part_of_a_name(cli):
     Cache(cli.cache).put(elsewhere(entry(), "RTX 4090"))
     assert "--device here" in cli("cache", "export", "plans.zip", "--device", 0, status=2).stderr
     assert cli.json("cache", "export", "plans.zip", "--device", 4090)["entries"] == 1
+    assert "on --device h100" in cli("cache", "export", "plans.zip", "--device", "h100", status=1).stderr
 
 
 def test_sharing_opens_a_new_cache_and_says_how_to_open_an_old_one(cli, stored):
@@ -114,6 +122,11 @@ def test_export_never_replaces_a_file_that_is_not_a_bundle(cli, stored):
 
 def test_verify_does_not_pass_a_folder_that_is_not_there(cli):
     assert "does not exist" in cli("cache", "verify", "--cache", cli.folder / "mistyped", status=2).stderr
+
+
+def test_verify_does_not_pass_a_read_only_cache_that_is_not_there(cli, stored):
+    layers = {"CUDNN_TUNER_READ_ONLY_CACHES": "mistyped"}
+    assert "mistyped does not exist" in cli("cache", "verify", env=layers, status=2).stderr
 
 
 def test_verify_finds_damage_and_prune_removes_it(cli, stored):

@@ -9,6 +9,7 @@ import typer
 from msgspec.structs import asdict
 
 from graphs.describe import describe
+from knob_spaces.platform import Libraries
 from knob_spaces.trials import Trial
 from tuner.cache import Cache, Entry, Summary, open_cache
 from tuner.cache.store import problem_folders
@@ -21,7 +22,6 @@ from tuner.cli.views import (
     label,
     limits_text,
     noisy_mark,
-    platform_text,
     problem_json,
     trial_json,
 )
@@ -58,7 +58,7 @@ def list_entries(
     for _, summary in listed:
         groups.setdefault((summary.key.platform, summary.key.limits), []).append(summary)
     for (platform, limits), summaries in groups.items():
-        say(f"{platform_text(platform)}; limits: {limits_text(limits)}\n")
+        say(f"{platform.device.name}, {_libraries_text(platform.libraries)}; limits: {limits_text(limits)}\n")
         say_table(("problem", "id", "tuned", "speed-up", "winner"), [_row(s) for s in summaries], range(2, 4))
         say()
     if next(matching, None):
@@ -83,7 +83,7 @@ def show_entry(
         history = [trial_json(trial) for trial in entry.trials]
         say_json(_summary_json(entry.summary, path) | {"problem": entry.key.problem, "history": history})
         return
-    key, libraries = entry.key, entry.key.platform.libraries
+    key = entry.key
     outcomes = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in entry.outcomes.items())
     code_bytes = sum(len(binary.code) for binary in entry.program.binaries if binary)
     for name, text in {
@@ -91,7 +91,7 @@ def show_entry(
         "name": label(entry.name, key.problem, entry.count),
         "problem": describe(key.problem),
         "card": key.platform.device.name,
-        "libraries": f"cuDNN {libraries.cudnn}, cuBLASLt {libraries.cublaslt}, frontend {libraries.frontend}",
+        "libraries": _libraries_text(key.platform.libraries),
         "limits": limits_text(key.limits),
         "alignment": format_bytes(key.alignment_bytes),
         "winner": candidate_text(entry.winner.candidate),
@@ -132,6 +132,10 @@ def _find(store: Cache, wanted: str) -> tuple[str, Entry]:
 def _matches(summary: Summary, text: str) -> bool:
     key = summary.key
     return text in f"{summary.name}\n{describe(key.problem)}\n{key.platform.device.name}".lower()
+
+
+def _libraries_text(libraries: Libraries) -> str:
+    return f"cuDNN {libraries.cudnn}, cuBLASLt {libraries.cublaslt}, frontend {libraries.frontend}"
 
 
 def _speedup(summary: Summary) -> float:

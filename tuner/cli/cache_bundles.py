@@ -63,7 +63,8 @@ def export_entries(
     summaries = chain.from_iterable(store.summaries(i.problem) for i in items) if items else store.summaries()
     keys = [summary.key for summary in summaries if wanted(summary)]
     if not keys:
-        raise TunerError(f"{store} has no entry to export; `cudnn-tuner cache list` shows what it holds")
+        asked = " for these workloads" * bool(items) + (f" on --device {device}" if device else "")
+        raise TunerError(f"{store} has no entry{asked}; `cudnn-tuner cache list` shows what it holds")
     exported, noisy = set(), []
 
     def entries() -> Iterator[Entry]:

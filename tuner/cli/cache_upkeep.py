@@ -1,5 +1,6 @@
 """`cudnn-tuner cache verify` and `cudnn-tuner cache prune`."""
 
+import os
 import re
 from collections import Counter
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from tuner.cli import options
 from tuner.cli.gpu import usable_gpu
 from tuner.cli.output import Status, counted, format_bytes, format_time, note, say, say_json, say_table
 from tuner.errors import InputError, UnavailableError
-from tuner.settings import parse_bytes, resolve
+from tuner.settings import READ_ONLY_CACHES_VARIABLE, parse_bytes, resolve
 
 if TYPE_CHECKING:
     from tuner.cache.rerunning import StoredRunner
@@ -44,6 +45,12 @@ def verify_entries(
     store, platform = open_cache(resolve(cache=cache)), None
     if not any(layer.is_dir() for layer in store.layers):
         raise InputError(f"{store} does not exist, so there is nothing to verify; name a cache with --cache")
+    for layer in store.layers[1:]:
+        if not os.access(layer, os.R_OK | os.X_OK):
+            raise InputError(
+                f"the read-only cache {layer} does not exist or cannot be read; correct "
+                f"{READ_ONLY_CACHES_VARIABLE}, or open the folder with `chmod -R a+rX`"
+            )
     try:
         platform = None if checksums_only else usable_gpu()
     except UnavailableError:
