@@ -28,6 +28,7 @@ from tuner.runtime import dispatch
 from tuner.search import live
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
+from tuner.search.importing import import_optuna
 from tuner.search.ledger import Ledger
 from tuner.search.pool import BudgetPool
 from tuner.search.request import Request, carry_out
@@ -249,7 +250,8 @@ def _replay(recording: Recording, item: Item, request: Request) -> TuneResult:
 def _storage(url: str | None) -> "StudyStorage | None":
     if url is None:
         return None
-    from tuner.search.storage import StudyStorage  # optuna is slow to import
+    import_optuna()
+    from tuner.search.storage import StudyStorage
 
     return StudyStorage(url)
 
