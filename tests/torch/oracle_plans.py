@@ -43,9 +43,8 @@ class OracleConversion:
 def run_on_cpu(self, inputs):
     made = [torch.empty_strided(t.shape, t.strides, dtype=getattr(torch, t.dtype)) for t in self.made]
     tensors = [*inputs, *made]
-    for branch in self.branches:
-        for code, slots in branch:
-            code.apply(*(tensors[slot] for slot in slots))
+    for code, slots in self.steps:
+        code.apply(*(tensors[slot] for slot in slots))
     return tensors
 
 

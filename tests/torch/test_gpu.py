@@ -57,7 +57,7 @@ def test_replayed_training_steps_follow_the_weights_and_inputs(dtype):
     layers = (
         nn.Conv2d(8, 24, 3, padding=1),
         nn.Tanh(),
-        nn.Conv2d(24, 8, 1),
+        nn.Conv2d(24, 8, 1, bias=False),  # the norm would cancel a bias, and leave its gradient as rounding
         nn.LayerNorm(16),
         nn.Linear(16, 8),
     )
@@ -65,19 +65,23 @@ def test_replayed_training_steps_follow_the_weights_and_inputs(dtype):
     ours, x = optimize(copy.deepcopy(theirs)), on_gpu(torch.randn(4, 8, 16, 16), torch.float32)
 
     def run(model):
-        return [each.cpu() for each in step(model, x, torch.autocast("cuda", dtype)(model.forward))]
+        given = x.detach().requires_grad_()
+        with torch.autocast("cuda", dtype):
+            y = model(given)
+        gradients = torch.autograd.grad(y.float().square().sum(), [given, *model.parameters()])
+        return [each.detach().cpu() for each in (y, *gradients)]
 
     def penalty(model):
         given = x.detach().requires_grad_()
         with torch.autocast("cuda", dtype):
             (dx,) = torch.autograd.grad(model(given).float().square().sum(), given, create_graph=True)
-        return torch.autograd.grad(dx.square().mean(), [model[0].weight, model[4].weight])
+        return torch.autograd.grad(dx.square().mean(), [model[0].weight, model[-1].weight])
 
     for _ in range(12):
         x.normal_()
         for model in (ours, theirs):
             model[0].weight.data.neg_()
-            model[4].bias.data.add_(0.1)
+            model[-1].bias.data.add_(0.1)
         assert_same(run(ours), run(theirs), 5e-2)
     (route,) = ours[0].__dict__[ROUTES].values()
     assert any(lane.replays.ready for lane in route.eager.passes[0]._launcher._local.lanes.values())

@@ -103,26 +103,6 @@ def private_stream(ordinal: int) -> Iterator[int]:
         _idle_streams[ordinal].append(stream)
 
 
-@contextmanager
-def side_stream(ordinal: int, stream: int) -> Iterator[int]:
-    """A stream whose work follows what `stream` holds now, and precedes what it gets after the block."""
-    with private_stream(ordinal) as side:
-        _wait(side, stream)
-        try:
-            yield side
-        finally:
-            _wait(stream, side)
-
-
-def _wait(stream: int, other: int) -> None:
-    event = call("cuEventCreate", int(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    try:
-        call("cuEventRecord", event, other)
-        call("cuStreamWaitEvent", stream, event, 0)
-    finally:
-        driver().cuEventDestroy(event)
-
-
 class CapturedGraph:
     """Work captured from a stream, to inspect and replay."""
 

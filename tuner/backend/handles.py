@@ -8,6 +8,7 @@ from tuner.backend.library import calling, frontend
 
 # Handles are never destroyed: plans refer to the one that built them, and destroying one at exit can crash.
 _idle: defaultdict[int, list["Handle"]] = defaultdict(list)
+_local = threading.local()
 
 
 class Handle:
@@ -42,18 +43,9 @@ class _Loans(dict[int, Handle]):
             idle[ordinal].append(handle)
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.loans, self.side_loans = _Loans(), _Loans()
-
-
-_local = _PerThread()
-
-
 def thread_handle(ordinal: int) -> Handle:
-    return _local.loans[ordinal]
-
-
-def side_handle(ordinal: int) -> Handle:
-    """For work that runs on the GPU at the same time as that of the thread's first handle."""
-    return _local.side_loans[ordinal]
+    try:
+        return _local.loans[ordinal]
+    except AttributeError:
+        _local.loans = _Loans()
+        return _local.loans[ordinal]

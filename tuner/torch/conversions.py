@@ -10,7 +10,6 @@ from math import ceil
 
 from knob_spaces.platform import Platform
 from tuner import settings
-from tuner.backend.handles import Handle
 from tuner.backend.launch import LoadedKernel
 from tuner.backend.platform import live_platform
 from tuner.cache import Cache, open_cache
@@ -37,14 +36,7 @@ class Conversion:
         self._rest = [*[0] * (2 * unused), *counts, *[0] * unused]
         self._lock = threading.Lock()
 
-    def launch(
-        self,
-        pointers: Sequence[int],
-        workspace: int,
-        constants: int,
-        stream: int,
-        handle: Handle | None = None,
-    ) -> None:
+    def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
         with self._lock:
             self._kernel.launch([*pointers, *self._rest], stream)
 

@@ -1,15 +1,13 @@
 """Running plans on PyTorch's tensors. A pass is one or several of them, queued by a single call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from graphs.stages import ALIGNMENT_BYTES
 from graphs.tensor import Tensor
-from tuner.backend.driver import is_capturing, on_device, side_stream
-from tuner.backend.handles import Handle, side_handle
+from tuner.backend.driver import is_capturing, on_device
 from tuner.runtime.arrays import torch_library
 from tuner.runtime.captures import capture_on
 from tuner.runtime.executable import Executable
@@ -33,29 +31,27 @@ def plan_step(task: Task, plan: Executable, inputs: Sequence[int], out: int) -> 
 
 def single(task: Task, plan: Executable) -> "Pass":
     *inputs, out = task.tensors()
-    return Pass([[plan_step(task, plan, range(len(inputs)), len(inputs))]], [out], plan.ordinal)
+    return Pass([plan_step(task, plan, range(len(inputs)), len(inputs))], [out], plan.ordinal)
 
 
 class Pass:
-    """One or two `branches` of steps, which do not depend on each other. The inputs are not checked.
+    """Steps that run in order. The inputs are not checked.
 
     Both ways to run it give the inputs followed by the tensors `made`. No problem of a task has constants,
     so a plan that repacks weights does so on every run.
     """
 
-    def __init__(self, branches: Sequence[Sequence[Step]], made: Sequence[Tensor], ordinal: int) -> None:
-        self.branches, self.made, self.ordinal = branches, made, ordinal
-        self._steps = [step for branch in branches for step in branch]
-        self._workspaces_bytes = [max(step.code.workspace_bytes for step in branch) for branch in branches]
+    def __init__(self, steps: Sequence[Step], made: Sequence[Tensor], ordinal: int) -> None:
+        self.steps, self.made, self.ordinal = steps, made, ordinal
+        self._sequence = _Sequence(steps, ordinal)
         self._dtypes = [getattr(torch, tensor.dtype) for tensor in made]
         self._launcher: Launcher | None = None
 
     def start(self, replays_at_once: bool = False) -> Launcher:
         self._library = torch_library()
         self._makers = [self._library.maker(tensor, self.ordinal) for tensor in self.made]
-        sequence = _Sequence(self._steps, max(self._workspaces_bytes), self.ordinal)
         # Without tensors it does not look for managed memory, which PyTorch's allocator never hands out.
-        self._launcher = Launcher(sequence, (), (), eager=replays_at_once)
+        self._launcher = Launcher(self._sequence, (), (), eager=replays_at_once)
         return self._launcher
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -73,10 +69,10 @@ class Pass:
         return tensors
 
     def run_pooled(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """With workspaces that go back to the allocator, as PyTorch's own do.
+        """With a workspace that goes back to the allocator, as PyTorch's own do.
 
-        A CUDA graph's memory pool then reuses them, and Inductor, which accounts for every live block in its
-        pools, finds none of ours. In a graph, two branches run side by side.
+        A CUDA graph's memory pool then reuses it, and Inductor, which accounts for every live block in its
+        pools, finds none of ours.
         """
         first, stream = inputs[0], torch_library().stream(self.ordinal)
         aligned = [each.clone() if _pointer(each) % ALIGNMENT_BYTES else each for each in inputs]
@@ -85,42 +81,26 @@ class Pass:
             for tensor, dtype in zip(self.made, self._dtypes, strict=True)
         ]
         pointers = list(map(_pointer, aligned + made))
-        workspaces = [first.new_empty(size, dtype=torch.uint8) for size in self._workspaces_bytes]
-        work = list(zip(self.branches, map(_pointer, workspaces), strict=True))
+        workspace = first.new_empty(self._sequence.workspace_bytes, dtype=torch.uint8)
         with on_device(self.ordinal):
-            if capturing := is_capturing(stream):
-                capture_on(stream).code.update(step.code for step in self._steps)
-            if capturing and len(work) == 2 and FORK:
-                with side_stream(self.ordinal, stream) as side:
-                    _launch(*work[0], pointers, stream)
-                    _launch(*work[1], pointers, side, side_handle(self.ordinal))
-            else:
-                for each in work:
-                    _launch(*each, pointers, stream)
+            if is_capturing(stream):
+                capture_on(stream).code.add(self._sequence)
+            self._sequence.launch(pointers, _pointer(workspace), 0, stream)
         return [*inputs, *made]
 
 
-@dataclass(eq=False)
 class _Sequence:
-    """Steps in the form that a Launcher takes."""
+    """Steps in the form that a Launcher takes. They share one workspace."""
 
-    steps: Sequence[Step]
-    workspace_bytes: int
-    ordinal: int
-    constant_bytes: int = 0
+    constant_bytes = 0
+
+    def __init__(self, steps: Sequence[Step], ordinal: int) -> None:
+        self.steps, self.ordinal = steps, ordinal
+        self.workspace_bytes = max(step.code.workspace_bytes for step in steps)
 
     def prepare(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
         """There are no constants to repack."""
 
     def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
-        _launch(self.steps, workspace, pointers, stream)
-
-
-def _launch(
-    steps: Sequence[Step], workspace: int, pointers: Sequence[int], stream: int, handle: Handle | None = None
-) -> None:
-    for code, slots in steps:
-        code.launch([pointers[slot] for slot in slots], workspace, 0, stream, handle)
-
-
-FORK = True
+        for code, slots in self.steps:
+            code.launch([pointers[slot] for slot in slots], workspace, 0, stream)

@@ -89,27 +89,26 @@ class Rule:
             slots = [slot for operand in wide for slot in (operand, self._operands[operand])]
             narrow = Conversion("float32", out.dtype, [prod(each.shape) for each in made], plan.ordinal)
             steps.insert(0, Step(narrow, slots))
-        self.passes.append(Pass([steps], [*made, out], plan.ordinal))
+        self.passes.append(Pass(steps, [*made, out], plan.ordinal))
         return self.passes[-1]
 
     def _backward_pass(self) -> Pass:
         dy, x, w, first_made = range(4)
         made: list[Tensor] = []
-        branches, self._results = [], []
+        steps, self._results = [], []
         for operand, inputs in enumerate(((dy, w), (x, dy))):
             if _GRADIENTS[operand] not in self.plans:
                 continue
             task, plan = self.task.bare(_GRADIENTS[operand]), self.plans[_GRADIENTS[operand]]
             out, slot = task.tensors()[-1], first_made + len(made)
             made.append(out)
-            steps = [plan_step(task, plan, inputs, slot)]
+            steps.append(plan_step(task, plan, inputs, slot))
             if self.signature.wide[operand]:
                 made.append(replace(out, dtype="float32"))
                 widen = Conversion(out.dtype, "float32", [prod(out.shape)], plan.ordinal)
                 steps.append(Step(widen, (slot, slot + 1)))
-            branches.append(steps)
             self._results.append((operand, first_made + len(made) - 1))
-        self.passes.append(Pass(branches, made, plan.ordinal))
+        self.passes.append(Pass(steps, made, plan.ordinal))
         return self.passes[-1]
 
 
