@@ -15,12 +15,14 @@ Timings need a warm cache and the GPU to themselves. `--prepare` runs may share 
 import argparse
 import json
 import multiprocessing
+import os
 import tempfile
 import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -33,10 +35,12 @@ MODELS = {
 SIDES = {
     "tuned": (True, False),
     "baseline": (False, True),
+    "tuned_without_replays": (True, False),  # as in a program with worker threads
     "tuned_with_benchmark": (True, True),
     "baseline_without_benchmark": (False, False),
 }
-ROUNDS = 5
+ROUNDS = 7
+FIRST_STEPS = 3
 
 
 def build(name, options):
@@ -72,7 +76,8 @@ def compared(timers):
     """The sides take turns, so that drifting clocks favour neither."""
     rounds = [{side: timer() for side, timer in timers.items()} for _ in range(ROUNDS)]
     times = {f"{side}_ms": median(each[side] for each in rounds) for side in timers}
-    return times | {"speedup": times["baseline_ms"] / times["tuned_ms"]}
+    ratios = sorted(each["baseline"] / each["tuned"] for each in rounds)
+    return times | {"speedup": times["baseline_ms"] / times["tuned_ms"], "speedup_of_each_round": ratios}
 
 
 def layers(model):
@@ -135,6 +140,8 @@ class Trainer:
         import torch
 
         self.tuned, torch.backends.cudnn.benchmark = SIDES[side]
+        if side == "tuned_without_replays":
+            os.environ["CUDNN_TUNER_REPLAY"] = "0"
         self.options = options
         self.model, self.x = build(name, options)
         self.labels = torch.arange(options.batch, device="cuda") % 1000
@@ -194,34 +201,36 @@ def ask_trainer(method, *arguments):
 
 @contextmanager
 def trainers(name, sides, options):
-    """Gives `ask(side, method, *arguments)`. The processes start together, and then run one at a time."""
+    """Gives an `ask(method, *arguments)` for each. The processes start together, and run one at a time."""
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
-        pools = {side: stack.enter_context(ProcessPoolExecutor(1, context)) for side in sides}
-        for started in [pool.submit(start_trainer, name, side, options) for side, pool in pools.items()]:
+        pools = [(side, stack.enter_context(ProcessPoolExecutor(1, context))) for side in sides]
+        for started in [pool.submit(start_trainer, name, side, options) for side, pool in pools]:
             started.result()
-        yield lambda side, *request: pools[side].submit(ask_trainer, *request).result()
+        yield [lambda *request, pool=pool: pool.submit(ask_trainer, *request).result() for _, pool in pools]
 
 
 def training(name, options):
     if options.prepare:
         return prepare_training(name, options)
-    sides = ("tuned", "baseline")
-    with trainers(name, sides, options) as ask:
-        timers = {side: lambda side=side: ask(side, "time_ms", 10) for side in sides}
+    rivals = ("tuned", "baseline")
+    sides = (*rivals, "tuned_without_replays")
+    with trainers(name, sides, options) as asks:
+        ask = dict(zip(sides, asks, strict=True))
+        timers = {side: partial(ask[side], "time_ms", 10) for side in sides}
 
         def with_graphs():
-            for side in sides:
-                ask(side, "capture")
-            return compared(timers)
+            for side in rivals:
+                ask[side]("capture")
+            return compared({side: timers[side] for side in rivals})
 
-        result = {"first_step": {side: ask(side, "first_step") for side in sides}}
+        result = {"first_step": {side: ask[side]("first_step") for side in sides}}
         for side in sides:
-            ask(side, "time_ms", 30)  # until the allocator's addresses repeat
+            ask[side]("time_ms", 30)  # until the allocator's addresses repeat
         result |= {"eager": compared(timers), "cuda_graphs": attempt(with_graphs)}
-        result |= attempt(lambda: ask("tuned", "layers"))
+        result |= attempt(lambda: ask["tuned"]("layers"))
         if options.profile:
-            result["kernels"] = attempt(lambda: {side: ask(side, "kernels") for side in sides})
+            result["kernels"] = attempt(lambda: {side: ask[side]("kernels") for side in rivals})
     return result
 
 
@@ -250,14 +259,18 @@ def first_step(name, options):
         return prepare_training(name, options)
     from tuner.settings import current
 
+    sides = ["tuned", "baseline", "tuned_with_benchmark", "baseline_without_benchmark"]
     for _ in range(2):
         before = set(current().cache.rglob("*"))
-        with trainers(name, SIDES, options) as ask:
-            seconds = {f"{side}_s": ask(side, "first_step")["seconds"] for side in SIDES}
+        with trainers(name, sides * FIRST_STEPS, options) as asks:
+            taken = [ask("first_step")["seconds"] for ask in asks]
         # A cache that gained a file was not warm, and the time includes tuning or comparing.
         if warm := set(current().cache.rglob("*")) == before:
             break
-    return seconds | {"speedup": seconds["baseline_s"] / seconds["tuned_s"], "cache_was_warm": warm}
+    samples = {side: taken[n :: len(sides)] for n, side in enumerate(sides)}
+    seconds = {f"{side}_s": median(each) for side, each in samples.items()}
+    speedup = seconds["baseline_s"] / seconds["tuned_s"]
+    return seconds | {"speedup": speedup, "cache_was_warm": warm, "samples_s": samples}
 
 
 def attempt(work):
