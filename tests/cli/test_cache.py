@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from msgspec.structs import replace
 
@@ -6,6 +8,8 @@ from knob_spaces.limits import Limits
 from tests.cache.samples import PLATFORM, conv, elsewhere, entry, noisy, on
 from tuner.backend.platform import libraries
 from tuner.cache import Cache
+from tuner.cli.app import main
+from tuner.settings import configure
 
 
 @pytest.fixture
@@ -127,6 +131,20 @@ def test_verify_does_not_pass_a_folder_that_is_not_there(cli):
 def test_verify_does_not_pass_a_read_only_cache_that_is_not_there(cli, stored):
     layers = {"CUDNN_TUNER_READ_ONLY_CACHES": "mistyped"}
     assert "mistyped does not exist" in cli("cache", "verify", env=layers, status=2).stderr
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+@pytest.mark.parametrize("depth", range(3))
+def test_verify_does_not_pass_a_folder_that_it_cannot_read(
+    cli, stored, monkeypatch, capsys, depth, read_only
+):
+    closed, access = str(Cache(cli.cache).path(stored[0].key).parents[depth]), os.access
+    # No mode closes a folder to root.
+    monkeypatch.setattr(os, "access", lambda path, mode: str(path) != closed and access(path, mode))
+    configure(read_only_caches=[cli.cache] * read_only)
+    with pytest.raises(SystemExit, match="2"):
+        main(["cache", "verify", "--cache", str(cli.folder / "empty" if read_only else cli.cache)])
+    assert f"{closed} cannot be read" in capsys.readouterr().err
 
 
 def test_verify_finds_damage_and_prune_removes_it(cli, stored):

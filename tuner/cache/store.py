@@ -171,6 +171,20 @@ def problem_folders(layer: Path) -> Iterator[str]:
         yield from (f"{folder}/{name}" for name in names_in(folder) if _PROBLEM.fullmatch(name))
 
 
+def closed_folder(layer: Path) -> str | None:
+    """The first of the layer's folders that this user cannot look into, and whose entries no walk finds."""
+    folders = [str(layer)]
+    for names in (_FAMILY, _PROBLEM, None):
+        for folder in folders:
+            if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):
+                return folder
+        if names:
+            folders = [
+                f"{each}/{name}" for each in folders for name in filter(names.fullmatch, names_in(each))
+            ]
+    return None
+
+
 def entry_paths(layer: Path) -> Iterator[str]:
     """The files that are named and placed as entries are, readable or not."""
     return (path for folder in problem_folders(layer) for path in _entries_in(folder))

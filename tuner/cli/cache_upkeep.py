@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections import Counter
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,7 @@ from tuner.cache import Cache, open_cache
 from tuner.cache.changes import platform_changes
 from tuner.cache.checking import BAD, STATUSES, Check, check_files
 from tuner.cache.pruning import removals, remove
+from tuner.cache.store import closed_folder
 from tuner.cli import options
 from tuner.cli.gpu import usable_gpu
 from tuner.cli.output import Status, counted, format_bytes, format_time, note, say, say_json, say_table
@@ -43,14 +45,7 @@ def verify_entries(
     if not max_slowdown >= 1:
         raise InputError(f"--max-slowdown must be a factor of at least 1, not {max_slowdown}")
     store, platform = open_cache(resolve(cache=cache)), None
-    if not any(layer.is_dir() for layer in store.layers):
-        raise InputError(f"{store} does not exist, so there is nothing to verify; name a cache with --cache")
-    for layer in store.layers[1:]:
-        if not os.access(layer, os.R_OK | os.X_OK):
-            raise InputError(
-                f"the read-only cache {layer} does not exist or cannot be read; correct "
-                f"{READ_ONLY_CACHES_VARIABLE}, or open the folder with `chmod -R a+rX`"
-            )
+    _check_readable(store)
     try:
         platform = None if checksums_only else usable_gpu()
     except UnavailableError:
@@ -119,6 +114,27 @@ def prune_entries(
         say(f"{verb} {counted(len(gone), 'file')} ({format_bytes(size_bytes)}{reasons}) from {folder}")
     if len(gone) < len(chosen):
         raise typer.Exit(Status.FAILED)
+
+
+def _check_readable(store: Cache) -> None:
+    """Entries that cannot be found must not count as having passed."""
+    if not any(map(os.path.isdir, store.layers)):
+        raise InputError(
+            f"{store} does not exist or cannot be read, so there is nothing to verify; "
+            "name a cache with --cache"
+        )
+    for layer in store.layers[1:]:
+        if not os.path.isdir(layer):
+            raise InputError(
+                f"the read-only cache {layer} does not exist or cannot be read; correct "
+                f"{READ_ONLY_CACHES_VARIABLE}, or open the folder with `chmod -R a+rX`"
+            )
+    for layer in store.layers:
+        if closed := closed_folder(layer):
+            raise InputError(
+                f"{closed} cannot be read, so its entries cannot be verified; run this as its owner, or "
+                f"have them run `chmod -R a+rX {shlex.quote(str(layer))}`"
+            )
 
 
 def _checks(store: Cache, platform: Platform | None, most_slowdown: float) -> list[Check]:
