@@ -1,4 +1,5 @@
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from tests.torch.oracle_plans import comparison
 from tuner.cache import Cache
 from tuner.cache.pruning import removals
 from tuner.torch.backend import judged
-from tuner.torch.choices import Choice, Memo, cached
+from tuner.torch.choices import Choice, Memo, cached, measured_once
 from tuner.torch.comparisons import (
     Comparison,
     Cost,
@@ -111,6 +112,32 @@ def test_a_comparison_is_kept_for_one_winner_and_one_pytorch(tmp_path, monkeypat
     assert len(names | {file_name(stored, TASK, False)}) == 4
     with pytest.warns(tuner.CacheWarning, match="not stored"):
         write_comparison(Cache(cache.folder / name), name, comparison())
+
+
+def test_a_rank_that_waits_for_its_gpu_holds_up_no_other(tmp_path, monkeypatch):
+    """The first rank's queued work ends only once the second has gone on, as a collective's does."""
+    waiting, second_done, measured = threading.Event(), threading.Event(), []
+
+    def synchronize(ordinal):
+        if ordinal == 0:
+            waiting.set()
+            second_done.wait(20)
+
+    def rank(ordinal):
+        def measure():
+            synchronize(ordinal)
+            measured.append(ordinal)
+            return comparison()
+
+        measured_once(Cache(tmp_path), entry().key, "torch/times.json", Comparison, ordinal, measure)
+
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    (first := threading.Thread(target=rank, args=[0])).start()
+    waiting.wait(20)
+    rank(1)
+    second_done.set()
+    first.join()
+    assert measured == [1]
 
 
 def test_comparisons_are_pruned_with_their_entries_or_else_by_themselves(tmp_path):

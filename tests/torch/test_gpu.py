@@ -88,6 +88,23 @@ def test_replayed_training_steps_follow_the_weights_and_inputs(dtype):
     assert_same(penalty(ours), penalty(theirs), 5e-2)
 
 
+@pytest.mark.parametrize("kept_bytes", [-1, 1 << 28])
+def test_heavy_weights_and_gradients_without_memory_under_a_grad_scaler(kept_bytes, monkeypatch):
+    monkeypatch.setattr("tuner.torch.passes.MOST_KEPT_WORKSPACE_BYTES", kept_bytes)
+    tuner.configure(on_miss="heuristic")
+    theirs, x = nn.Linear(64, 64).cuda(), torch.randn(8, 64, device="cuda", requires_grad=True)
+    results = []
+    for model in (optimize(copy.deepcopy(theirs)), theirs):
+        scaler, optimizer = torch.amp.GradScaler(init_scale=64), torch.optim.SGD(model.parameters(), lr=1.0)
+        x.grad = None
+        with torch.autocast("cuda", torch.float16):
+            loss = model(model(x)).float().square().mean() + model(x).sgn().sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        results.append([x.grad, model.weight.grad * 64, *model.parameters()])
+    assert_same(*results, 1e-2)
+
+
 def test_a_layer_can_be_compared_from_inside_a_backward_pass():
     tuner.configure(budget=0.05)
     theirs, x = nn.Linear(64, 32, bias=False).cuda(), torch.randn(128, 64).cuda()

@@ -189,6 +189,56 @@ def test_example_inputs_leave_no_trace():
     assert [row.direction for row in summary(model) if row.layer == "0.conv2"] == ["fprop", "dgrad", "wgrad"]
 
 
+def test_example_inputs_put_back_buffers_however_they_were_changed():
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            for name in ("reassigned", "resized", "table"):
+                self.register_buffer(name, torch.zeros(1))
+            self.register_buffer("expanded", torch.zeros(1).expand(3))
+
+        def forward(self, x):
+            self.reassigned = self.reassigned + 1
+            self.resized.resize_(4).fill_(1)
+            self.table = torch.ones(len(x))
+
+    model = optimize(Stateful(), torch.ones(2))
+    found = {name: buffer.tolist() for name, buffer in model.named_buffers()}
+    assert found == {"reassigned": [0], "resized": [0], "table": [1, 1], "expanded": [0, 0, 0]}
+
+
+def test_a_bias_that_becomes_strided_is_read_rightly(monkeypatch):
+    use_oracle(monkeypatch)
+    layer, x = optimize(nn.Linear(4, 3)), torch.randn(2, 4)
+    for bias in (torch.randn(3), torch.randn(6)[::2]):
+        layer.bias = nn.Parameter(bias)
+        assert_same([layer(x)], [x @ layer.weight.t() + bias])
+
+
+def test_inference_mode_outranks_enable_grad(monkeypatch):
+    log = use_oracle(monkeypatch)
+    ours, theirs = pair(lambda: nn.Linear(4, 3))
+    with torch.inference_mode(), torch.enable_grad():
+        x = torch.randn(2, 4)
+        assert_same([ours(x)], [theirs(x)])
+    assert log == ["fprop"]
+
+
+def test_a_function_mode_sees_the_layer_but_a_default_device_does_not_stop_plans(monkeypatch):
+    class Silence(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result * 0 if func is nn.functional.linear else result
+
+    log = use_oracle(monkeypatch)
+    layer, x = optimize(nn.Linear(4, 3)), torch.randn(2, 4)
+    with Silence():
+        assert not layer(x).any()
+    with torch.device("cpu"):
+        assert layer(x).any()
+    assert log == ["fprop"]
+
+
 def test_random_sizes_do_not_grow_a_layers_memory():
     layer = optimize(nn.Conv1d(1, 1, 1))
     with torch.no_grad():

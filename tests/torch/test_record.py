@@ -41,6 +41,17 @@ def test_a_recording_holds_the_problems_that_optimize_asks_for(optimized, memory
     assert {item.problem: item.count for item in recorded(tmp_path / "shapes.json")} == asked
 
 
+@pytest.mark.parametrize("loss", [torch.sum, lambda y: y.t().contiguous().square().sum()])
+def test_a_strided_gradient_is_recorded_as_the_problems_that_optimize_asks_for(loss, tmp_path):
+    layer, x = optimize(nn.Linear(8, 16)), torch.randn(4, 8, requires_grad=True)
+    with record(tmp_path / "shapes.json"):
+        loss(layer(x)).backward()
+    layer(x)
+    (route,) = layer._cudnn_tuner_routes.values()
+    asked = {choice.task.problem() for choice in route.choices}
+    assert {item.problem for item in recorded(tmp_path / "shapes.json")} == asked
+
+
 def test_inference_mode_autocast_and_other_dtypes(tmp_path):
     model, x = network(), torch.randn(2, 3, 5, 5)
     with record(tmp_path / "shapes.json"), torch.inference_mode():

@@ -14,9 +14,11 @@ from tests.emulator import emulate
 from tests.search.synthetic import PLATFORM
 from tests.torch.oracle_plans import OraclePlan, use_oracle
 from tuner.cache import Cache
+from tuner.cache.pruning import removals
 from tuner.kernels import KernelSource
 from tuner.torch import conversions
 from tuner.torch.measuring import layer_rivals
+from tuner.torch.passes import addressable
 from tuner.torch.rules import Rule
 from tuner.torch.tasks import LINEAR, Signature, Task, conv_geometry
 
@@ -24,6 +26,7 @@ CONV = conv_geometry((2, 2), 1, 1, 1, 1)._replace(channels_last=True)
 TASKS = {
     "conv": Task("fprop", CONV, (2, 3, 4, 4), (4, 3, 2, 2), torch.bfloat16, bias=True),
     "linear": Task("fprop", LINEAR, (2, 3, 5), (4, 5), torch.float16, bias=True),
+    "heavy": Task("fprop", LINEAR, (1, 5), (4, 5), torch.float16, bias=True),
 }
 ALL = ("fprop", "dgrad", "wgrad")
 
@@ -63,6 +66,24 @@ def test_first_and_second_gradients_reach_the_float32_operands(name, directions,
             second = torch.autograd.grad(sum(map(torch.sum, again)), [dy, *wanted], materialize_grads=True)
             results.append([y, *first, *second])
         torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_calls_on_small_inputs_keep_no_copies_of_the_weight(monkeypatch):
+    use_oracle(monkeypatch)
+    x, w, bias = operands = operands_for(TASKS["heavy"], [torch.float32] * 3)
+    rule, _ = both_ways(TASKS["heavy"], operands)
+    results = [rule(x, w, bias) for _ in range(3)]
+    assert {y.grad_fn.saved_tensors[1].data_ptr() for y in results} == {w.data_ptr()}
+
+
+def test_a_gradient_without_memory_is_given_some():
+    x, seen = torch.ones(8, requires_grad=True), []
+    x.register_hook(seen.append)
+    torch.autograd.grad(x.sgn().sum(), x)
+    assert seen[0].data_ptr() == 0
+    copy = addressable(seen[0])
+    assert copy.data_ptr() != 0 and copy.tolist() == [0] * 8
+    assert addressable(copy) is copy and addressable(copy[1:]).data_ptr() % 16 == 0
 
 
 def test_operands_in_another_layout_or_dtype_are_brought_into_shape(monkeypatch):
@@ -109,5 +130,6 @@ def test_the_kernel_is_compiled_once_and_a_damaged_copy_is_replaced(tmp_path, mo
     file.write_bytes(whole[:-1] + b"x")
     assert conversions.stored_cubin(Cache(tmp_path), PLATFORM) == code
     assert file.read_bytes() == whole
+    assert [each.path for each in removals(tmp_path, most_bytes=0)] == [str(file)]
     monkeypatch.delattr("tuner.kernels.compile_cubin")
     assert conversions.stored_cubin(Cache(tmp_path / "other", [tmp_path]), PLATFORM) == code

@@ -20,7 +20,9 @@ from tuner.cache.format import DamagedEntryError, NewerEntryError, begins_as_an_
 from tuner.cache.store import COMPARISONS, ENTRY_NAME, problem_folders, read_file
 
 _COMPARISON = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}\.json")
-_TEMPORARY = re.compile(r"\.[0-9a-f]{32}(-[0-9a-f]{16})?\.[0-9a-f]{16}\.tmp")
+_KERNEL_STEM = r"convert-sm\w+-[0-9a-f]{16}"
+_KERNEL = re.compile(rf"{_KERNEL_STEM}\.cubin")
+_TEMPORARY = re.compile(rf"\.([0-9a-f]{{32}}(-[0-9a-f]{{16}})?|{_KERNEL_STEM})\.[0-9a-f]{{16}}\.tmp")
 _COMPARISON_START = b'{"plan":'
 _DIGEST_DIGITS = 32
 _ABANDONED_S = 3600.0  # a younger temporary file may still be being written
@@ -80,6 +82,7 @@ def removals(
             groups.append(group)
     # The entries of the comparisons that are left are in read-only caches, or were deleted.
     groups += [[file] for files in comparisons.values() for file in files]
+    groups += [[file] for file in _files([str(folder / COMPARISONS)], _KERNEL)]
     size_bytes = sum(file.size_bytes for group in groups for file in group)
     for group in sorted(groups):
         too_old = group[0].created_s < earliest_s

@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from tuner.runtime.finding import find
 from tuner.runtime.replays import will_replay
 from tuner.torch.comparisons import (
     Comparison,
+    Kind,
     LayerComparison,
     file_name,
     layer_file_name,
@@ -70,6 +72,7 @@ class Choice(NamedTuple):
 
 
 _choices = Memo(1024)
+_layers = Memo(1024)  # for a cache that cannot be written
 
 
 def choose(task: Task, device: torch.device, benchmark: bool) -> Choice:
@@ -122,11 +125,8 @@ def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
         return Choice(task, executable, None, winner, alone=alone)
     name = file_name(entry, task, benchmark)
     if comparison is None:
-        # Ranks that share the cache measure once between them, and so choose alike.
-        with cache.lock(entry.key):
-            if (comparison := read_comparison(cache, name, Comparison)) is None:
-                comparison = compare(task, alone, benchmark)
-                write_comparison(cache, name, comparison)
+        measure = partial(compare, task, alone, benchmark)
+        comparison = measured_once(cache, entry.key, name, Comparison, ordinal, measure)
     choice = Choice(task, executable, comparison, winner, stored=(entry.key, name))
     return choice._replace(alone=alone) if comparison.plan_wins() else choice
 
@@ -136,13 +136,25 @@ def compare_layer(signature: Signature, choices: Sequence[Choice]) -> LayerCompa
     cache, replays = open_cache(settings.current()), will_replay()
     keys, names = zip(*(choice.stored for choice in choices if choice.stored), strict=True)
     name = layer_file_name(keys[0], names, signature, replays)
-    comparison = read_comparison(cache, name, LayerComparison)
+    comparison = _layers.find(name) or read_comparison(cache, name, LayerComparison)
     if comparison or torch.cuda.is_current_stream_capturing():
         return comparison
-    with cache.lock(keys[0]):
-        if (comparison := read_comparison(cache, name, LayerComparison)) is None:
-            plans = {choice.task.direction: choice.plan for choice in choices if choice.plan}
-            # Both sides would bring unfit operands into shape in the same way.
-            comparison = compare_rule(Rule(signature._replace(unfit=()), plans, pooled=False), replays)
-            write_comparison(cache, name, comparison)
+    plans = {choice.task.direction: choice.plan for choice in choices if choice.plan}
+    # Both sides would bring unfit operands into shape in the same way.
+    rule = Rule(signature._replace(unfit=()), plans, pooled=False)
+    measure = partial(compare_rule, rule, replays)
+    comparison = measured_once(cache, keys[0], name, LayerComparison, rule.passes[0].ordinal, measure)
+    _layers.keep(name, comparison)
+    return comparison
+
+
+def measured_once(
+    cache: Cache, key: Key, name: str, kind: type[Kind], ordinal: int, measure: Callable[[], Kind]
+) -> Kind:
+    """Ranks that share the cache measure once between them, and so choose alike."""
+    # Not under the lock: queued work may be a collective that needs a rank which is waiting for the lock.
+    torch.cuda.synchronize(ordinal)
+    with cache.lock(key):
+        if (comparison := read_comparison(cache, name, kind)) is None:
+            write_comparison(cache, name, comparison := measure())
     return comparison

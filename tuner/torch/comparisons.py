@@ -74,7 +74,7 @@ class LayerComparison(Struct, frozen=True):
         return gpu_gain_us + host_gain_us > 0
 
 
-_Kind = TypeVar("_Kind", Comparison, LayerComparison)
+Kind = TypeVar("Kind", Comparison, LayerComparison)
 
 
 def file_name(entry: Entry, task: Task, benchmark: bool) -> str:
@@ -93,7 +93,7 @@ def _name(key: Key, rest: object) -> str:
     return f"{COMPARISONS}/{key.digest}-{digest[:16]}.json"
 
 
-def read_comparison(cache: Cache, name: str, kind: type[_Kind]) -> _Kind | None:
+def read_comparison(cache: Cache, name: str, kind: type[Kind]) -> Kind | None:
     for layer in cache.layers:
         with suppress(OSError, ValueError, msgspec.DecodeError):
             return msgspec.json.decode((layer / name).read_bytes(), type=kind)

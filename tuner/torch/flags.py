@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
+from torch.utils._device import DeviceContext
 
 from knob_spaces.limits import Limits
 
@@ -34,13 +35,24 @@ def read_flags(is_conv: bool, dtype: torch.dtype) -> tuple[bool, bool, bool | No
 
 
 def intercepted() -> bool:
-    """Whether a tracer, a transform or a dispatch mode must see the operators that run."""
+    """Whether a tracer, a transform or a mode must see the operators that run."""
     return bool(
         _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
         or _C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
+        or (_C._len_torch_function_stack() and _has_function_mode())
     )
+
+
+def _has_function_mode() -> bool:
+    """Other than the default device, which concerns only new tensors."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def makes_gradients() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 @contextmanager

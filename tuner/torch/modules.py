@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from tuner.errors import InputError
 from tuner.torch import recording
 from tuner.torch.choices import Memo, choose
-from tuner.torch.flags import intercepted, read_flags
+from tuner.torch.flags import intercepted, makes_gradients, read_flags
 from tuner.torch.routes import Route
 from tuner.torch.tasks import DTYPES, LINEAR, Signature, Task, conv_geometry
 
@@ -94,9 +94,8 @@ class Tuned:
             return original(self, input, *args, **kwargs)
         is_conv = not isinstance(self, nn.Linear)
         if intercepted():
-            # PyTorch would split a strided input's product in other problems than a plan is sought for.
             packs = recording.is_active() and not is_conv and input.layout is torch.strided
-            return original(self, input.contiguous() if packs else input)
+            return _packed_linear(self, input) if packs else original(self, input)
         try:  # `Module.__getattr__` is slow
             w, bias = self._parameters["weight"], self._parameters["bias"]
         except KeyError:  # pruned, parametrized or replicated
@@ -108,10 +107,10 @@ class Tuned:
             key = (
                 (input.shape, input.stride(), input.dtype, input.device, input.requires_grad),
                 (w.shape, w.stride(), w.dtype, w.device, w.requires_grad),
-                None if bias is None else (bias.shape, bias.dtype, bias.device, bias.requires_grad),
+                bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.requires_grad),
                 is_conv
                 and (self.stride, self.padding, self.dilation, self.output_padding, self.padding_mode),
-                (dtype, torch.is_grad_enabled(), read_flags(is_conv, dtype or w.dtype)),
+                (dtype, makes_gradients(), read_flags(is_conv, dtype or w.dtype)),
             )
             route = self.__dict__[ROUTES].find(key)
         except (RuntimeError, TypeError, AttributeError, KeyError):
@@ -149,6 +148,14 @@ def _blank(original: type) -> object:
     return object.__new__(_tuned_class(original))
 
 
+def _packed_linear(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """With a strided input or gradient, PyTorch would run other problems than plans are sought for."""
+    y = layer.original_class.forward(layer, x.contiguous())
+    if y.requires_grad:
+        y.register_hook(lambda dy: None if dy is None else dy.contiguous())
+    return y
+
+
 def _route(
     layer: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, autocast: torch.dtype | None
 ) -> Route | str:
@@ -184,11 +191,22 @@ def _route(
 def _rehearse(model: nn.Module, inputs: Any) -> None:
     """A forward pass is enough, since a route is made for all its directions at once."""
     args = inputs if isinstance(inputs, tuple | list) else () if isinstance(inputs, Mapping) else (inputs,)
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
+    clones = {each: each.clone() for each in model.buffers() if not nn.parameter.is_lazy(each)}
+    places = [
+        (module._buffers, name, buffer)
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and buffer in clones
+    ]
     devices = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
     try:
+        for buffers, name, buffer in places:
+            buffers[name] = clones[buffer]
         with torch.random.fork_rng(sorted(devices)):
             model(*args, **(inputs if isinstance(inputs, Mapping) else {}))
     finally:
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
+        for buffers, name, buffer in places:
+            now = buffers.get(name)
+            # One that was replaced by another size is a table that grew, and the module may remember that.
+            if now is clones[buffer] or (now is not None and now.shape == buffer.shape):
+                buffers[name] = buffer

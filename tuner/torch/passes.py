@@ -15,6 +15,9 @@ from tuner.runtime.launcher import Launcher
 from tuner.torch.conversions import Conversion
 from tuner.torch.tasks import Task
 
+# A larger workspace is not kept between runs, since `torch.cuda.empty_cache` could not free it.
+MOST_KEPT_WORKSPACE_BYTES = 256 << 20
+
 _pointer = torch.Tensor.data_ptr
 
 
@@ -27,6 +30,12 @@ class Step(NamedTuple):
 
 def plan_step(task: Task, plan: Executable, inputs: Sequence[int], out: int) -> Step:
     return Step(plan, (*inputs[:: -1 if task.swapped else 1], out))
+
+
+def addressable(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy if it is misaligned, or is one of autograd's tensors of zeros, which have no memory."""
+    pointer = _pointer(tensor)
+    return tensor.clone() if pointer % ALIGNMENT_BYTES or not pointer else tensor
 
 
 def single(task: Task, plan: Executable) -> "Pass":
@@ -46,6 +55,7 @@ class Pass:
         self._sequence = _Sequence(steps, ordinal)
         self._dtypes = [getattr(torch, tensor.dtype) for tensor in made]
         self._launcher: Launcher | None = None
+        self._pooled = self._sequence.workspace_bytes > MOST_KEPT_WORKSPACE_BYTES
 
     def start(self, replays_at_once: bool = False) -> Launcher:
         self._library = torch_library()
@@ -56,6 +66,8 @@ class Pass:
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """At the least host cost, with the stream's lasting workspace."""
+        if self._pooled:
+            return self.run_pooled(inputs)
         launcher, ordinal = self._launcher or self.start(), self.ordinal
         if torch._C._cuda_getDevice() != ordinal:
             with torch.cuda.device(ordinal):
@@ -63,9 +75,12 @@ class Pass:
         tensors = [*inputs, *[make() for make in self._makers]]
         pointers = list(map(_pointer, tensors))
         for pointer in pointers:
-            if pointer % ALIGNMENT_BYTES:
+            if pointer % ALIGNMENT_BYTES or not pointer:
                 return self.run_pooled(inputs)
-        launcher.run_bound(self._library, (), pointers, self._library.stream(ordinal))
+        try:
+            launcher.run_bound(self._library, (), pointers, self._library.stream(ordinal))
+        except MemoryError:
+            return self.run_pooled(inputs)  # which raises PyTorch's own error, if there is still no room
         return tensors
 
     def run_pooled(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -75,7 +90,7 @@ class Pass:
         pools, finds none of ours.
         """
         first, stream = inputs[0], torch_library().stream(self.ordinal)
-        aligned = [each.clone() if _pointer(each) % ALIGNMENT_BYTES else each for each in inputs]
+        aligned = list(map(addressable, inputs))
         made = [
             first.new_empty_strided(tensor.shape, tensor.strides, dtype=dtype)
             for tensor, dtype in zip(self.made, self._dtypes, strict=True)

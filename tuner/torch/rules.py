@@ -32,7 +32,12 @@ class Rule:
         # The gradient of x reads w, and that of w reads x.
         self.saves_w, self.saves_x = signature.needs[:2]
         both = self.saves_x and self.saves_w
-        self.exposed = [operand for operand in (0, 1) if both and signature.wide[operand]]
+        # Each call converts w anew. A layer that is called many times on small inputs would fill the memory
+        # with those copies, so a w that outweighs the activations is saved as it came.
+        x, w, *_, y = (prod(each.shape) for each in task.tensors())
+        self.converts_again = self.saves_w and signature.wide[1] and w > x + y
+        copied = (0,) if self.converts_again else (0, 1)
+        self.exposed = [operand for operand in copied if both and signature.wide[operand]]
         self.passes: list[Pass] = []
         self._run = Pass.run_pooled if pooled else Pass.run
         self._forward = self._forward_pass() if "fprop" in plans else None
@@ -119,7 +124,8 @@ class TunedLayer(torch.autograd.Function):
     def forward(ctx: Any, rule: Rule, *inputs: torch.Tensor) -> Any:
         y, *operands = rule.forward(inputs)
         ctx.rule = rule
-        ctx.save_for_backward(operands[0] if rule.saves_x else None, operands[1] if rule.saves_w else None)
+        w = inputs[1] if rule.converts_again else operands[1]
+        ctx.save_for_backward(operands[0] if rule.saves_x else None, w if rule.saves_w else None)
         if not rule.exposed:
             return y
         ctx.set_materialize_grads(False)
@@ -130,6 +136,8 @@ class TunedLayer(torch.autograd.Function):
         rule: Rule = ctx.rule
         _, _, _, needs = rule.signature
         x, w = ctx.saved_tensors
+        if rule.converts_again:
+            w = w.to(rule.task.dtype)
         if dy is None:
             gradients: list[Any] = [None, None]
         # Double backward and batched gradients need PyTorch's own operators.

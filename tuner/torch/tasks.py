@@ -15,6 +15,7 @@ from graphs.operations import conv_problem, conv_transpose_problem, matmul_probl
 from graphs.problem import Problem, Step
 from graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
 from graphs.workload import Item, in_direction
+from tuner.torch.flags import makes_gradients
 
 DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
@@ -236,5 +237,5 @@ class Signature(NamedTuple):
             task,
             tuple(n for n, fits in enumerate(fit) if not fits),
             tuple(fits and each.dtype != task.dtype for each, fits in zip(operands, fit, strict=True)),
-            tuple(torch.is_grad_enabled() and each.requires_grad for each in operands),
+            tuple(makes_gradients() and each.requires_grad for each in operands),
         )
