@@ -56,7 +56,8 @@ def _say_items(items: list[Item]) -> None:
     repeats = sum(item.count for item in items)
     flops = sum(item.count * item.problem.flops for item in items)
     say(
-        f"\n{counted(len(items), 'distinct problem')}, {repeats:,} with repeats, {_gflop(flops)} GFLOP in all"
+        f"\n{counted(len(items), 'distinct problem')}, {repeats:,} counting repeats, "
+        f"{_gflop(flops)} GFLOP in all"
     )
 
 

@@ -156,7 +156,7 @@ def _totals(section: Section) -> Element:
     trials = sum(sum(each.outcomes.values()) for each in section.tuned)
     search_s = sum(each.elapsed_s for each in section.tuned)
     tiles = (
-        ("Total before", duration(before), f"{counted(problems, 'problem')}, {runs:,} with repeats"),
+        ("Total before", duration(before), f"{counted(problems, 'problem')}, {runs:,} counting repeats"),
         ("Total after", duration(after), f"hardware floor about {duration(section.floor_us)}"),
         ("Speed-up", factor(before / after), f"geometric mean {factor(section.mean_speedup or 1)}"),
         ("Search", f"{search_s:,.1f} s", counted(trials, "candidate")),
