@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tuner
-from tests.torch.models import Residual, assert_same, randomised, step
+from tests.torch.models import Encoder, Inverted, Residual, assert_same, randomised, step
+from tests.torch.test_optimize import LAYERS, pair
 from tuner.cache import Cache
 from tuner.torch import optimize, summary
 from tuner.torch.modules import ROUTES
@@ -147,3 +148,27 @@ def test_the_backend_under_inductors_cuda_graphs_sees_changed_weights():
     assert [row.runs for row in summary(compiled)] == ["untuned plan"] * 3
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("make", [Residual, Inverted, Encoder])
+def test_the_backends_gradients_are_pytorchs(make):
+    tuner.configure(on_miss="heuristic")
+    model = randomised(make(16)).cuda()
+    x = torch.randn((4, 8, 16) if make is Encoder else (4, 16, 8, 8)).cuda()
+    # In true float32, since rounding that flips a ReLU changes a gradient by a whole term.
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with exact, torch._inductor.config.patch(compile_threads=1):
+        compiled = torch.compile(model, backend="cudnn_tuner")
+        assert_same(step(model, x, compiled), step(model, x), 1e-3)
+    planned = {row.direction for row in summary(compiled) if row.runs == "untuned plan"}
+    assert planned == {"fprop", "dgrad", "wgrad"}
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_kind_of_eager_layer_on_contiguous_tensors(name):
+    tuner.configure(on_miss="heuristic")
+    make, shape = LAYERS[name]
+    (ours, theirs), x = pair(lambda: make().cuda().half()), torch.randn(shape).cuda().half()
+    assert_same(step(ours, x), step(theirs, x), 1e-2)
+    assert [row.runs for row in summary(ours)] == ["untuned plan"] * 3
