@@ -11,6 +11,7 @@ from bench.torch_models_sides import Trainer, build, kernels, layers, time_ms, t
 ROUNDS = 31  # many and short, as the host's speed drifts within seconds
 STEPS = 3
 SETTLING_STEPS = 512  # past the first replays, and the check that they keep serving
+SETTLING_RUNS = 64  # past the first replays of a compiled model
 FIRST_STEPS = 3
 
 
@@ -57,7 +58,7 @@ def inference(name, options, mode="reduce-overhead"):
             return {}
         expected = model(x).float()
         for side, work in works.items():
-            time_ms(work, 3)
+            time_ms(work, SETTLING_RUNS)
             errors[side] = ((work().float() - expected).norm() / expected.norm()).item()
         result = compared({side: lambda work=work: time_ms(work, 20) for side, work in works.items()})
         result |= {"error_against_eager": errors, **runs, **layers(model)}

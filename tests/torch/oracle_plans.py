@@ -65,7 +65,7 @@ def use_oracle(
             return Choice(task, plan, comparison(**costs), alone=single(task, plan))
         return Choice(task, None, comparison(plan=(200, 10)))
 
-    for module in ("modules", "operators"):
+    for module in ("modules", "kernels"):
         monkeypatch.setattr(f"tuner.torch.{module}.choose", choose)
     replayed, pytorch = layer
     measured = LayerComparison(Cost(*(direct or replayed)), Cost(*pytorch), replayed and Cost(*replayed))

@@ -15,10 +15,12 @@ import tuner
 from tests.torch.models import Encoder, Inverted, Residual, assert_same, randomised, step
 from tests.torch.test_optimize import LAYERS, pair
 from tuner.cache import Cache
-from tuner.torch import optimize, summary
+from tuner.torch import kernels, optimize, summary
 from tuner.torch.comparisons import Comparison, LayerComparison
 from tuner.torch.modules import ROUTES
+from tuner.torch.operators import fprop
 from tuner.torch.routes import REVIEW_CALLS
+from tuner.torch.tasks import conv_geometry
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")]
 
@@ -188,6 +190,37 @@ def test_the_backend_under_inductors_cuda_graphs_sees_changed_weights():
     assert [row.runs for row in summary(compiled)] == ["untuned plan"] * 3
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     torch.compiler.reset()
+
+
+def test_the_backends_replays_see_changed_weights_and_keep_no_memory(monkeypatch):
+    monkeypatch.setenv("CUDNN_TUNER_REPLAY", "always")
+    tuner.configure(on_miss="heuristic")
+    model, x = on_gpu(randomised(Residual(16)).eval()), on_gpu(torch.randn(4, 16, 8, 8))
+    with torch.no_grad(), torch._inductor.config.patch(compile_threads=1):
+        model(x)
+        compiled, before_bytes = torch.compile(model, backend="cudnn_tuner"), torch.cuda.memory_allocated()
+        for _ in range(20):
+            x.normal_()
+            model.conv1.weight.data.neg_()
+            assert_same([compiled(x).cpu()], [model(x).cpu()], 1e-2)
+    assert torch.cuda.memory_allocated() <= before_bytes
+    direct, replays = map(sum, zip(*(call.plan.counts for call in kernels._calls.values()), strict=True))
+    assert replays >= 3 and direct < 3 * 10
+    torch.compiler.reset()
+
+
+def test_an_operators_workspace_is_replayed_and_goes_back_to_the_allocator(monkeypatch):
+    monkeypatch.setenv("CUDNN_TUNER_REPLAY", "always")
+    tuner.configure(on_miss="heuristic")
+    geometry = conv_geometry((3, 3), 1, 1, 1, 1)  # cuDNN transposes contiguous tensors in its workspace
+    x, w = torch.randn(8, 64, 16, 16).cuda().half(), torch.randn(64, 64, 3, 3).cuda().half()
+    before_bytes = torch.cuda.memory_allocated()
+    for _ in range(8):
+        y = fprop(x.normal_(), w, None, None, None, None, 0.0, *geometry).cpu()
+        assert_same([y], [torch.conv2d(x, w, padding=1).cpu()], 1e-2)
+    (call,) = kernels._calls.values()
+    assert len(call.plan.made) == 2 and call.plan.counts[1] >= 1
+    assert torch.cuda.memory_allocated() <= before_bytes
 
 
 @pytest.mark.parametrize("make", [Residual, Inverted, Encoder])

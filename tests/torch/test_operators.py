@@ -1,12 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 
 pytest.importorskip("torch")
 
 import torch
+from torch._subclasses import FakeTensorMode
 
 from tests.torch.models import assert_same
 from tests.torch.oracle_plans import use_oracle
 from tuner.torch.operators import dgrad, fprop, wgrad
+from tuner.torch.passes import single
 from tuner.torch.tasks import ACTIVATIONS, LINEAR, Task, conv_geometry
 
 CONV = conv_geometry((3, 3), 2, 1, 1, 2)._replace(channels_last=True)
@@ -54,3 +58,38 @@ def test_operands_that_a_plan_would_misread_go_to_pytorch(monkeypatch):
     with pytest.raises(RuntimeError, match="dtype"):
         fprop(x, w.half(), None, None, None, None, 0.0, *LINEAR)
     assert not log
+
+
+def test_a_remembered_call_serves_only_operands_like_its_own(monkeypatch):
+    log = use_oracle(monkeypatch)
+    x, w, bias, scale, residual = (each.detach() for each in operands(LINEAR))
+    strided = x.transpose(0, 1).contiguous().transpose(0, 1)
+    for given, extra in [(x, residual), (strided, residual), (x, residual[0]), (x, residual.double())] * 2:
+        assert_same([fprop(given, w, None, None, extra, None, 0.0, *LINEAR)], [x @ w.T + extra])
+    assert len(log) == 4
+    assert_same([fprop(x, w, bias, None, None, None, 0.0, *LINEAR)], [x @ w.T + bias])
+    assert_same([fprop(x, w, None, scale, None, None, 0.0, *LINEAR)], [x @ w.T * scale])
+
+
+def test_without_gradients_only_plain_tensors_skip_the_second_dispatch(monkeypatch):
+    again, redispatch = [], fprop.redispatch
+    monkeypatch.setattr(fprop, "redispatch", lambda *given: again.append(1) or redispatch(*given))
+    use_oracle(monkeypatch)
+    x, w, *_ = operands(LINEAR)
+    rest = (None, None, None, None, 0.0, *LINEAR)
+    with torch.no_grad():
+        assert_same([fprop(x, w, *rest)], [x @ w.T])
+        assert not again
+        assert_same([fprop(torch._neg_view(x), w, *rest)], [-x @ w.T])
+        with FakeTensorMode() as mode:
+            assert fprop(mode.from_tensor(x), mode.from_tensor(w), *rest).shape == (2, 3, 2)
+    assert again
+
+
+def test_a_workspace_is_a_tensor_of_each_run():
+    launches = []
+    plan = SimpleNamespace(ordinal=0, workspace_bytes=1001, launch=lambda *given: launches.append(given))
+    one = single(Task("wgrad", LINEAR, *SHAPES[LINEAR], torch.float32), plan)
+    one._sequence.launch(["x", "dy", "workspace", "dw"], 0, 0, "stream")
+    assert launches == [(["dy", "x", "dw"], "workspace", 0, "stream")]
+    assert (one.made[0].size_bytes, one._sequence.workspace_bytes) == (1004, 0)

@@ -172,5 +172,7 @@ def operator_us() -> float:
         return 1e6 * (time.perf_counter() - began_s) / calls
 
     ours = partial(fprop, x, x, None, None, None, None, 0.0, *LINEAR)
-    ours_us, native_us = (min(call_us(each) for _ in range(5)) for each in (ours, partial(torch.mm, x, x)))
+    native = partial(torch.nn.functional.linear, x, x)
+    with torch.no_grad():
+        ours_us, native_us = (min(call_us(each) for _ in range(5)) for each in (ours, native))
     return max(0.0, ours_us - native_us)

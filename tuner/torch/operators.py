@@ -3,14 +3,13 @@
 Each takes tensors of any strides and gives a packed one in the geometry's layout, whatever computes it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tuner.torch import recording
-from tuner.torch.choices import Memo, choose
-from tuner.torch.tasks import Geometry, Task
+from tuner.torch import kernels
+from tuner.torch.tasks import Geometry
 
 _GEOMETRY = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, "
@@ -31,51 +30,6 @@ for _name, _schema in _SCHEMAS.items():
 fprop = torch.ops.cudnn_tuner.fprop.default
 dgrad = torch.ops.cudnn_tuner.dgrad.default
 wgrad = torch.ops.cudnn_tuner.wgrad.default
-
-_shapes = Memo(1024)
-
-
-def _fprop(
-    x: Any, w: Any, bias: Any, scale: Any, residual: Any, activation: Any, slope: float, *fields: Any
-) -> Any:
-    present = (bias is not None, scale is not None, residual is not None)
-    geometry = Geometry.of(*fields)
-    task = Task("fprop", geometry, tuple(x.shape), tuple(w.shape), x.dtype, *present, activation, slope)
-    return _run(task, [each for each in (x, w, bias, scale, residual) if each is not None])
-
-
-def _dgrad(dy: Any, w: Any, x_shape: Sequence[int], *fields: Any) -> Any:
-    return _run(Task("dgrad", Geometry.of(*fields), tuple(x_shape), tuple(w.shape), dy.dtype), [dy, w])
-
-
-def _wgrad(x: Any, dy: Any, w_shape: Sequence[int], *fields: Any) -> Any:
-    return _run(Task("wgrad", Geometry.of(*fields), tuple(x.shape), tuple(w_shape), x.dtype), [x, dy])
-
-
-def _run(task: Task, inputs: list[torch.Tensor]) -> torch.Tensor:
-    device, memory_format = inputs[0].device, task.geometry.memory_format
-    inputs = [
-        each.contiguous(memory_format=memory_format) if each.dim() == len(task.w_shape) else each.contiguous()
-        for each in inputs
-    ]
-    if recording.is_active():
-        recording.note_task(task)
-    elif (plan := choose(task, device, torch._C._get_cudnn_benchmark()).alone) and _fits(task, inputs):
-        return plan.run_pooled(inputs)[-1]
-    with torch._C._DisableAutocast():
-        return task.in_pytorch(inputs).contiguous(memory_format=memory_format)
-
-
-def _fits(task: Task, inputs: list[torch.Tensor]) -> bool:
-    """A plan sees only pointers, so anything else is PyTorch's to broadcast or refuse."""
-    shapes = _shapes.find(task)
-    if shapes is None:
-        _shapes.keep(task, shapes := [tensor.shape for tensor in task.tensors()])
-    device = inputs[0].device
-    return all(
-        each.shape == shape and each.dtype is task.dtype and each.device == device
-        for each, shape in zip(inputs, shapes, strict=False)
-    )
 
 
 def _empty(like: torch.Tensor, shape: Sequence[Any], geometry: Geometry) -> torch.Tensor:
@@ -154,12 +108,29 @@ def _wgrad_backward(ctx: Any, g: torch.Tensor) -> tuple[Any, ...]:
     return dx, d_dy, None, *_NO_GRADIENTS
 
 
+def _add_shortcut(operator: Any, kernel: Callable[..., torch.Tensor], backend: str) -> None:
+    """Compiled code calls with plain tensors and gradients off, and need not be dispatched a second time."""
+    key, keys = f"Autograd{backend}", torch._C.DispatchKey
+    general = torch.library.get_kernel(operator, key).call_boxed
+    plain = torch.DispatchKeySet(getattr(keys, backend)).add(getattr(keys, key))
+
+    def shortcut(keyset: torch.DispatchKeySet, *arguments: Any) -> torch.Tensor:
+        if torch.is_grad_enabled() or keyset != plain:
+            return general(keyset, *arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return kernel(*arguments)
+
+    _library.impl(operator, shortcut, key, with_keyset=True)
+
+
 _RULES: tuple[tuple[Any, ...], ...] = (
-    (fprop, _fprop, _fake_fprop, _save_fprop, _fprop_backward),
-    (dgrad, _dgrad, _fake_gradient, _save_gradient, _dgrad_backward),
-    (wgrad, _wgrad, _fake_gradient, _save_gradient, _wgrad_backward),
+    (fprop, kernels.fprop, _fake_fprop, _save_fprop, _fprop_backward),
+    (dgrad, kernels.dgrad, _fake_gradient, _save_gradient, _dgrad_backward),
+    (wgrad, kernels.wgrad, _fake_gradient, _save_gradient, _wgrad_backward),
 )
 for _operator, _kernel, _fake, _save, _backward in _RULES:
     _library.impl(_operator, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(_operator, _fake, lib=_library)
     torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_library)
+    for _backend in ("CPU", "CUDA"):
+        _add_shortcut(_operator, _kernel, _backend)

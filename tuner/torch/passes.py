@@ -1,12 +1,13 @@
 """Running plans on PyTorch's tensors. A pass is one or several of them, queued by a single call."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 import torch
 
 from graphs.stages import ALIGNMENT_BYTES
-from graphs.tensor import Tensor
+from graphs.tensor import ITEM_BYTES, Tensor, packed
 from tuner.backend.driver import is_capturing, on_device
 from tuner.runtime.arrays import torch_library
 from tuner.runtime.captures import capture_on
@@ -21,10 +22,22 @@ MOST_KEPT_WORKSPACE_BYTES = 256 << 20
 _pointer = torch.Tensor.data_ptr
 
 
+class _WorkspaceLast:
+    """A plan that takes its workspace after its tensors."""
+
+    workspace_bytes = 0
+
+    def __init__(self, plan: Executable) -> None:
+        self.plan = plan
+
+    def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
+        self.plan.launch(pointers[:-1], pointers[-1], constants, stream)
+
+
 class Step(NamedTuple):
     """`slots` number the pass's tensors: the inputs, and then those that it makes."""
 
-    code: Executable | Conversion
+    code: Executable | Conversion | _WorkspaceLast
     slots: Sequence[int]
 
 
@@ -39,8 +52,14 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def single(task: Task, plan: Executable) -> "Pass":
+    """For an operator. Its workspace is a tensor of each run, since Inductor allows none to last."""
     *inputs, out = task.tensors()
-    return Pass([plan_step(task, plan, range(len(inputs)), len(inputs))], [out], plan.ordinal)
+    count = len(inputs)
+    if not plan.workspace_bytes:
+        return Pass([plan_step(task, plan, range(count), count)], [out], plan.ordinal)
+    workspace = packed((ceil(plan.workspace_bytes / ITEM_BYTES["float32"]),), "float32")
+    slots = (*plan_step(task, plan, range(count), count + 1).slots, count)
+    return Pass([Step(_WorkspaceLast(plan), slots)], [workspace, out], plan.ordinal)
 
 
 class Pass:
