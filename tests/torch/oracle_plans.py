@@ -48,9 +48,9 @@ def run_on_cpu(self, inputs):
     return tensors
 
 
-def comparison(plan=(10, 10), pytorch=(100, 10), product=None, compiled=None, operator_us=5):
+def comparison(plan=(10, 10), pytorch=(100, 10), product=None, compiled=None):
     costs = (plan, pytorch, product or pytorch, compiled or pytorch)
-    return Comparison(*(Cost(*cost) for cost in costs), operator_us)
+    return Comparison(*(Cost(*cost) for cost in costs))
 
 
 def use_oracle(

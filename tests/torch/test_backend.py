@@ -198,7 +198,7 @@ def test_through_inductor_with_a_recording(tmp_path):
     assert sorted((len(item.problem.epilogue), item.count) for item in items) == [(1, 2), (2, 2), (3, 2)]
 
 
-def planned_layers(model, x, times, host_counts, monkeypatch):
+def planned_layers(model, x, times, host_counts, monkeypatch, dynamic=False):
     """`times` has the plan's and PyTorch's for each shape of weight."""
     log = use_oracle(monkeypatch)
 
@@ -212,7 +212,7 @@ def planned_layers(model, x, times, host_counts, monkeypatch):
 
     monkeypatch.setattr("tuner.torch.backend.choose", choose)
     with torch.no_grad():
-        assert_same([torch.compile(model, backend=backend)(x)], [model(x)])
+        assert_same([torch.compile(model, backend=backend, dynamic=dynamic)(x)], [model(x)])
     layers = [row.layer for row in summary(model) if row.runs == "tuned plan"]
     assert len(log) == len(layers)
     return layers
@@ -220,9 +220,19 @@ def planned_layers(model, x, times, host_counts, monkeypatch):
 
 @pytest.mark.parametrize(("host_counts", "expected"), [(True, ["1"]), (False, ["0", "1", "2"])])
 def test_the_host_time_that_a_graph_can_spare_goes_to_the_best_layer(host_counts, expected, monkeypatch):
+    monkeypatch.setenv("CUDNN_TUNER_REPLAY", "always")
     model = nn.Sequential(nn.Linear(5, 2), nn.Linear(2, 3), nn.Linear(3, 4))
     times = {shape: ((us, 40), (100, 28)) for shape, us in {(2, 5): 90, (3, 2): 20, (4, 3): 80}.items()}
     assert planned_layers(model, torch.randn(2, 5), times, host_counts, monkeypatch) == expected
+
+
+@pytest.mark.parametrize(
+    ("replay", "dynamic", "expected"), [("always", False, ["0"]), ("0", False, []), ("always", True, [])]
+)
+def test_launches_that_will_not_be_replayed_cost_more(replay, dynamic, expected, monkeypatch):
+    monkeypatch.setenv("CUDNN_TUNER_REPLAY", replay)
+    model, times = nn.Sequential(nn.Linear(5, 2)), {(2, 5): ((80, 40), (100, 20))}
+    assert planned_layers(model, torch.randn(3, 5), times, True, monkeypatch, dynamic) == expected
 
 
 def test_a_shortcuts_own_time_counts_towards_its_graph(monkeypatch):

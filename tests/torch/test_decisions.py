@@ -27,7 +27,7 @@ from tuner.torch.comparisons import (
 )
 from tuner.torch.estimates import Balance, Estimate
 from tuner.torch.flags import Flags, read_flags
-from tuner.torch.measuring import operator_us, rivals
+from tuner.torch.measuring import rivals
 from tuner.torch.routes import planned
 from tuner.torch.tasks import LINEAR, Signature, Task, conv_geometry
 
@@ -81,14 +81,10 @@ def test_a_layers_comparison_is_kept_for_one_way_of_running_it():
     assert len({layer_file_name(entry().key, *way) for way in ways}) == len(ways)
 
 
-def test_our_operators_cost_host_time():
-    assert 0 < operator_us() < float("inf")
-
-
 def test_an_untuned_plan_runs():
     untuned = Choice(TASK, PLAN, alone=PLAN)
     assert planned([untuned], host_counts=True) == {"fprop"}
-    (verdict,) = Estimate.of([untuned], absorbed=False, fold_us=9).verdicts(Balance([]))
+    (verdict,) = Estimate.of([untuned], absorbed=False, fold_us=9, replays=True).verdicts(Balance([]))
     assert verdict.fields["runs"] == "untuned plan"
 
 
@@ -97,30 +93,46 @@ def test_an_untuned_plan_runs():
 )
 def test_a_fused_plan_must_beat_what_inductor_would_run(absorbed, fold_us, expected):
     fused = choice(plan=(130, 40), pytorch=(200, 60), product=(100, 20), compiled=(140, 30))
-    assert Estimate.of([fused], absorbed, fold_us).verdicts(None)[0].planned is expected
+    assert Estimate.of([fused], absorbed, fold_us, True).verdicts(None)[0].planned is expected
 
 
-@pytest.mark.parametrize(("others", "replaced"), [((10, 30), 0), ((110, 30), 2), ((900, 30), 4)])
-def test_without_cuda_graphs_layers_are_replaced_while_the_graph_waits_for_the_gpu(others, replaced):
-    gaining = Estimate.of([choice(plan=(50, 40), pytorch=(100, 30))], False, 0)
-    level = Estimate.of([choice(plan=others, pytorch=others)], False, 0)
-    balance = Balance([gaining] * 4 + [level] * 3)
-    verdicts = [gaining.verdicts(balance)[0] for _ in range(4)]
-    assert [each.planned for each in verdicts] == [True] * replaced + [False] * (4 - replaced)
-    assert all("reduce-overhead" in each.fields["reason"] for each in verdicts[replaced:])
+def replaced(choices, replays=True):
+    estimates = [Estimate.of([each], False, 0, replays) for each in choices]
+    balance = Balance(estimates)
+    verdicts = [each.verdicts(balance)[0] for each in estimates]
+    waiting = [v for v, each in zip(verdicts, estimates, strict=True) if each.gain_us > 0 and not v.planned]
+    assert all("reduce-overhead" in each.fields["reason"] for each in waiting)
+    return [each.planned for each in verdicts]
+
+
+@pytest.mark.parametrize(
+    ("others_us", "replays", "count"), [(10, True, 0), (100, True, 2), (100, False, 1), (900, False, 4)]
+)
+def test_without_cuda_graphs_layers_are_replaced_while_the_graph_waits_for_the_gpu(others_us, replays, count):
+    gaining = choice(plan=(50, 40), pytorch=(100, 30))
+    level = choice(plan=(others_us, 30), pytorch=(others_us, 30))
+    assert replaced([gaining] * 4 + [level] * 3, replays) == [True] * count + [False] * (7 - count)
+
+
+def test_layers_that_were_timed_on_a_busy_host_are_judged_by_the_quietest():
+    quiet, busy = (choice(plan=(90, 40 * load), pytorch=(100, 20 * load)) for load in (1, 3))
+    assert replaced([busy, busy, quiet]) == [True] * 3
+    assert replaced([busy] * 3) == [False] * 3
 
 
 def test_a_layer_without_a_plan_spends_no_host_time():
-    lost = Choice(TASK, None, comparison((200, 40), (100, 28), compiled=(104, 28), operator_us=10))
-    gaining = choice(plan=(90, 42), pytorch=(100, 14), operator_us=2)
-    estimates = [Estimate.of([each], False, 0) for each in (lost, gaining)]
-    balance = Balance(estimates)
-    assert [each.verdicts(balance)[0].planned for each in estimates] == [False, True]
+    lost = Choice(TASK, None, comparison((200, 40), (100, 30)))
+    assert replaced([lost, choice(plan=(90, 40), pytorch=(100, 30))]) == [False, True]
 
 
 def test_a_gain_so_large_that_the_host_becomes_the_limit_is_still_taken():
-    huge = Estimate.of([choice(plan=(50, 60), pytorch=(6000, 30))], False, 0)
-    assert huge.verdicts(Balance([huge]))[0].planned
+    assert replaced([choice(plan=(20, 60), pytorch=(250, 30))]) == [True]
+
+
+@pytest.mark.parametrize(("pytorch_us", "expected"), [(200, False), (300, True)])
+def test_a_graph_that_seems_to_wait_for_the_host_takes_only_tenfold_gains(pytorch_us, expected):
+    small = choice(plan=(5, 20), pytorch=(5, 20))
+    assert replaced([choice(plan=(20, 40), pytorch=(pytorch_us, 20)), *[small] * 50])[0] is expected
 
 
 def test_inductors_rival_has_one_pointwise_kernel():

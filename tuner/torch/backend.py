@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from graphs.arguments import flag
 from tuner.backend.platform import live_platform
+from tuner.runtime.replays import will_replay
 from tuner.torch import recording
 from tuner.torch.attention import open_attention
 from tuner.torch.choices import Choice, choose
@@ -108,4 +109,6 @@ def _estimate(pattern: Pattern) -> Estimate:
         gpu = live_platform(device.index).device
         bytes_per_us = 2 * gpu.memory_clock_khz * gpu.memory_bus_bits / 8 / 1000
         fold_us = 2 * prod(pattern.task.w_shape) * pattern.task.dtype.itemsize / bytes_per_us
-    return Estimate.of(choices, pattern.absorbed and bool(pattern.residual), fold_us)
+    # Sizes that change move the tensors' addresses, and only launches whose addresses repeat are replayed.
+    replays = will_replay() and all(isinstance(size, int) for size in value_of(pattern.x).shape)
+    return Estimate.of(choices, pattern.absorbed and bool(pattern.residual), fold_us, replays)

@@ -33,7 +33,6 @@ class Comparison(Struct, frozen=True):
     pytorch: Cost  # the whole task, as eager PyTorch runs it
     product: Cost  # without the steps that PyTorch runs as kernels of their own
     compiled: Cost  # the product and one pointwise kernel, as Inductor runs it
-    operator_us: float  # the host time that a call of one of our operators adds to what it runs
 
     def plan_wins(self) -> bool:
         return self.gain_us(self.pytorch) > 0

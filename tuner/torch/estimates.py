@@ -1,14 +1,20 @@
 """What replacing a layer would do to a compiled graph's GPU and host time, and whether that pays."""
 
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import NamedTuple
 
 from tuner.torch.choices import Choice
 from tuner.torch.comparisons import Cost
 from tuner.torch.summaries import Verdict
 
-# Host times are measured in a loop. In whole compiled models, launches took up to 3.5 times as long.
-_HOST_FACTOR = 2.5
+# Stored host times vary threefold with the machine's load, so they are counted in calls: the least time that
+# PyTorch took to queue any of the graph's products. These are rounded from whole compiled models.
+_INDUCTOR_CALLS = 2.5  # for one direction of a layer, with its share of the kernels around it
+_OPERATOR_CALLS = 1.0  # what our operator adds to that, if its launch is replayed
+_DIRECT_FACTOR = 1.5  # a launch that is not replayed adds this much of its time in a loop
+# The estimate misses the GPU time of other kernels, so a gain this many times its host time is always taken.
+_SURE_FACTOR = 10
 _WAITS = "the graph has no host time to spare; mode='reduce-overhead' or ignore_host_time takes the plan"
 
 
@@ -18,11 +24,11 @@ class Estimate(NamedTuple):
     choices: Sequence[Choice]
     rivals: Sequence[Cost | None]
     gain_us: float  # on the GPU
-    added_host_us: float
+    added_calls: float  # on the host
 
     @classmethod
-    def of(cls, choices: Sequence[Choice], absorbed: bool, fold_us: float) -> "Estimate":
-        gain_us, added_us = -fold_us, 0.0
+    def of(cls, choices: Sequence[Choice], absorbed: bool, fold_us: float, replays: bool) -> "Estimate":
+        gain_us, added_calls = -fold_us, _OPERATOR_CALLS * len(choices)
         rivals: list[Cost | None] = []
         for choice in choices:
             if (comparison := choice.comparison) is None:
@@ -32,12 +38,13 @@ class Estimate(NamedTuple):
             rivals.append(rival)
             ours = comparison.plan if choice.alone else comparison.pytorch
             gain_us += comparison.gain_us(rival) if choice.alone else rival.gpu_us - ours.gpu_us
-            added_us += comparison.operator_us + max(0.0, ours.host_us - rival.host_us)
-        return cls(choices, rivals, gain_us, added_us)
+            if choice.alone and not replays:
+                added_calls += _DIRECT_FACTOR * ours.host_us / comparison.product.host_us
+        return cls(choices, rivals, gain_us, added_calls)
 
     @property
     def worth(self) -> float:
-        return self.gain_us / max(1.0, self.added_host_us)
+        return self.gain_us / self.added_calls
 
     def verdicts(self, balance: "Balance | None") -> list[Verdict]:
         """Without a `balance`, host time does not count."""
@@ -56,20 +63,24 @@ class Balance:
     """Without CUDA graphs, a graph takes as long as the slower of the GPU and the host that feeds it."""
 
     def __init__(self, estimates: Iterable[Estimate]) -> None:
-        self._gpu_us = self._host_us = 0.0
+        self._gpu_us = self._calls = 0.0
+        self._call_us = inf
         for estimate in estimates:
             self.add(estimate)
 
     def add(self, estimate: Estimate) -> None:
         """Count a layer as Inductor would run it."""
-        for rival in filter(None, estimate.rivals):
-            self._gpu_us += rival.gpu_us
-            self._host_us += _HOST_FACTOR * rival.host_us
+        for choice, rival in zip(estimate.choices, estimate.rivals, strict=True):
+            if choice.comparison and rival:
+                self._gpu_us += rival.gpu_us
+                self._calls += _INDUCTOR_CALLS
+                self._call_us = min(self._call_us, choice.comparison.product.host_us)
 
     def spend(self, estimate: Estimate) -> bool:
         """Count the layer as replaced, unless waiting for the host would take half of its gain."""
-        host_us = self._host_us + _HOST_FACTOR * estimate.added_host_us
-        if host_us > self._gpu_us - estimate.gain_us / 2:
+        calls = self._calls + estimate.added_calls
+        waits = calls * self._call_us > self._gpu_us - estimate.gain_us / 2
+        if waits and estimate.worth < _SURE_FACTOR * self._call_us:
             return False
-        self._gpu_us, self._host_us = self._gpu_us - estimate.gain_us, host_us
+        self._gpu_us, self._calls = self._gpu_us - estimate.gain_us, calls
         return True

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TypeVar
 
 import torch
 
@@ -14,14 +13,13 @@ from tuner.torch.comparisons import Comparison, Cost, LayerComparison
 from tuner.torch.flags import cudnn_benchmark
 from tuner.torch.passes import Pass
 from tuner.torch.rules import Rule
-from tuner.torch.tasks import LINEAR, Task
+from tuner.torch.tasks import Task
 
 _ROUNDS = 4
 _MOST_REPEATS = 8
 _SAMPLE_US = 1000.0
 
 Work = Callable[[], object]
-_Result = TypeVar("_Result")
 
 
 def compare(task: Task, plan: Pass, benchmark: bool) -> Comparison:
@@ -31,13 +29,7 @@ def compare(task: Task, plan: Pass, benchmark: bool) -> Comparison:
 
     costs = _measured(works, plan.ordinal, benchmark)
     pytorch = costs["pytorch"]
-    return Comparison(
-        costs["plan"],
-        pytorch,
-        costs.get("product", pytorch),
-        costs.get("compiled", pytorch),
-        _apart(operator_us),
-    )
+    return Comparison(costs["plan"], pytorch, costs.get("product", pytorch), costs.get("compiled", pytorch))
 
 
 def compare_rule(make_rule: Callable[[], Rule], replays: bool) -> LayerComparison:
@@ -113,13 +105,9 @@ def _measured(
                     work()
             return _costs(works)
 
-    return _apart(measure)
-
-
-def _apart(work: Callable[[], _Result]) -> _Result:
-    """A new thread is outside the caller's autocast, fake mode, saved-tensor hooks and CUDA graph pool."""
+    # A new thread is outside the caller's autocast, fake mode, saved-tensor hooks and CUDA graph pool.
     with ThreadPool(1) as thread:
-        return thread.submit(work).result()
+        return thread.submit(measure).result()
 
 
 @cache
@@ -156,23 +144,3 @@ def _sample(work: Work, repeats: int, delay_us: float) -> Cost:
     end.record()
     end.synchronize()
     return Cost(1e3 * start.elapsed_time(end) / repeats, 1e6 * host_s / repeats)
-
-
-@cache
-def operator_us() -> float:
-    """The host time of our operator beyond that of what it runs. On the CPU, that is PyTorch's kernel."""
-    from tuner.torch.operators import fprop  # which needs this module for GPU tensors
-
-    x, calls = torch.ones(1, 1, device="cpu"), 32
-
-    def call_us(work: Work) -> float:
-        began_s = time.perf_counter()
-        for _ in range(calls):
-            work()
-        return 1e6 * (time.perf_counter() - began_s) / calls
-
-    ours = partial(fprop, x, x, None, None, None, None, 0.0, *LINEAR)
-    native = partial(torch.nn.functional.linear, x, x)
-    with torch.no_grad():
-        ours_us, native_us = (min(call_us(each) for _ in range(5)) for each in (ours, native))
-    return max(0.0, ours_us - native_us)

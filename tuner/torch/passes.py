@@ -52,7 +52,7 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def single(task: Task, plan: Executable) -> "Pass":
-    """For an operator. Its workspace is a tensor of each run, since Inductor allows none to last."""
+    """For an operator. Each run makes its workspace, as Inductor allows no lasting block in its pools."""
     *inputs, out = task.tensors()
     count = len(inputs)
     if not plan.workspace_bytes:
@@ -107,11 +107,7 @@ class Pass:
         return tensors
 
     def run_pooled(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """With a workspace that goes back to the allocator, as PyTorch's own do.
-
-        A CUDA graph's memory pool then reuses it, and Inductor, which accounts for every live block in its
-        pools, finds none of ours.
-        """
+        """Never replayed, with a workspace that goes back to the allocator for a graph's pool to reuse."""
         first, stream = inputs[0], torch_library().stream(self.ordinal)
         aligned = list(map(addressable, inputs))
         made = [
