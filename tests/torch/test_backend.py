@@ -8,7 +8,8 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from torch import nn
+from torch import func, nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from graphs.describe import describe
@@ -198,8 +199,40 @@ def test_through_inductor_with_a_recording(tmp_path):
     assert sorted((len(item.problem.epilogue), item.count) for item in items) == [(1, 2), (2, 2), (3, 2)]
 
 
-def planned_layers(model, x, times, host_counts, monkeypatch, dynamic=False):
+def tangent(model, x):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        return forward_ad.unpack_dual(model(dual) + dual).tangent
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        tangent,
+        lambda model, x: func.jvp(model, (x,), (x,))[1],
+        lambda model, x: func.vmap(lambda x: model(x))(x[None]),
+        lambda model, x: func.grad(lambda x: model(x).square().sum())(x),
+    ],
+    ids=["dual", "jvp", "vmap", "grad"],
+)
+def test_transforms_inside_a_compiled_function(transform, gradients, tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Tanh(), nn.Linear(4, 4)), torch.randn(2, 2, 3, 4)
+
+    def backend(module, inputs):
+        replace_patterns(module, inputs, host_counts=False)
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    compiled = torch.compile(transform, backend=backend, fullgraph=True)
+    with torch.set_grad_enabled(gradients):
+        with record(tmp_path / "shapes.json"):  # which replaces every pattern, on the CPU too
+            got = compiled(model, x)
+        assert_same([got], [transform(model, x)])
+
+
+def planned_layers(model, x, times, host_counts, monkeypatch, dynamic=False, replay="always"):
     """`times` has the plan's and PyTorch's for each shape of weight."""
+    monkeypatch.setenv("CUDNN_TUNER_REPLAY", replay)
     log = use_oracle(monkeypatch)
 
     def choose(task, device, benchmark):
@@ -220,7 +253,6 @@ def planned_layers(model, x, times, host_counts, monkeypatch, dynamic=False):
 
 @pytest.mark.parametrize(("host_counts", "expected"), [(True, ["1"]), (False, ["0", "1", "2"])])
 def test_the_host_time_that_a_graph_can_spare_goes_to_the_best_layer(host_counts, expected, monkeypatch):
-    monkeypatch.setenv("CUDNN_TUNER_REPLAY", "always")
     model = nn.Sequential(nn.Linear(5, 2), nn.Linear(2, 3), nn.Linear(3, 4))
     times = {shape: ((us, 40), (100, 28)) for shape, us in {(2, 5): 90, (3, 2): 20, (4, 3): 80}.items()}
     assert planned_layers(model, torch.randn(2, 5), times, host_counts, monkeypatch) == expected
@@ -230,9 +262,8 @@ def test_the_host_time_that_a_graph_can_spare_goes_to_the_best_layer(host_counts
     ("replay", "dynamic", "expected"), [("always", False, ["0"]), ("0", False, []), ("always", True, [])]
 )
 def test_launches_that_will_not_be_replayed_cost_more(replay, dynamic, expected, monkeypatch):
-    monkeypatch.setenv("CUDNN_TUNER_REPLAY", replay)
     model, times = nn.Sequential(nn.Linear(5, 2)), {(2, 5): ((80, 40), (100, 20))}
-    assert planned_layers(model, torch.randn(3, 5), times, True, monkeypatch, dynamic) == expected
+    assert planned_layers(model, torch.randn(3, 5), times, True, monkeypatch, dynamic, replay) == expected
 
 
 def test_a_shortcuts_own_time_counts_towards_its_graph(monkeypatch):

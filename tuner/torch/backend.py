@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._inductor import config, list_mode_options
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from graphs.arguments import flag
 from tuner.backend.platform import live_platform
@@ -56,7 +56,7 @@ backend = _Backend()
 
 def replace_patterns(module: GraphModule, example_inputs: Sequence[Any], host_counts: bool) -> None:
     graph = module.graph
-    if any(name_of(node) in _RESHAPING for node in graph.nodes):
+    if any(name_of(node) in _RESHAPING or _starts_forward_mode(node) for node in graph.nodes):
         return
     # A recording takes every pattern, so that the workload holds all that a later run will ask for.
     records = recording.is_active()
@@ -73,6 +73,11 @@ def replace_patterns(module: GraphModule, example_inputs: Sequence[Any], host_co
         patterns = [pattern for pattern, verdicts in judged.items() if _any_planned(verdicts)]
     rewrite(graph, patterns)
     module.recompile()
+
+
+def _starts_forward_mode(node: Node) -> bool:
+    """Dual tensors look like plain ones in a graph, and our operators would drop their tangents."""
+    return getattr(node.target, "__name__", None) == "_enter_dual_level"
 
 
 def _judged(patterns: Sequence[Pattern], host_counts: bool) -> dict[Pattern, list[Verdict]]:
