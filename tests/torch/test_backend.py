@@ -325,3 +325,19 @@ torch.compile(torch.nn.Linear(1, 1), backend="cudnn_tuner")
 assert "tuner.torch" in sys.modules and "optuna" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_inductors_compiler_threads_leave_replays_on():
+    script = """
+import threading, torch
+from torch._inductor.async_compile import AsyncCompile
+from tuner.runtime.threads import runs_alone
+
+with torch._inductor.config.patch(compile_threads=2):
+    AsyncCompile.submit(int).result()
+print(sum(not thread.daemon for thread in threading.enumerate()), runs_alone())
+threading.Thread(target=threading.main_thread().join).start()
+print(runs_alone())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["2", "True", "False"], done.stderr
