@@ -125,6 +125,12 @@ def test_a_layer_without_a_plan_spends_no_host_time():
     assert replaced([lost, choice(plan=(90, 40), pytorch=(100, 30))]) == [False, True]
 
 
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_direction_that_stays_in_pytorch_costs_a_call_for_each_step(replays):
+    lost = Choice(TASK, None, comparison((200, 40), (100, 60), product=(80, 20)))
+    assert Estimate.of([lost], False, 0, replays).added_calls == 3
+
+
 def test_a_gain_so_large_that_the_host_becomes_the_limit_is_still_taken():
     assert replaced([choice(plan=(20, 60), pytorch=(250, 30))]) == [True]
 

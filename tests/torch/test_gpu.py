@@ -209,6 +209,29 @@ def test_the_backends_replays_see_changed_weights_and_keep_no_memory(monkeypatch
     torch.compiler.reset()
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_the_backend_in_a_users_own_cuda_graph(layout):
+    tuner.configure(on_miss="heuristic")
+    model, x = randomised(Residual(16)).eval(), torch.randn(4, 16, 8, 8)
+    model, x = (each.to("cuda", torch.float16, memory_format=layout) for each in (model, x))
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.no_grad(), torch._inductor.config.patch(compile_threads=1):
+        compiled = torch.compile(model, backend="cudnn_tuner", options={"ignore_host_time": True})
+        with torch.cuda.stream(stream):
+            for _ in range(8):  # until the launches are replayed
+                compiled(x)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = compiled(x)
+        for _ in range(2):
+            x.normal_()
+            model.conv1.weight.data.neg_()
+            graph.replay()
+            assert_same([captured, compiled(x)], [model(x)] * 2, 1e-2)
+    assert [row.runs for row in summary(compiled)] == ["untuned plan"] * 3
+    torch.compiler.reset()
+
+
 def test_an_operators_workspace_is_replayed_and_goes_back_to_the_allocator(monkeypatch):
     monkeypatch.setenv("CUDNN_TUNER_REPLAY", "always")
     tuner.configure(on_miss="heuristic")

@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from tests.torch.models import assert_same
 from tests.torch.oracle_plans import use_oracle
+from tuner.torch import kernels
 from tuner.torch.operators import dgrad, fprop, wgrad
 from tuner.torch.passes import single
 from tuner.torch.tasks import ACTIVATIONS, LINEAR, Task, conv_geometry
@@ -69,6 +70,24 @@ def test_a_remembered_call_serves_only_operands_like_its_own(monkeypatch):
     assert len(log) == 4
     assert_same([fprop(x, w, bias, None, None, None, 0.0, *LINEAR)], [x @ w.T + bias])
     assert_same([fprop(x, w, None, scale, None, None, 0.0, *LINEAR)], [x @ w.T * scale])
+
+
+@pytest.mark.parametrize("lasting", [True, False])
+def test_a_call_is_chosen_once_for_each_geometry_and_setting(lasting, monkeypatch):
+    use_oracle(monkeypatch)
+    asked, choose = [], kernels.choose
+    monkeypatch.setattr(
+        kernels, "choose", lambda *given: asked.append(1) or choose(*given)._replace(lasting=lasting)
+    )
+    x, w = torch.randn(1, 2, 7, 7), torch.randn(2, 2, 3, 3)
+    calls = [(steps, {}) for steps in ((1, 0, 1), (2, 0, 1), (1, 1, 1), (1, 0, 2))]
+    flags = ({"enabled": False}, {"benchmark": True}, {"deterministic": True}, {"allow_tf32": False})
+    calls += [((1, 0, 1), each) for each in flags]
+    for steps, changed in calls * 2:
+        with torch.backends.cudnn.flags(**{"enabled": True} | changed):
+            y = fprop(x, w, None, None, None, None, 0.0, *conv_geometry((3, 3), *steps, 1))
+        assert_same([y], [torch.conv2d(x, w, None, *steps)])
+    assert len(asked) == len(calls) * (1 if lasting else 2)
 
 
 def test_without_gradients_only_plain_tensors_skip_the_second_dispatch(monkeypatch):

@@ -9,7 +9,8 @@ from tuner.torch.comparisons import Cost
 from tuner.torch.summaries import Verdict
 
 # Stored host times vary threefold with the machine's load, so they are counted in calls: the least time that
-# PyTorch took to queue any of the graph's products. These are rounded from whole compiled models.
+# PyTorch took to queue any of the graph's products. (Convolutions and matmuls differ less than loads do.)
+# These are rounded from whole compiled models.
 _INDUCTOR_CALLS = 2.5  # for one direction of a layer, with its share of the kernels around it
 _OPERATOR_CALLS = 1.0  # what our operator adds to that, if its launch is replayed
 _DIRECT_FACTOR = 1.5  # a launch that is not replayed adds this much of its time in a loop
@@ -38,7 +39,9 @@ class Estimate(NamedTuple):
             rivals.append(rival)
             ours = comparison.plan if choice.alone else comparison.pytorch
             gain_us += comparison.gain_us(rival) if choice.alone else rival.gpu_us - ours.gpu_us
-            if choice.alone and not replays:
+            if not choice.alone:  # eager PyTorch runs it inside our operator, with a call for each step
+                added_calls += max(0.0, ours.host_us / comparison.product.host_us - 1)
+            elif not replays:
                 added_calls += _DIRECT_FACTOR * ours.host_us / comparison.product.host_us
         return cls(choices, rivals, gain_us, added_calls)
 
