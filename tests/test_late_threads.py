@@ -67,10 +67,15 @@ def test_a_model_compiles_its_kernels_and_is_timed():
 def test_a_comparison_with_pytorch_still_leaves_the_callers_autocast():
     pytest.importorskip("torch")
     code = """
-        from tuner.torch.measuring import _apart
+        from unittest.mock import MagicMock
+        from tuner.torch import measuring
 
+        torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
+        measuring._bench = lambda ordinal: (MagicMock(), None)
+        measuring._costs = lambda works: {name: work() for name, work in works.items()}
+        works = {"autocast": lambda: torch.is_autocast_enabled("cpu")}
         with torch.autocast("cpu"):
-            print(_apart(lambda: torch.is_autocast_enabled("cpu")))
+            print(measuring._measured(lambda device: works, 0, False)["autocast"])
     """
     result = run_late(code, first="import torch, tuner")
     assert result.stdout == "False\n", result.stderr
