@@ -1,0 +1,27 @@
+"""The fixture is what `torch.save` wrote under version 0.1.0: an optimized model, an input and its output."""
+
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+from tests.torch.oracle_plans import use_oracle
+from tuner.torch import undo
+from tuner.torch.modules import KINDS, ROUTES
+
+
+def test_a_model_stored_by_the_first_release_loads_runs_its_plans_and_is_undone(monkeypatch):
+    log = use_oracle(monkeypatch)
+    stored = torch.load(Path(__file__).parent / "fixtures" / "optimized-v1.pt", weights_only=False)
+    model, x, y = stored["model"], stored["x"], stored["y"]
+    torch.testing.assert_close(model(x), y)
+    assert log == ["fprop"] * len(KINDS)
+
+    log.clear()
+    torch.testing.assert_close(undo(model)(x), y)
+    assert not log
+    assert {type(layer) for layer in model} > set(KINDS)
+    assert not any(ROUTES in vars(layer) for layer in model)
