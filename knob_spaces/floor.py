@@ -1,6 +1,7 @@
 """The hardware's floor: the least time that arithmetic, memory traffic and a launch allow."""
 
 from math import prod
+from typing import NamedTuple
 
 from graphs.problem import Problem
 from graphs.stages import Contraction, Gather, Stage
@@ -8,11 +9,38 @@ from knob_spaces.platform import Device
 
 LAUNCH_US = 2.0
 
-# Dense 16-bit tensor-core FLOPs of one multiprocessor in one cycle, by the vendor's data sheets.
-_TENSOR_FLOPS = {70: 1024, 75: 1024, 80: 2048, 86: 1024, 89: 1024, 90: 4096, 100: 8192, 120: 1024}
-_FLOAT32_FLOPS = 256
 
-# The shares of the data sheet that a large matmul and a large copy reach: 798 TFLOP/s and 3 TB/s on an H100.
+class _Rates(NamedTuple):
+    """Dense FLOPs of one multiprocessor in one cycle. None where it has no tensor cores for the format."""
+
+    float32: int
+    float16: int
+    bfloat16: int | None
+    tf32: int | None
+
+
+# By the data sheets of each architecture's fastest cards. GeForce cards sum in float32 at half the rate.
+_RATES = {
+    70: _Rates(128, 1024, None, None),
+    75: _Rates(128, 1024, None, None),
+    80: _Rates(128, 2048, 2048, 1024),
+    86: _Rates(256, 1024, 1024, 512),
+    87: _Rates(256, 2048, 2048, 1024),
+    89: _Rates(256, 1024, 1024, 512),
+    90: _Rates(256, 4096, 4096, 2048),
+    100: _Rates(256, 8192, 8192, 4096),
+    120: _Rates(256, 1024, 1024, 512),
+}
+
+# The cards on which the floor has been held against real times, as (architecture, multiprocessors,
+# clock_khz, memory_clock_khz, memory_bus_bits). A name would also match PCIe cards and MIG slices.
+_MEASURED_CARDS = {
+    (90, 132, 1_980_000, 2_619_000, 5120),  # H100 SXM
+    (90, 132, 1_980_000, 3_201_000, 6016),  # H200
+}
+
+# The shares of the data sheet that a large matmul and a large copy reach on those cards: 798 TFLOP/s and
+# 3 TB/s on an H100. Any other card is taken to reach its whole data sheet.
 _SUSTAINED_FLOPS = 0.746
 _SUSTAINED_BANDWIDTH = 0.9
 
@@ -20,18 +48,28 @@ _L2_SPEED_UP = 1.5
 _DEPENDENT_LAUNCH_US = 1.0
 
 
+def trusted_us(estimate_us: float, device: Device) -> float:
+    """What a search may rely on, of a time estimated here, to stop or to skip work.
+
+    It is zero on a card whose rates were never measured. The estimate itself may still order work there.
+    """
+    return estimate_us if _is_measured(device) else 0.0
+
+
 def peak_flops(device: Device, dtype: str, allow_tf32: bool = False) -> float:
     """FLOPs a second."""
     cycles = device.multiprocessors * device.clock_khz * 1e3
-    if dtype == "float32" and not allow_tf32:
-        return cycles * _FLOAT32_FLOPS
-    known = max((each for each in _TENSOR_FLOPS if each <= device.architecture), default=70)
-    return cycles * _TENSOR_FLOPS[known] * _SUSTAINED_FLOPS / (2 if dtype == "float32" else 1)
+    rates = _RATES[max((each for each in _RATES if each <= device.architecture), default=min(_RATES))]
+    on_tensor_cores = (rates.tf32 if allow_tf32 else None) if dtype == "float32" else getattr(rates, dtype)
+    if on_tensor_cores is None:
+        return cycles * rates.float32
+    return cycles * on_tensor_cores * (_SUSTAINED_FLOPS if _is_measured(device) else 1)
 
 
 def peak_bandwidth(device: Device) -> float:
     """Bytes a second."""
-    return device.memory_clock_khz * 2e3 * device.memory_bus_bits / 8 * _SUSTAINED_BANDWIDTH
+    share = _SUSTAINED_BANDWIDTH if _is_measured(device) else 1
+    return device.memory_clock_khz * 2e3 * device.memory_bus_bits / 8 * share
 
 
 def floor_us(problem: Problem, device: Device, allow_tf32: bool = False) -> float:
@@ -53,3 +91,13 @@ def stage_floor_us(stage: Stage, device: Device, allow_tf32: bool = False) -> fl
         )
     bandwidth = peak_bandwidth(device) * (_L2_SPEED_UP if traffic_bytes < device.l2_bytes else 1)
     return _DEPENDENT_LAUNCH_US + max(arithmetic_s, traffic_bytes / bandwidth) * 1e6
+
+
+def _is_measured(device: Device) -> bool:
+    clocks_khz = (device.clock_khz, device.memory_clock_khz)
+    return (
+        device.architecture,
+        device.multiprocessors,
+        *clocks_khz,
+        device.memory_bus_bits,
+    ) in _MEASURED_CARDS

@@ -14,8 +14,9 @@ from tuner.errors import InputError
 def knob_space(graph: Graph, device: int | str | os.PathLike[str] | None = None) -> KnobSpace:
     """The engines that cuDNN has for a graph, with their knob ranges, notes and heuristic lists.
 
-    `device` is a GPU's ordinal, by default the current one. With "h100", "h200" or the path of a device
-    profile, no GPU is needed.
+    `device` is a GPU's ordinal, by default the current one. With a device profile, no GPU is needed: the
+    path of one, "h100" or "h200", or one that was written from specifications: "t4", "a100", "l40s", "b200"
+    or "rtx5090".
     """
     if not isinstance(graph, Graph):
         raise InputError(f"graph must be a tuner.Graph, not a {type(graph).__name__}")

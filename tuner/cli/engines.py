@@ -43,7 +43,12 @@ class _Offer(Struct, frozen=True):
 def engines(
     workloads: options.Workloads,
     device: Annotated[
-        str | None, typer.Option(metavar="h100|h200|FILE", help="A device profile to use in place of a GPU.")
+        str | None,
+        typer.Option(
+            metavar="CARD|FILE",
+            help="A device profile to use in place of a GPU: h100, h200, or, written from specifications, "
+            "t4, a100, l40s, b200 or rtx5090.",
+        ),
     ] = None,
     deterministic: options.Deterministic = False,
     allow_tf32: options.AllowTf32 = False,

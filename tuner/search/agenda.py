@@ -6,7 +6,7 @@ from collections.abc import Collection
 from math import inf
 
 from graphs.stages import Contraction
-from knob_spaces.floor import stage_floor_us
+from knob_spaces.floor import stage_floor_us, trusted_us
 from tuner.runtime.memory_plan import memory_plan
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
@@ -37,6 +37,7 @@ class Agenda:
                 self._too_large.add(name)
             if not all(isinstance(stage, Contraction) for stage in formulation.stages):
                 self._with_kernels.add(name)
+        self.trusted_us = {name: trusted_us(floor_us, device) for name, floor_us in self.floors_us.items()}
         # Names that differ only in a number are one idea at several sizes, which must not crowd out others.
         siblings: Counter[str] = Counter()
         ranks = {}
@@ -59,7 +60,7 @@ class Agenda:
     def upcoming(self, best_us: float, may_compile_kernels: bool = True) -> str | None:
         """The first that could beat `best_us`."""
         for name in self._waiting:
-            can_win = best_us == inf or (self.floors_us[name] < best_us and name not in self._too_large)
+            can_win = best_us == inf or (self.trusted_us[name] < best_us and name not in self._too_large)
             if can_win and (may_compile_kernels or name not in self._with_kernels):
                 return name
         return None

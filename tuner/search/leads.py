@@ -8,7 +8,7 @@ from math import inf
 
 from graphs.stages import Contraction, Gather
 from knob_spaces.engines import Engine, EngineConfig
-from knob_spaces.floor import peak_flops
+from knob_spaces.floor import peak_flops, trusted_us
 from knob_spaces.trials import Candidate
 from tuner.search import moves
 from tuner.search.lead import Compiler, Lead, Outlook, Tier
@@ -70,7 +70,8 @@ class StageLead(Lead):
         work = self.stage.stage
         if not isinstance(work, Contraction) or work.problem.dtype == "float32":
             return 0.0
-        return work.problem.flops / peak_flops(self.outlook.ledger.runner.platform.device, "float32") * 1e6
+        device = self.outlook.ledger.runner.platform.device
+        return trusted_us(work.problem.flops / peak_flops(device, "float32") * 1e6, device)
 
     def _first_admitted(self, configs: Iterable[EngineConfig]) -> Candidate | None:
         for config in configs:

@@ -88,7 +88,7 @@ class Scheduler:
 
     @property
     def near_floor(self) -> bool:
-        least_us = min(self._agenda.floors_us.values())
+        least_us = min(self._agenda.trusted_us.values())
         return least_us * _NEAR_FLOOR[0] <= self.outlook.best_us <= least_us * _NEAR_FLOOR[1]
 
     @property
@@ -175,7 +175,7 @@ class Scheduler:
 
     def _open(self, name: str) -> None:
         start_s = self._ledger.elapsed_s
-        standings = Standings(self._ledger, name, self._agenda.floors_us[name], self._within)
+        standings = Standings(self._ledger, name, self._agenda.trusted_us[name], self._within)
         self._rosters[name] = Roster(self.outlook, standings)
         # The first spaces of a process also load cuDNN's libraries, which is no cost of an opening.
         self._agenda.opened(name, 0.0 if name == self._ledger.as_given else self._ledger.elapsed_s - start_s)
