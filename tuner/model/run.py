@@ -1,37 +1,13 @@
 """What a run of a model gives back."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from graphs.tensor import Shape
-from tuner.backend.driver import call, driver, failure, on_device
+from tuner.backend.driver import on_device
 from tuner.errors import InputError
+from tuner.runtime.events import Event
 from tuner.runtime.streams import resolve_stream
-
-
-class Event:
-    """The end of what a stream holds now. The driver's own event spares PyTorch users CuPy's import."""
-
-    handle: Any = None
-
-    def __init__(self, stream: int) -> None:
-        self._driver = driver()
-        self.handle = call("cuEventCreate", int(self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        call("cuEventRecord", self.handle, stream)
-
-    def done(self) -> bool:
-        (status,) = self._driver.cuEventQuery(self.handle)
-        if status and status.name != "CUDA_ERROR_NOT_READY":
-            raise failure("cuEventQuery", status)
-        return not status
-
-    def wait(self) -> None:
-        call("cuEventSynchronize", self.handle)
-
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.handle is not None and not finalizing():
-            self._driver.cuEventDestroy(self.handle)
 
 
 class Run(Mapping[str, Any]):
@@ -72,7 +48,7 @@ class Run(Mapping[str, Any]):
         """Hold back what is queued on `stream` from now on until the outputs are ready. It does not block."""
         event, number = self._ending(), resolve_stream(stream, self._ordinal)
         with on_device(self._ordinal):
-            call("cuStreamWaitEvent", number, event.handle, 0)
+            event.hold_back(number)
 
     def _ending(self) -> Event:
         if self._event is None:

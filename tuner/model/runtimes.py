@@ -10,9 +10,9 @@ from tuner.backend.driver import CapturedGraph, call, private_stream
 from tuner.backend.handles import Handle
 from tuner.errors import InputError
 from tuner.model.network import Bucket
-from tuner.model.run import Event
 from tuner.runtime.allocators import Allocator, Block
 from tuner.runtime.captures import unloading
+from tuner.runtime.events import Event
 
 # cuDNN's handles are never destroyed, so those of closed models serve the next ones.
 _spare_handles: defaultdict[int, list[Handle]] = defaultdict(list)
@@ -38,7 +38,7 @@ class Runtime:
         while self._flights and self._flights[0][0].done():
             self._flights.popleft()
         if self._flights:
-            call("cuStreamWaitEvent", stream, self._flights[-1][0].handle, 0)
+            self._flights[-1][0].hold_back(stream)
         self.stream = stream
 
     def end(self, stream: int, kept: Sequence[object]) -> Event:

@@ -18,7 +18,9 @@ from tuner.model.runtimes import Runtime, Runtimes
 from tuner.model.transfer import Transfer, leading_library
 from tuner.runtime.allocators import Allocator
 from tuner.runtime.captures import capture_on, retire
+from tuner.runtime.holds import Hold
 from tuner.runtime.streams import resolve_stream
+from tuner.runtime.successions import entered
 
 _MOST_NAMED = 5
 
@@ -90,7 +92,9 @@ class Server:
             with nullcontext() if number == current else library.using(number, ordinal):
                 transfer = Transfer(self._ports, given, library, self._allocator, ordinal, to_host)
                 # A library's pool knows only its current stream, and the host's memory knows none.
-                kept = (given, transfer) if number != current or transfer.on_host else ()
+                kept: tuple[object, ...] = ()
+                if number != current or transfer.on_host:
+                    kept = (Hold([*given.values(), *transfer.outputs.values()]), transfer)
                 own = runtime or self.runtimes.take(number)
                 try:
                     self.runtimes.check_open()
@@ -117,11 +121,14 @@ class Server:
     def _launch(
         self, transfer: Transfer, runtime: Runtime, sync: bool, graph_mode: bool, kept: tuple[object, ...]
     ) -> Run:
+        succession = entered(transfer.stream, self._ordinal)  # new outputs come from a pool
         runtime.begin(transfer.stream)
         try:
             self._queue(transfer, runtime, runtime.block.pointer, graph_mode)
         finally:
             event = runtime.end(transfer.stream, kept)
+            if succession:
+                succession.leave()
         if sync:
             runtime.drain()
         return Run(transfer.outputs, event, self._ordinal)

@@ -15,7 +15,7 @@ from tuner.model.host import check_array, host_empty, host_view, lies_as
 from tuner.model.ports import Ports
 from tuner.runtime.allocators import Allocator, note_copy
 from tuner.runtime.arguments import Arguments
-from tuner.runtime.arrays import Library, cupy_library, library_of
+from tuner.runtime.arrays import SUSPECT_ADDRESS, Library, cupy_library, library_of, note_written
 from tuner.runtime.residence import managed_ranges, mapped_address, prefetch
 
 
@@ -67,7 +67,13 @@ class Transfer:
             name: array.ctypes.data if name in self.on_host else library.pointer(array)
             for name, array in self.dense.items()
         }
+        for name, pointer in self.pointers.items():
+            if pointer < SUSPECT_ADDRESS and name not in self.on_host:
+                library.view(name, self.dense[name])
         self._outputs_overlap_inputs = self._check_overlaps()
+        for name in ports.outputs:
+            if name in given:
+                note_written(given[name])
         if not self.capturing:
             names = [name for name in given if name not in self.on_host]
             pointers, sizes_bytes = (

@@ -7,10 +7,12 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, Protocol, runtime_checkable
 
-from tuner.backend.driver import call, driver, is_capturing, on_device, private_stream
+from tuner.backend.driver import call, is_capturing, on_device, private_stream
 from tuner.errors import InputError, TunerError, UnavailableError
+from tuner.runtime.events import Event
 from tuner.runtime.failures import translating
 from tuner.runtime.streams import cupy_stream, import_cupy
+from tuner.runtime.successions import Succession, succession_of
 
 ALIGNMENT_BYTES = 256
 
@@ -142,14 +144,15 @@ def note_copy(allocator: Allocator | None, what: str, size_bytes: int) -> None:
 
 
 # Dropped blocks that the GPU may still be using: allocator, pointer, device and events.
-_waiting: list[tuple[Allocator, int, int, list[Any]]] = []
+_waiting: list[tuple[Allocator, int, int, list[Event]]] = []
 
 
 class Block:
     """Device memory for `stream`, or for any stream if that is None. It may be made during a capture.
 
     It goes back to its allocator when it is freed or dropped, once the work before each `mark` has ended.
-    Work that is not marked must have ended by then. A block of no bytes has the pointer 0.
+    So must the work of its stream's succession, since a pool would hand it to the next stream with that
+    handle. Other work must have ended by then. A block of no bytes has the pointer 0.
     """
 
     pointer = 0
@@ -159,7 +162,8 @@ class Block:
     ) -> None:
         self.size_bytes = size_bytes
         self._allocator, self._ordinal = allocator, ordinal
-        self._events: dict[Any, Any] = {}
+        self._events: dict[tuple[int, int], Event] = {}
+        self._succession: Succession | None = None
         if not size_bytes:
             return
         collect()
@@ -169,6 +173,7 @@ class Block:
                     pointer = allocator.allocate(size_bytes, ordinal, own)
                     call("cuStreamSynchronize", own)
             else:
+                self._succession = succession_of(stream, ordinal)
                 pointer = allocator.allocate(size_bytes, ordinal, stream)
             if not isinstance(pointer, int) or pointer <= 0:
                 raise InputError(
@@ -182,19 +187,23 @@ class Block:
     def mark(self, stream: int) -> None:
         """Keep the memory until the work now queued on `stream`, which is not capturing, has ended."""
         key = (stream, threading.get_ident())  # the per-thread default stream has one number in all threads
-        if key not in self._events:
-            self._events[key] = call("cuEventCreate", int(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        call("cuEventRecord", self._events[key], stream)
+        if key in self._events:
+            self._events[key].record(stream)
+        else:
+            self._events[key] = Event(stream)
 
     def wait(self) -> None:
         """Return once the work before each `mark` has ended."""
         for event in list(self._events.values()):
-            call("cuEventSynchronize", event)
+            event.wait()
 
     def free(self) -> None:
         pointer, self.pointer = self.pointer, 0
         if pointer:
-            _waiting.append((self._allocator, pointer, self._ordinal, list(self._events.values())))
+            events = list(self._events.values())
+            if self._succession and (last := self._succession.end_so_far()):
+                events.append(last)
+            _waiting.append((self._allocator, pointer, self._ordinal, events))
             collect()
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -211,9 +220,7 @@ def collect() -> None:
         except IndexError:  # another thread is collecting too
             return
         with on_device(ordinal), translating("freeing device memory"):
-            if any(driver().cuEventQuery(event)[0].name == "CUDA_ERROR_NOT_READY" for event in events):
+            if all(event.done() for event in events):
+                allocator.free(pointer, ordinal)
+            else:
                 _waiting.append(entry)
-                continue
-            for event in events:
-                driver().cuEventDestroy(event)
-            allocator.free(pointer, ordinal)

@@ -15,12 +15,15 @@ from tuner.runtime.arrays import (
     checked_dtype,
     cupy_library,
     library_of,
+    note_written,
     numpy_dtype,
     temporary,
 )
 from tuner.runtime.failures import translating
+from tuner.runtime.holds import Hold
 from tuner.runtime.residence import mapped_address
 from tuner.runtime.streams import order
+from tuner.runtime.successions import entered
 
 _DLPACK_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
@@ -51,6 +54,7 @@ class Arguments:
         self._mapped: set[str] = set()  # host arrays that the GPU uses where they lie
         self._other_streams: set[int] = set()
         with on_device(self.ordinal):
+            self._succession = entered(self.library.stream(ordinal), ordinal)
             self.arrays = {name: self._adopted(name, array) for name, array in given.items()}
         self.views = {name: self.library.view(name, array) for name, array in self.arrays.items()}
 
@@ -93,11 +97,14 @@ class Arguments:
             return result
         if out in self.uploaded:
             self._given[out][...] = self._downloaded(self.arrays[out])
+        note_written(self._given[out])
         return self._given[out]
 
     def finish(self) -> None:
         """After the work is queued: keep the arrays' owners from reading, changing or freeing them early."""
         stream = self.library.stream(self.ordinal)
+        if self._succession:
+            self._succession.leave()
         for other in self._other_streams:
             order(stream, other)
         # The host, and a library known only through DLPack, have no stream that could wait.
@@ -128,7 +135,7 @@ class Arguments:
         if any(stride < 0 and size > 1 for size, stride in zip(view.shape, view.strides, strict=True)):
             raise InputError(f"{name} has strides {view.strides}, which PyTorch cannot view; pass a copy")
         view = View(view.shape, tuple(map(abs, view.strides)), view.dtype, self.ordinal)
-        return self.library.wrap(pointer, view, owner)
+        return self.library.wrap(pointer, view, Hold([owner]))
 
     def _follow(self, name: str, other: int) -> None:
         stream = self.library.stream(self.ordinal)

@@ -1,7 +1,7 @@
 """The array libraries whose memory plans use in place: PyTorch and CuPy."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
 from operator import attrgetter
@@ -17,6 +17,9 @@ from tuner.runtime.streams import LEGACY, cupy_stream, import_cupy
 
 # What `signature` raises for an array of another kind. ValueError is NumPy's, for bfloat16.
 OTHER_KIND = (AttributeError, TypeError, RuntimeError, ValueError)
+
+# A tensor whose storage was freed has its offset for an address. One below this is worth a look by `view`.
+SUSPECT_ADDRESS = 1 << 36
 
 
 class View(NamedTuple):
@@ -39,6 +42,9 @@ class Library(Protocol):
     def view(self, name: str, array: Any) -> View: ...
 
     def pointer(self, array: Any) -> int: ...
+
+    def note_written(self, arrays: Iterable[Any]) -> None:
+        """Tell the library that we write these through their addresses, so that autograd can refuse them."""
 
     def stream(self, ordinal: int) -> int:
         """The caller's current stream."""
@@ -68,6 +74,8 @@ class _Torch:
         self._dtypes = {name: getattr(torch, name) for name in ITEM_BYTES}
         self._device = cache(lambda ordinal: torch.device("cuda", ordinal))
         self.pointer = torch.Tensor.data_ptr
+        # What `torch.autograd.graph.increment_version` calls. It passes over inference tensors.
+        self.note_written = torch._C._increment_version
         # The public route builds a Stream object, which takes as long as the rest of a call.
         self.stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
             lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
@@ -91,7 +99,15 @@ class _Torch:
         if array.is_neg():
             raise InputError(f"{name} is negated lazily, which its memory does not show; use .resolve_neg()")
         dtype = checked_dtype(name, str(array.dtype).removeprefix("torch."))
-        return View(tuple(array.shape), array.stride(), dtype, array.get_device())
+        view = View(tuple(array.shape), array.stride(), dtype, array.get_device())
+        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+        needed_bytes = (array.storage_offset() + last + 1) * ITEM_BYTES[dtype]
+        if 0 not in view.shape and (held_bytes := array.untyped_storage().nbytes()) < needed_bytes:
+            raise InputError(
+                f"{name} needs {needed_bytes} bytes, but its storage was resized to {held_bytes}; "
+                "give it its memory back first, by unsharding it if FSDP did that"
+            )
+        return view
 
     @contextmanager
     def using(self, stream: int, ordinal: int) -> Iterator[None]:
@@ -157,6 +173,9 @@ class _CuPy:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return View(array.shape, strides, dtype, array.device.id)
 
+    def note_written(self, arrays: Iterable[Any]) -> None:
+        """CuPy keeps no count."""
+
     def stream(self, ordinal: int) -> int:
         return self._current_stream(ordinal).ptr
 
@@ -203,6 +222,12 @@ def temporary(library: Library, tensor: Tensor, ordinal: int) -> Any:
         return library.empty(tensor.shape, tensor.strides, tensor.dtype, ordinal)
     block = capture_on(stream).block(library.allocator, tensor.span_bytes, ordinal)
     return library.wrap(block.pointer, View(tensor.shape, tensor.strides, tensor.dtype, ordinal), block)
+
+
+def note_written(array: Any) -> None:
+    """`Library.note_written`, for an array of any kind."""
+    if library := library_of(array):
+        library.note_written((array,))
 
 
 def _bits(array: Any) -> Any:

@@ -1,6 +1,7 @@
 """What a user's CUDA graph refers to, kept for as long as that graph lives."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Hashable
 from functools import cache
@@ -45,6 +46,7 @@ class Capture:
         self.blocks: list[Block] = []
         self.named: dict[Hashable, Block] = {}
         self.code: set[object] = set()
+        self._streams: list[object] = []
         unsynchronised = int(driver().CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
         move = int(driver().CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
         token = call(
@@ -61,6 +63,9 @@ class Capture:
     def workspace(self, allocator: Allocator, size_bytes: int, ordinal: int, stream: int) -> int:
         """One serves all the launches on a stream, since they run one after another."""
         key = (id(allocator), stream)
+        if key not in self.named and (cupy := sys.modules.get("cupy")):
+            # Were it destroyed, a parallel branch of the graph could get its handle, and so this workspace.
+            self._streams.append(cupy.cuda.get_current_stream(ordinal))
         if key not in self.named or self.named[key].size_bytes < size_bytes:
             self.named[key] = self.block(allocator, size_bytes, ordinal)
         return self.named[key].pointer

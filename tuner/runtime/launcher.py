@@ -9,12 +9,14 @@ from graphs.tensor import Tensor
 from tuner.backend.driver import CapturedGraph, driver, failure, on_device, primary_context, private_stream
 from tuner.errors import CudaError
 from tuner.runtime.allocators import Allocator, Block, is_stream_ordered, note_copy
-from tuner.runtime.arrays import Library, temporary
+from tuner.runtime.arrays import SUSPECT_ADDRESS, Library, temporary
 from tuner.runtime.captures import capture_on, retire, tidy, unloading
 from tuner.runtime.failures import FOREIGN, translated
+from tuner.runtime.holds import Hold
 from tuner.runtime.replays import Replay, Replays
 from tuner.runtime.residence import managed_ranges, prefetch
 from tuner.runtime.streams import PER_THREAD
+from tuner.runtime.successions import entered, succession_of
 from tuner.runtime.workspace import shared_workspace
 
 _MOST_STREAMS = 64
@@ -34,15 +36,19 @@ class Code(Protocol):
 
 class _Repacked(NamedTuple):
     source: list[int]  # the launcher's count of refreshes, then the pointers of the constants
-    arrays: list[Any]  # held, so that no other array can take their addresses
+    hold: Hold  # until it has moved, no other array can have those addresses
     block: Block
+
+    def is_of(self, source: list[int]) -> bool:
+        return self.source == source and not self.hold.moved()
 
 
 class _Lane:
-    """What a launcher keeps for one thread and stream. The stream orders every use, so nothing locks."""
+    """What a launcher keeps for one thread and stream handle. Every use is in order, so nothing locks."""
 
     def __init__(self, allocator: Allocator, ordinal: int, stream: int, eager: bool) -> None:
         self.workspace = shared_workspace(allocator, ordinal, stream)
+        self.succession = succession_of(stream, ordinal)
         self.replays = Replays(eager)
         self.repacked: _Repacked | None = None
         # PyTorch's pool takes the per-thread streams of all threads for one stream.
@@ -97,14 +103,26 @@ class Launcher:
         for array in inputs:
             pointers.append(address := pointer(array))
             bits |= address
-        copies = bits % ALIGNMENT_BYTES or not (out is None or self.can_write(pointers, pointer(out)))
+            if address < SUSPECT_ADDRESS:
+                library.view(f"input {len(pointers) - 1}", array)
+        copies = bits % ALIGNMENT_BYTES
+        if out is not None:
+            if (address := pointer(out)) < SUSPECT_ADDRESS:
+                library.view("the output", out)
+            copies = copies or not self.can_write(pointers, address)
+            library.note_written((out,))
         if stream is None:
             stream = library.stream(self._ordinal)
         elif (copies or out is None) and stream != library.stream(self._ordinal):
             with library.using(stream, self._ordinal):  # its pool must know the stream of a new array
                 return self.run(library, inputs, out)
         if copies:
-            return self._run_on_copies(library, inputs, out)
+            succession = entered(stream, self._ordinal)
+            try:
+                return self._run_on_copies(library, inputs, out)
+            finally:
+                if succession:
+                    succession.leave()
         if out is None:
             try:
                 out = (self._makers.get(library) or self._maker(library))()
@@ -139,7 +157,9 @@ class Launcher:
         if capturing:
             return self._launch_in_capture(library, pointers, stream)
         lane = self._local.lanes.get(stream) or self._new_lane(library, stream)
-        shared = lane.workspace
+        shared, succession = lane.workspace, lane.succession
+        if succession:
+            succession.enter()
         if shared.block.size_bytes < self._workspace_bytes:
             shared.grow(self._workspace_bytes)
         workspace = shared.block.pointer if self._workspace_bytes else 0
@@ -155,6 +175,8 @@ class Launcher:
             else:
                 self._launch_directly(lane.replays, key, stream)
         finally:
+            if succession:
+                succession.leave()
             if lane.marks:
                 if workspace:
                     shared.block.mark(stream)
@@ -212,7 +234,7 @@ class Launcher:
             if self._constants:
                 source = self._source(pointers)
                 copies = [lane.repacked for lane in self._local.lanes.values() if lane.repacked]
-                if block := next((copy.block for copy in copies if copy.source == source), None):
+                if block := next((copy.block for copy in copies if copy.is_of(source)), None):
                     block.wait()  # the graph may be launched on any stream
                     capture.blocks.append(block)
                 else:
@@ -229,7 +251,7 @@ class Launcher:
         self, lane: _Lane, inputs: Sequence[Any], pointers: Sequence[int], workspace: int, stream: int
     ) -> int:
         source = self._source(pointers)
-        if lane.repacked is None or lane.repacked.source != source:
+        if lane.repacked is None or not lane.repacked.is_of(source):
             lane.repacked = None
             allocator, size_bytes = lane.workspace.allocator, self.executable.constant_bytes
             block = Block(allocator, size_bytes, self._ordinal, stream)
@@ -238,7 +260,7 @@ class Launcher:
                 self.executable.prepare(pointers, workspace, block.pointer, stream)
             finally:
                 block.mark(stream)
-            lane.repacked = _Repacked(source, [inputs[position] for position in self._constants], block)
+            lane.repacked = _Repacked(source, Hold(inputs[place] for place in self._constants), block)
         return lane.repacked.block.pointer
 
     def _run_on_copies(self, library: Library, inputs: Sequence[Any], out: Any) -> Any:

@@ -2,8 +2,9 @@
 
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -24,6 +25,7 @@ from tuner.runtime.arrays import OTHER_KIND, Library, View, cupy_library, librar
 from tuner.runtime.captures import release_memory
 from tuner.runtime.executable import Executable
 from tuner.runtime.finding import find
+from tuner.runtime.holds import Hold
 from tuner.runtime.launcher import Launcher
 from tuner.runtime.streams import resolve_stream
 from tuner.settings import resolve
@@ -32,15 +34,26 @@ _MOST_REMEMBERED = 64
 
 
 class BoundPlan:
-    """A plan with its arrays fixed, from `Plan.bind`. It keeps them alive, and a call checks nothing."""
+    """A plan with its arrays fixed, from `Plan.bind`. It keeps them alive.
 
-    def __init__(self, launcher: Launcher, library: Library, arrays: list[Any], output: Any) -> None:
+    A PyTorch tensor that is given other memory is followed there, and checked again as `bind` checks it.
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        library: Library,
+        arrays: list[Any],
+        output: Any,
+        rebind: Callable[[], list[Any]] | None = None,
+    ) -> None:
         self._launcher = launcher
         self._library = library
-        self._arrays = arrays
-        self._pointers = tuple(map(library.pointer, arrays))
         self._ordinal = launcher.executable.ordinal
         self._output = output
+        self._note_written = partial((library_of(output) or cupy_library()).note_written, (output,))
+        self._rebind = rebind or arrays.copy
+        self._fix(arrays)
 
     @property
     def output(self) -> Any:
@@ -51,12 +64,20 @@ class BoundPlan:
         """Queue the work on `stream`, or else the first array's library's current one, and give `output`."""
         ordinal = self._ordinal
         stream = self._library.stream(ordinal) if stream is None else resolve_stream(stream, ordinal)
-        self._launcher.run_bound(self._library, self._arrays, self._pointers, stream)
+        if self._fixed[0].moved():
+            self._fix(self._rebind())
+        _, arrays, pointers = self._fixed
+        self._note_written()
+        self._launcher.run_bound(self._library, arrays, pointers, stream)
         return self._output
 
     def refresh_constants(self) -> None:
         """Have the next run read the constant inputs again, after they were changed in place."""
         self._launcher.forget_constants()
+
+    def _fix(self, arrays: list[Any]) -> None:
+        """In one assignment, since other threads may be calling."""
+        self._fixed = Hold(arrays), arrays, tuple(map(self._library.pointer, arrays))
 
 
 class Plan:
@@ -115,35 +136,17 @@ class Plan:
         An array that could be used only through a copy is refused.
         """
         given, out = self._by_name(arrays, named)
-        arguments = self._arguments(given, out)
-        library, shared = arguments.library, self._launcher
-        for name, view in arguments.views.items():
-            tensor = self._inputs.get(name, self._output)
-            if name in arguments.uploaded:
-                rule = "is in host memory that the GPU cannot use in place; pass a device or pinned array"
-            elif not tensor.has_strides(view.strides):
-                rule = f"has strides {view.strides}; pass an array with the graph's, {tensor.strides}"
-            elif library.pointer(arguments.arrays[name]) % ALIGNMENT_BYTES:
-                rule = f"does not start at a multiple of {ALIGNMENT_BYTES} bytes; pass an array that does"
-            else:
-                continue
-            raise InputError(f"a bound plan makes no copies, but {name} {rule}")
-        inputs = [arguments.arrays[name] for name in self._order]
+        library, shared = library_of(next(iter(given.values()))) or cupy_library(), self._launcher
         if out is None:
-            tensor = self._output
+            out, tensor = self._output_name, self._output
             with on_device(self.device):
-                output = target = library.empty(tensor.shape, tensor.strides, tensor.dtype, self.device)
-        else:
-            output, target = given[out], arguments.arrays[out]
-            if not shared.can_write(list(map(library.pointer, inputs)), library.pointer(target)):
-                raise InputError(
-                    f"a bound plan makes no copies, but {out} overlaps an input; pass another array"
-                )
+                given[out] = library.empty(tensor.shape, tensor.strides, tensor.dtype, self.device)
         launcher = Launcher(
             shared.executable, self._problem.constants, shared.tensors, shared.allocator, eager=True
         )
         self._launchers.add(launcher)
-        return BoundPlan(launcher, library, [*inputs, target], output)
+        in_place = partial(_in_place, launcher, self._inputs, self._order, given, out)
+        return BoundPlan(launcher, library, in_place(), given[out], in_place)
 
     def refresh_constants(self) -> None:
         """Have the next run, bound or not, read the constant inputs again, after a change in place."""
@@ -159,7 +162,7 @@ class Plan:
         given, out = self._by_name(arrays, named)
         library = library_of(next(iter(given.values()))) or cupy_library()
         with on_device(self.device), nullcontext() if stream is None else library.using(stream, self.device):
-            arguments = self._arguments(given, out)
+            arguments = _checked(self._launcher, self._inputs, given, out)
             used = {name: arguments.conformed(name, tensor) for name, tensor in self._inputs.items()}
             if out:
                 used[out] = arguments.target(out, self._output)
@@ -195,13 +198,38 @@ class Plan:
             raise InputError(f"no array was passed for {', '.join(missing)}")
         return {name: given[name] for name in (*names, *filter(None, [out]))}, out
 
-    def _arguments(self, given: dict[str, Any], out: str | None) -> Arguments:
-        arguments = Arguments(given, self.device, self._launcher.allocator)
-        for name, view in arguments.views.items():
-            _check(name, view, self._inputs.get(name, self._output))
-        if out:
-            arguments.check_writable(out)
-        return arguments
+
+def _checked(
+    launcher: Launcher, inputs: Mapping[str, Tensor], given: dict[str, Any], out: str | None
+) -> Arguments:
+    arguments = Arguments(given, launcher.executable.ordinal, launcher.allocator)
+    for name, view in arguments.views.items():
+        _check(name, view, inputs.get(name, launcher.tensors[-1]))
+    if out:
+        arguments.check_writable(out)
+    return arguments
+
+
+def _in_place(
+    launcher: Launcher, inputs: Mapping[str, Tensor], order: Sequence[str], given: dict[str, Any], out: str
+) -> list[Any]:
+    """The arrays as the launcher takes them, where they lie now. None may need a copy."""
+    arguments = _checked(launcher, inputs, given, out)
+    pointers = {name: arguments.library.pointer(array) for name, array in arguments.arrays.items()}
+    for name, view in arguments.views.items():
+        tensor = inputs.get(name, launcher.tensors[-1])
+        if name in arguments.uploaded:
+            rule = "is in host memory that the GPU cannot use in place; pass a device or pinned array"
+        elif not tensor.has_strides(view.strides):
+            rule = f"has strides {view.strides}; pass an array with the graph's, {tensor.strides}"
+        elif pointers[name] % ALIGNMENT_BYTES:
+            rule = f"does not start at a multiple of {ALIGNMENT_BYTES} bytes; pass an array that does"
+        elif name == out and not launcher.can_write([pointers[each] for each in order], pointers[out]):
+            rule = "overlaps an input; pass another array"
+        else:
+            continue
+        raise InputError(f"a bound plan makes no copies, but {name} {rule}")
+    return [arguments.arrays[name] for name in (*order, out)]
 
 
 def _check(name: str, view: View, tensor: Tensor) -> None:

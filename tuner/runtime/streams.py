@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from tuner.backend.driver import call, driver
+from tuner.backend.driver import driver
 from tuner.backend.library import DOCTOR
 from tuner.errors import InputError, UnavailableError
+from tuner.runtime.events import Event
 
 LEGACY = 0
 PER_THREAD = 2
@@ -39,12 +40,7 @@ def resolve_stream(stream: Any, ordinal: int | None = None) -> int:
 def order(first: int, then: int) -> None:
     """Make what is queued on `then` from now on wait for what `first` holds now."""
     if first != then:
-        event = call("cuEventCreate", int(driver().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        try:
-            call("cuEventRecord", event, first)
-            call("cuStreamWaitEvent", then, event, 0)
-        finally:
-            driver().cuEventDestroy(event)
+        Event(first).hold_back(then)
 
 
 def import_cupy() -> Any:
