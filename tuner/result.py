@@ -1,6 +1,6 @@
 """What tuning one problem gives back."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
@@ -12,6 +12,8 @@ from knob_spaces.trials import Trial
 
 if TYPE_CHECKING:
     from optuna import Study
+else:
+    Study = Any  # for whatever reads the annotations at run time, since optuna is slow to import
 
 Source = Literal["searched", "cached", "replayed"]
 

@@ -13,7 +13,7 @@ import tuner.torch
 from tests.torch.models import Residual, assert_same, randomised, step
 from tests.torch.oracle_plans import use_oracle
 from tuner.torch import optimize, summary, undo
-from tuner.torch.modules import ROUTES
+from tuner.torch.modules import ROUTES, Tuned
 
 LAYERS = {
     "conv1d": (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=1), (2, 4, 9)),
@@ -262,3 +262,56 @@ def test_directions_left_to_pytorch_first_run_without_its_search(monkeypatch):
         step(layer, torch.randn(1, 2, 3, 3))
     first = [("fprop", False), ("fprop", True), ("wgrad", False), ("wgrad", True)]
     assert calls == [*first, ("fprop", True), ("wgrad", True)]
+
+
+def test_a_list_of_example_inputs_is_one_argument():
+    class Many(nn.Module):
+        def forward(self, *arguments):
+            self.seen = arguments
+
+    images = [torch.ones(1), torch.ones(2)]
+    (only,) = optimize(Many(), images).seen
+    assert only is images and len(optimize(Many(), tuple(images)).seen) == 2
+
+
+def test_undo_leaves_layers_sharded(tmp_path):
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    model, x = optimize(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))), torch.randn(3, 4)
+    expected = model(x)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        for module in (*model, model):
+            fully_shard(module, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (1,)))
+        undo(model[0])
+        assert type(model[0]).__mro__[1:3] == (FSDPModule, nn.Linear) and isinstance(model[1], Tuned)
+        assert_same([model(x)], [expected])
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_copies_and_undo_keep_what_was_mixed_in_afterwards(calls_super, monkeypatch):
+    log = use_oracle(monkeypatch)
+    layer, x = optimize(nn.Linear(3, 2)), torch.randn(4, 3)
+    expected = -layer(x)
+
+    class Negating:
+        def forward(self, x):
+            return -super().forward(x)
+
+    class Direct(type(layer)):
+        def forward(self, x):
+            return -super().forward(x)
+
+    layer.__class__ = Direct if calls_super else type("Mixed", (Negating, type(layer)), {})
+    layer = nn.utils.parametrizations.weight_norm(copy.deepcopy(layer))
+    log.clear()
+    assert_same([undo(layer)(x)], [expected])
+    assert_same([nn.utils.parametrize.remove_parametrizations(layer, "weight")(x)], [expected])
+    assert not log
+
+
+def test_a_long_layer_name_pads_no_other_row():
+    layers = nn.ModuleDict({name: nn.Linear(1, 1) for name in ("n" * 100_000, *"abcdefgh")})
+    assert 100_000 < len(repr(summary(layers))) < 102_000

@@ -11,7 +11,7 @@ import tuner
 from tuner.cli.cache import commands as cache_commands
 from tuner.cli.doctor import doctor
 from tuner.cli.engines import engines
-from tuner.cli.output import Status, note
+from tuner.cli.output import Status, flush_or_discard, note, replace_closed_streams, say
 from tuner.cli.problems import problems
 from tuner.cli.report import report
 from tuner.cli.run import run
@@ -27,7 +27,7 @@ app.add_typer(cache_commands, name="cache")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"cudnn-tuner {tuner.__version__}")
+        say(f"cudnn-tuner {tuner.__version__}")
         raise typer.Exit
 
 
@@ -49,6 +49,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its status."""
+    replace_closed_streams()
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -62,5 +63,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _fail(error: Exception, status: Status) -> None:
+    flush_or_discard(sys.stdout)
     note(f"error: {error}")
     sys.exit(status.value)

@@ -1,5 +1,6 @@
 """Results on standard output, all else on standard error. No text passes through rich's markup."""
 
+import io
 import json
 import os
 import sys
@@ -11,6 +12,8 @@ import msgspec
 from rich.cells import cell_len
 from rich.console import Console
 
+from tuner.errors import TunerError
+from tuner.report.text import column_widths
 from tuner.report.text import counted as counted
 from tuner.report.text import format_bytes as format_bytes
 from tuner.report.text import format_time as format_time
@@ -26,6 +29,30 @@ class Status(IntEnum):
     INTERRUPTED = 130  # as shells report SIGINT
 
 
+class _ClosedOutput(io.TextIOBase):
+    def write(self, text: str) -> int:
+        raise TunerError("standard output is closed; to discard the results, redirect it to /dev/null")
+
+
+def replace_closed_streams() -> None:
+    """Python gives None for a stream that was closed at the start."""
+    # Else the next file to be opened would get its descriptor, and whatever a library prints.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = sys.stdout or _ClosedOutput()
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 (it lasts as long as the process)
+
+
+def flush_or_discard(stream: TextIO) -> None:
+    """What cannot be written stays in the buffer, and Python would complain of it at exit."""
+    try:
+        stream.flush()
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def _write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
     lines = "".join(plain(line) + "\n" for line in text.split("\n"))
@@ -38,7 +65,11 @@ def say(text: str = "") -> None:
 
 
 def note(text: str) -> None:
-    _write(sys.stderr, text)
+    """The work goes on even if nobody can read this."""
+    try:
+        _write(sys.stderr, text)
+    except OSError:
+        flush_or_discard(sys.stderr)
 
 
 def say_json(value: Any) -> None:
@@ -51,7 +82,7 @@ def screen_width() -> int:
 
 
 def table_width(header: Row, rows: Sequence[Row]) -> int:
-    return sum(width + 2 for width in _widths([header, *rows])) - 2
+    return sum(width + 2 for width in column_widths([header, *rows], cell_len)) - 2
 
 
 def say_table(header: Row, rows: Sequence[Row], figures: range = range(0)) -> None:
@@ -60,8 +91,9 @@ def say_table(header: Row, rows: Sequence[Row], figures: range = range(0)) -> No
     Where that is too wide, the first cell of each row gets a line of its own above the others.
     """
     cells = [[plain(cell) for cell in row] for row in (header, *rows)]
-    widths = _widths(cells)
-    stacked = table_width(header, cells) > screen_width()
+    widths = column_widths(cells, cell_len)
+    width_in_all = table_width(header, cells)
+    stacked = width_in_all > screen_width()
     lines = []
     for row in cells:
         padded = []
@@ -71,9 +103,6 @@ def say_table(header: Row, rows: Sequence[Row], figures: range = range(0)) -> No
         if stacked:
             padded[0] = row[0] + "\n"
         lines.append("  ".join(padded).rstrip())
-    lines.insert(1, "-" * min(screen_width(), max(map(cell_len, "\n".join(lines).split("\n")))))
+    longest = max(map(cell_len, "\n".join(lines).split("\n")))
+    lines.insert(1, "-" * min(screen_width(), width_in_all, longest))
     say("\n".join(lines))
-
-
-def _widths(rows: Sequence[Row]) -> list[int]:
-    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

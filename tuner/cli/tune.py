@@ -286,18 +286,20 @@ def _show(
             rows = sorted(by_platform[platform], key=lambda r: places[Item(r.name, r.problem, r.count)])
             limits = next(iter(jobs)) if len(jobs) == 1 else settings.limits
             tables.append(Results(rows, len(asked[platform]), platform, limits, replayed, elapsed_s))
-        if json:
-            say_json(list(map(results_json, tables)) if as_list else results_json(tables[0]))
-        else:
-            for place, table in enumerate(tables):
-                if place:
-                    say()
-                say_results(table)
-        if report and finished:
-            write_report(
-                chain(*(t.finished for t in tables)), report, None if replayed else open_cache(settings)
-            )
-            note(f"Wrote {report}")
+        try:
+            if json:
+                say_json(list(map(results_json, tables)) if as_list else results_json(tables[0]))
+            else:
+                for place, table in enumerate(tables):
+                    if place:
+                        say()
+                    say_results(table)
+        finally:  # the report does not depend on anyone reading standard output
+            if report and finished:
+                write_report(
+                    chain(*(t.finished for t in tables)), report, None if replayed else open_cache(settings)
+                )
+                note(f"Wrote {report}")
     if isinstance(stopped, KeyboardInterrupt):
         kept = "" if replayed else " Finished problems are cached, and the next run skips them."
         note(f"Interrupted after {len(finished)} of {sum(map(len, asked.values()))}.{kept}")

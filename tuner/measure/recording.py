@@ -24,7 +24,9 @@ from tuner.errors import InputError
 from tuner.measure.runner import Runner
 
 SHIPPED_RECORDING = Path(__file__).parent.parent / "data" / "recording.json.gz"
+MOST_UNPACKED_BYTES = 2**30
 
+_CHUNK_BYTES = 2**20
 _FORMAT = "cudnn-tuner recording"
 _VERSION = 1
 
@@ -77,11 +79,11 @@ class Recording(Struct, frozen=True):
 
 def read_recording(path: str | os.PathLike[str]) -> Recording:
     try:
-        text = gzip.decompress(Path(path).read_bytes())
+        text = _unpacked(path)
         header = msgspec.json.decode(text, type=_Header)
         if header == _Header(_FORMAT, _VERSION):
             return msgspec.json.decode(text, type=Recording)
-    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a recording ({error}); make one with tune --record") from None
     except OSError as error:
         raise InputError(f"the recording {path} cannot be read: {error.strerror}") from None
@@ -89,6 +91,23 @@ def read_recording(path: str | os.PathLike[str]) -> Recording:
         f"{path} is a {header.format} of version {header.version}, but this release reads a {_FORMAT} of "
         f"version {_VERSION}; record it again"
     )
+
+
+def _unpacked(path: str | os.PathLike[str]) -> bytearray:
+    text = bytearray()
+    with gzip.open(path) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            _check_size(path, len(text) + len(chunk))
+            text += chunk
+    return text
+
+
+def _check_size(path: str | os.PathLike[str], unpacked_bytes: int) -> None:
+    if unpacked_bytes > MOST_UNPACKED_BYTES:
+        raise InputError(
+            f"the recording {path} unpacks to more than the limit of {MOST_UNPACKED_BYTES} bytes; "
+            "record fewer problems in each file"
+        )
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -100,10 +119,11 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 def write_recording(path: str | os.PathLike[str], recording: Recording) -> None:
     """Replace the file in one step, so that an interruption leaves the earlier problems readable."""
-    path = Path(path)
+    path, text = Path(path), msgspec.json.encode(recording)
+    _check_size(path, len(text))
     try:
         with replacing(path) as file:
-            file.write(gzip.compress(msgspec.json.encode(recording), compresslevel=6, mtime=0))
+            file.write(gzip.compress(text, compresslevel=6, mtime=0))
     except OSError as error:
         raise InputError(f"the recording {path} cannot be written: {error.strerror}") from None
 

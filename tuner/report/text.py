@@ -1,5 +1,7 @@
 """How values read as text, in the terminal and in reports alike."""
 
+from collections.abc import Callable, Iterable, Sequence
+
 from graphs.describe import describe
 from graphs.problem import Problem
 from graphs.stages import AS_GIVEN
@@ -7,12 +9,22 @@ from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
 from knob_spaces.trials import Candidate, Trial
 
+_WIDEST_COLUMN = 200
+
 
 def plain(text: str) -> str:
     """Spell out control characters, so that a name can neither break a row nor steer the terminal."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def column_widths(rows: Iterable[Sequence[str]], measure: Callable[[str], int] = len) -> list[int]:
+    """A very long cell does not count: it pushes its own row out, and pads no other."""
+    return [
+        max((width for width in map(measure, column) if width <= _WIDEST_COLUMN), default=0)
+        for column in zip(*rows, strict=True)
+    ]
 
 
 def counted(count: int, singular: str, plural: str = "") -> str:

@@ -1,5 +1,6 @@
 """`optimize`: giving a model's layers a forward pass that looks for a tuned plan."""
 
+import inspect
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar
@@ -38,16 +39,18 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
 
     Args:
         model: Any module. It is returned.
-        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. The model runs once on
-            them, so that its plans are found now, under the autocast and gradient modes in force. Its
-            buffers, its gradients and the random state stay as they were.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Anything else, a list
+            too, is the one argument. The model runs once on them, so that its plans are found now, under the
+            autocast and gradient modes in force. Its buffers, its gradients and the random state stay as
+            they were.
     """
     check_module(model)
     for module in model.modules():
         if isinstance(module, KINDS) and not isinstance(module, Tuned) and not why_not_routed(module):
             original: type = type(module)
             module.__class__ = _tuned_class(original)
-            module.__dict__[ROUTES] = Memo(_MOST_SIGNATURES)
+        if isinstance(module, Tuned):
+            module.__dict__.setdefault(ROUTES, Memo(_MOST_SIGNATURES))
     if example_inputs is not None:
         _rehearse(model, example_inputs)
     return model
@@ -58,10 +61,7 @@ def undo(model: _Model) -> _Model:
     check_module(model)
     for module in model.modules():
         if isinstance(module, Tuned):
-            if is_parametrized(module):  # that made a subclass for this one module
-                type(module).__bases__ = (module.original_class,)
-            else:
-                module.__class__ = module.original_class
+            module.__class__ = _untuned_class(type(module))
             module.__dict__.pop(ROUTES, None)
     return model
 
@@ -132,7 +132,9 @@ class Tuned:
             y.register_hook(lambda _: route.prime(w.device, forward=False))  # on autograd's own thread
         return y
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not _tuned_class(self.original_class):  # a copy keeps what was mixed in since
+            return super().__reduce_ex__(protocol)
         return _blank, (self.original_class,), self.__getstate__()
 
 
@@ -141,6 +143,25 @@ def _tuned_class(original: type) -> type:
     # Under the original's names it prints as before, and torch.fx still takes it for a leaf.
     names = {"original_class": original, "__module__": original.__module__}
     return type(original.__name__, (Tuned, original), names)
+
+
+def _untuned_class(kind: type) -> type:
+    """Without `Tuned`, but with all that was mixed in after it, as sharding and parametrizing do.
+
+    Such a class is copied, not changed, since layers of other models may have it too.
+    """
+    if not issubclass(kind, Tuned):
+        return kind
+    if Tuned in kind.__bases__:
+        return kind.original_class
+    members = {name: value for name, value in vars(kind).items() if name not in ("__dict__", "__weakref__")}
+    codes = (
+        getattr(inspect.unwrap(getattr(each, "fget", each)), "__code__", None) for each in members.values()
+    )
+    if any(code and "super" in code.co_names for code in codes):
+        return kind  # its methods would fail in a copy, and without routes `Tuned` only passes calls on
+    metaclass: Any = type(kind)
+    return metaclass(kind.__name__, tuple(map(_untuned_class, kind.__bases__)), members)
 
 
 def _blank(original: type) -> object:
@@ -190,7 +211,7 @@ def _route(
 
 def _rehearse(model: nn.Module, inputs: Any) -> None:
     """A forward pass is enough, since a route is made for all its directions at once."""
-    args = inputs if isinstance(inputs, tuple | list) else () if isinstance(inputs, Mapping) else (inputs,)
+    args = inputs if isinstance(inputs, tuple) else () if isinstance(inputs, Mapping) else (inputs,)
     clones = {each: each.clone() for each in model.buffers() if not nn.parameter.is_lazy(each)}
     places = [
         (module._buffers, name, buffer)

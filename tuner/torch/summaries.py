@@ -37,6 +37,8 @@ class Summary(tuple[Row, ...]):
     """Rows, which print as a table."""
 
     def __repr__(self) -> str:
+        from tuner.report.text import column_widths  # running a model does without the report's modules
+
         def times(gpu_us: float | None, host_us: float | None) -> str:
             return "-" if gpu_us is None else f"{gpu_us:.1f} + {host_us:.0f}"
 
@@ -47,7 +49,7 @@ class Summary(tuple[Row, ...]):
                 times(row.pytorch_gpu_us, row.pytorch_host_us),
             )
             lines.append((row.layer, row.direction, row.problem, row.runs, ours, theirs, row.reason))
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        widths = column_widths(lines)
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
