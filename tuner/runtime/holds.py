@@ -31,6 +31,7 @@ class Hold:
 
 def _owner(array: Any) -> object:
     """What `Library.wrap` was given, if that made the array."""
-    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    cupy_type: Any = getattr(sys.modules.get("cupy"), "ndarray", ())
+    if isinstance(array, cupy_type):
         array = array.data.mem
     return getattr(array, "_owner", None)
