@@ -6,7 +6,7 @@ from pathlib import Path
 
 from knob_spaces.platform import Device, Libraries, Platform
 from tuner.backend.driver import call, device_handle, driver
-from tuner.backend.library import cublaslt, frontend
+from tuner.backend.library import cublaslt, dotted, frontend
 from tuner.errors import InputError
 
 _PROFILES = Path(__file__).parents[1] / "data" / "devices"
@@ -27,9 +27,6 @@ _FIELDS = {
 
 @cache
 def libraries() -> Libraries:
-    def dotted(number: int) -> str:
-        return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
-
     cudnn = frontend()
     return Libraries(
         dotted(cudnn.backend_version()), dotted(cublaslt().cublasLtGetVersion()), cudnn.__version__

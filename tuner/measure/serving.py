@@ -16,6 +16,7 @@ from msgspec import Raw, msgpack
 
 from tuner import errors
 from tuner.backend.launch import unload_modules
+from tuner.backend.library import Loaded, adopt
 from tuner.measure.worker import Reply, Request
 
 _NOTHING = Raw(msgpack.encode(None))
@@ -32,6 +33,8 @@ def serve() -> NoReturn:
             os._exit(0)  # without destructors: plans destroyed at exit have crashed
         try:
             if service is None:
+                if callers := msgpack.decode(request.arguments.pop(0), type=Loaded | None):
+                    adopt(callers)
                 module, name = request.method.split(":")
                 kind = getattr(import_module(module), name)
                 service = kind(*_arguments(kind.__init__, request))

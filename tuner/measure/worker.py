@@ -17,11 +17,16 @@ from typing import Any
 from msgspec import Raw, Struct, msgpack
 
 from tuner import errors
+from tuner.backend.library import loaded
 
 _START_TIMEOUT_S = 180.0
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from tuner.measure.serving import serve; serve()"
 
 _running: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+
+
+class WorkerStartError(errors.WorkerError):
+    """The process or its service did not start, so no call is to blame."""
 
 
 class WorkerDiedError(errors.WorkerError):
@@ -33,6 +38,8 @@ class WorkerTimeoutError(errors.WorkerError):
 
 
 class Request(Struct, array_like=True):
+    """The first names the service, and has the caller's libraries before the service's arguments."""
+
     method: str
     arguments: list[Raw]
 
@@ -49,7 +56,8 @@ class Worker:
     """Calls the methods of `service(*arguments)`, where `service` is written `module:Class`.
 
     Arguments are decoded by the method's annotations. After a crash or a time-out `alive` is false, and
-    the next call starts a new process. One thread uses a worker at a time.
+    the next call starts a new process. One thread uses a worker at a time. The process loads the cuDNN and
+    CUDA libraries that this one has loaded, and does not start with any others.
     """
 
     def __init__(self, service: str, *arguments: Any) -> None:
@@ -90,11 +98,13 @@ class Worker:
             os.close(watched)
         _running.add(self)
         try:
-            self._exchange(self._service, self._arguments, None, _START_TIMEOUT_S)
+            self._exchange(self._service, (loaded(), *self._arguments), None, _START_TIMEOUT_S)
         except errors.TunerError as error:
             self.stop()
-            if isinstance(error, errors.WorkerError):
-                raise errors.WorkerError(f"the worker process did not start: {error}") from None
+            if isinstance(error, errors.WorkerError | errors.CudaError) and not isinstance(
+                error, MemoryError
+            ):
+                raise WorkerStartError(f"the worker process did not start: {error}") from None
             raise
 
     def call(self, method: str, *arguments: Any, returns: Any = None, timeout_s: float) -> Any:
