@@ -1,5 +1,6 @@
 """The `torch.compile` backend: our operators where they measured faster, and Inductor for the rest."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
@@ -33,16 +34,26 @@ class _Backend:
         example_inputs: Sequence[Any],
         mode: str | None = None,
         options: dict[str, Any] | None = None,
+        name: str | None = None,
+        **unknown: Any,
     ) -> Callable[..., Any]:
-        """`mode` and `options` are Inductor's, but for the option `ignore_host_time`."""
+        """`mode` and `options` are Inductor's, but for the option `ignore_host_time`.
+
+        PyTorch passes on those of `torch.compile`'s arguments that were set, and releases add to them.
+        """
         from torch._inductor.compile_fx import compile_fx
 
+        if unknown:
+            warnings.warn(
+                f"the cudnn_tuner backend ignores {', '.join(unknown)}", RuntimeWarning, stacklevel=2
+            )
         patches = dict(list_mode_options(mode)) if mode else {}
         patches |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
         graphed = flag("triton.cudagraphs", patches.get("triton.cudagraphs", config.triton.cudagraphs))
         ignores_host = flag("ignore_host_time", patches.pop("ignore_host_time", graphed))
         replace_patterns(module, example_inputs, host_counts=not ignores_host)
-        return compile_fx(module, example_inputs, config_patches=patches)  # type: ignore[return-value]
+        named: dict[str, Any] = {"compile_region_name": name} if name else {}
+        return compile_fx(module, example_inputs, config_patches=patches, **named)  # type: ignore[return-value]
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
