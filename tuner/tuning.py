@@ -120,7 +120,7 @@ def tune(
         rival = folder.get(entry.key) if space or config else None
         store = rival is None or folder.is_unbuildable(entry.key) or result.time_us <= time_of(rival.winner)
     if store:
-        folder.put(entry)
+        live.store(folder, entry)
         dispatch.forget()
     return result
 
@@ -141,9 +141,9 @@ def tune_all(
     """A result or a failure for each item. Each winner is stored, and `record` saved, before the next begins.
 
     The problems that are searched pool their time budgets, unless they are recorded or replayed; `trials`
-    holds beside that. Cached problems are skipped, unless they are noisy or did not build, or `force`,
-    `exhaustive`, `record` or `study_storage` asks for their trials. Having no usable GPU is raised, not
-    reported for each item.
+    holds beside that. Cached problems are skipped, unless they are noisy, partial or did not build, or
+    `force`, `exhaustive`, `record` or `study_storage` asks for their trials. Having no usable GPU is raised,
+    not reported for each item.
     """
     if record is not None and replay is not None:
         raise InputError("a replay cannot be recorded; give record or replay, not both")
@@ -183,7 +183,7 @@ def tune_all(
                     return result
                 pooled = request if tape else replace(request, allot_s=partial(pool.allot_s, item))
                 result, entry, _ = live.measure(device, item, pooled, cache, tape)
-                cache.put(entry)
+                live.store(cache, entry)
             spent_s = result.elapsed_s
             return result
         finally:
@@ -201,7 +201,7 @@ def tune_problem(problem: Problem, settings: Settings, ordinal: int, name: str =
             return cached
         request = Request(settings.limits, Budget(settings.budget_s))
         _, entry, _ = live.measure(ordinal, Item(name or describe(problem), problem), request, cache)
-        cache.put(entry)
+        live.store(cache, entry)
     return entry
 
 
@@ -216,7 +216,7 @@ def tune_for_comparison(
     cache = open_cache(settings)
     request = Request(settings.limits, Budget(settings.budget_s if budget_s is None else budget_s))
     result, entry, programs = live.measure(ordinal, item, request, cache)
-    cache.put(entry)
+    live.store(cache, entry)
     return result, {"knobs_only": programs["heuristic"]} | programs
 
 
@@ -261,8 +261,13 @@ def _budget(settings: Settings, trials: int | None) -> Budget:
 
 
 def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:
-    """None if the item is still to be tuned, as one is whose entry is noisy or did not build."""
+    """None if the item is still to be tuned, as one is whose entry is noisy, partial or did not build."""
     entry = cache.get(Key(item.problem, platform, limits))
-    if entry is None or entry.winner.noisy or cache.is_unbuildable(entry.key):
+    if (
+        entry is None
+        or entry.winner.noisy
+        or live.is_partial(entry.winner)
+        or cache.is_unbuildable(entry.key)
+    ):
         return None
     return entry.result_for(item)

@@ -1,7 +1,9 @@
 import pytest
 
-from tuner.backend.platform import libraries
-from tuner.cli.checks import majors_check
+from tuner.backend.library import cuda_major, frontend
+from tuner.backend.platform import libraries, live_platform
+from tuner.cli.checks import Gpu, gpu_checks, majors_check, supported_cudnn
+from tuner.errors import UnavailableError
 
 
 def checks(cli, *arguments, **options):
@@ -47,3 +49,38 @@ def test_cuda_majors_must_agree(cudnn, cupy, driver, install):
     check = majors_check({"cuDNN": cudnn, "CuPy": cupy}, driver)
     assert check.ok == (not install)
     assert check.fix.partition("pip install ")[2] == install
+
+
+def test_it_finds_the_cuda_runtime_of_cudnns_major(cli):
+    frontend()
+    assert checks(cli)["CUDA runtime"]["detail"].startswith(f"{cuda_major()}.")
+
+
+@pytest.mark.parametrize(
+    ("capability", "mode", "fixes"),
+    [
+        ((7, 5), "DEFAULT", {}),
+        ((12, 0), "DEFAULT", {}),
+        ((7, 0), "DEFAULT", {"capability": "7.5 or later"}),
+        ((9, 0), "EXCLUSIVE_PROCESS", {"compute mode": "nvidia-smi -c DEFAULT"}),
+    ],
+)
+def test_every_gpu_must_be_new_enough_and_shared(capability, mode, fixes):
+    found = gpu_checks([Gpu("first", (9, 0), "DEFAULT"), Gpu("second", capability, mode)])
+    assert [check.name for check in found if not check.ok] == list(fixes)
+    assert all(fixes[check.name] in check.fix for check in found if not check.ok)
+
+
+def test_cudnn_must_be_new_enough():
+    assert [supported_cudnn(version) for version in ("9.19.0", "10.0.0")] == ["9.19.0", "10.0.0"]
+    with pytest.raises(UnavailableError, match=r"is 9\.2\.1, and 9\.19 or later"):
+        supported_cudnn("9.2.1")
+
+
+@pytest.mark.gpu
+def test_it_reads_a_real_gpus_capability_and_mode(cli):
+    found = {check["name"]: check for check in cli.json("doctor", gpu=True)["checks"]}
+    assert (
+        found["capability"]["detail"].replace(".", "").startswith(str(live_platform(0).device.architecture))
+    )
+    assert found["compute mode"]["detail"].startswith("DEFAULT")

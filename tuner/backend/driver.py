@@ -10,6 +10,15 @@ from typing import Any
 from tuner.backend.library import DOCTOR
 from tuner.errors import CudaError, InputError, OutOfMemoryError, UnavailableError
 
+SHARE_GPU = "sudo nvidia-smi -c DEFAULT"
+
+# What the driver answers to every call in such a child, even cuInit.
+_FORKED = "CUDA_ERROR_NOT_INITIALIZED"
+_USE_SPAWN = (
+    "CUDA does not work in a child forked from a process that has used it; start the child with spawn, "
+    'as in multiprocessing.get_context("spawn")'
+)
+
 
 @cache
 def driver() -> Any:
@@ -22,12 +31,16 @@ def driver() -> Any:
         (status,) = bindings.cuInit(0)
     except RuntimeError as error:
         raise UnavailableError(f"No usable GPU: the NVIDIA driver is not installed. {DOCTOR}") from error
+    if status.name == _FORKED:
+        raise UnavailableError(f"No usable GPU: cuInit gave {status.name}. {_USE_SPAWN}. {DOCTOR}")
     if status:
         raise UnavailableError(f"No usable GPU: cuInit gave {status.name}. {DOCTOR}")
     return bindings
 
 
 def failure(name: str, status: Any) -> CudaError:
+    if status.name == _FORKED:
+        return CudaError(name, f"{status.name} ({_USE_SPAWN})")
     if status.name == "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
         advice = "the legacy default stream cannot be used during this capture; use the capturing stream"
         return CudaError(name, f"{status.name} ({advice})")
@@ -48,6 +61,27 @@ def device_handle(ordinal: int) -> Any:
     if not 0 <= ordinal < count:
         raise InputError(f"there is no GPU {ordinal}; the visible ones are 0 to {count - 1}")
     return call("cuDeviceGet", ordinal)
+
+
+def compute_mode(ordinal: int) -> str:
+    """As nvidia-smi spells it: DEFAULT, EXCLUSIVE_PROCESS or PROHIBITED."""
+    attribute = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
+    mode = driver().CUcomputemode(call("cuDeviceGetAttribute", attribute, device_handle(ordinal)))
+    return str(mode.name).removeprefix("CU_COMPUTEMODE_")
+
+
+def why_not_shared(ordinal: int) -> str:
+    """What keeps a second process off a GPU, with the way out, or "" if nothing is known to."""
+    try:
+        mode = compute_mode(ordinal)
+    except (UnavailableError, CudaError):  # a forked child can search, yet cannot ask the driver
+        return ""
+    if mode == "DEFAULT":
+        return ""
+    return (
+        f"GPU {ordinal} is in {mode} compute mode, and a search needs several processes on it. "
+        f"Set the default mode ({SHARE_GPU}), or tune on another GPU of its kind and import the plans"
+    )
 
 
 @cache

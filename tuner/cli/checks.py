@@ -12,12 +12,15 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from tuner.backend.driver import call
-from tuner.backend.library import DOCTOR, backend, frontend
+from tuner.backend.driver import SHARE_GPU, call, compute_mode, driver
+from tuner.backend.library import DOCTOR, backend, cuda_library, cuda_major, dotted, frontend, nvrtc_version
+from tuner.backend.loader import loaded_file
 from tuner.errors import InputError, UnavailableError
 from tuner.settings import CACHE_VARIABLE, resolve
 
 _MAJORS = (12, 13)
+_LEAST_CUDNN = (9, 19)
+_LEAST_CAPABILITY = (7, 5)  # Turing, the oldest that CUDA 13 compiles for
 _GET_DRIVER = "install NVIDIA's driver (Ubuntu: sudo ubuntu-drivers install; Docker: run with --gpus all)"
 _T = TypeVar("_T")
 
@@ -27,6 +30,12 @@ class Check(Struct, frozen=True):
     ok: bool
     detail: str
     fix: str = ""
+
+
+class Gpu(Struct, frozen=True):
+    name: str
+    capability: tuple[int, int]
+    compute_mode: str
 
 
 def machine_checks() -> tuple[list[Check], int]:
@@ -43,17 +52,36 @@ def machine_checks() -> tuple[list[Check], int]:
     checks = [
         _check("driver", _driver, _GET_DRIVER),
         _check("GPU", _gpus, "use a machine with an NVIDIA GPU and its driver; check CUDA_VISIBLE_DEVICES"),
+        *gpu_checks(_try(_read_gpus) or []),
         _check("cuda-bindings", _bindings, f"pip install 'cuda-bindings=={major}.*'"),
         _check("CuPy", _cupy, f"pip install 'cupy-cuda{major}x[ctk]'"),
-        _check("cuDNN", _cudnn, f"pip install nvidia-cudnn-cu{major}"),
+        _check("cuDNN", _cudnn, f"pip install nvidia-cudnn-cu{major} --upgrade"),
         _check("frontend", _frontend, "pip install nvidia-cudnn-frontend"),
         _check("cuBLASLt", lambda: _cublaslt(loaded), f"pip install {cuda('nvidia-cublas')}"),
-        _check("NVRTC", lambda: _nvrtc(loaded), f"pip install {cuda('nvidia-cuda-nvrtc')}"),
+        _check("CUDA runtime", lambda: _cudart(loaded), f"pip install {cuda('nvidia-cuda-runtime')}"),
+        _check("NVRTC", lambda: nvrtc_version(loaded), f"pip install {cuda('nvidia-cuda-nvrtc')}"),
         _check("CUDA headers", _headers, f"pip install {cuda('nvidia-cuda-runtime')}"),
     ]
     if majors:
         checks.append(majors_check(majors, driver_major))
     return checks, major
+
+
+def gpu_checks(gpus: list[Gpu]) -> list[Check]:
+    """Whether each visible GPU is new enough, and lets a search's processes share it."""
+    if not gpus:
+        return []
+    least = "{}.{}".format(*_LEAST_CAPABILITY)
+    capabilities = ", ".join("{}.{}".format(*gpu.capability) for gpu in gpus)
+    modes = ", ".join(gpu.compute_mode for gpu in gpus)
+    new_enough = all(gpu.capability >= _LEAST_CAPABILITY for gpu in gpus)
+    shared = all(gpu.compute_mode == "DEFAULT" for gpu in gpus)
+    get_newer = f"use a GPU of compute capability {least} or later; hide others with CUDA_VISIBLE_DEVICES"
+    share = f"{SHARE_GPU} (a search needs several processes on the GPU; cached plans need only one)"
+    return [
+        Check("capability", new_enough, capabilities, "" if new_enough else get_newer),
+        Check("compute mode", shared, modes, "" if shared else share),
+    ]
 
 
 def majors_check(majors: dict[str, int], driver_major: int | None) -> Check:
@@ -125,11 +153,21 @@ def _driver() -> str:
     return f"up to CUDA {version // 1000}.{version % 1000 // 10}"
 
 
+def _read_gpus() -> list[Gpu]:
+    def read(ordinal: int) -> Gpu:
+        device, codes = call("cuDeviceGet", ordinal), driver().CUdevice_attribute
+        major = call("cuDeviceGetAttribute", codes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        minor = call("cuDeviceGetAttribute", codes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+        name = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
+        return Gpu(name, (major, minor), compute_mode(ordinal))
+
+    return [read(ordinal) for ordinal in range(call("cuDeviceGetCount"))]
+
+
 def _gpus() -> str:
-    devices = [call("cuDeviceGet", ordinal) for ordinal in range(call("cuDeviceGetCount"))]
-    if not devices:
+    if not (gpus := _read_gpus()):
         raise UnavailableError("the driver sees none")
-    return ", ".join(call("cuDeviceGetName", 256, device).split(b"\0")[0].decode() for device in devices)
+    return ", ".join(gpu.name for gpu in gpus)
 
 
 def _require(module: str) -> None:
@@ -163,49 +201,45 @@ def _only_one(*packages: str) -> None:
 
 def _cudnn_library() -> ctypes.CDLL:
     if _try(backend) is None:
-        _preload("cudnn")  # the frontend does this where it is installed
+        # The frontend does this where it is installed.
+        _try(lambda: import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cudnn"))
     return backend()
 
 
 def _cudnn() -> str:
     _only_one(*(f"nvidia-cudnn-cu{major}" for major in _MAJORS))
-    number = _cudnn_library().cudnnGetVersion()
-    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+    return supported_cudnn(dotted(_cudnn_library().cudnnGetVersion()))
+
+
+def supported_cudnn(version: str) -> str:
+    if tuple(map(int, version.split("."))) < _LEAST_CUDNN:
+        least, path = "{}.{}".format(*_LEAST_CUDNN), loaded_file("libcudnn.so.9")
+        raise UnavailableError(f"too old: {path} is {version}, and {least} or later is needed")
+    return version
 
 
 def _cudnn_major() -> int:
-    return _cudnn_library().cudnnGetCudartVersion() // 1000
+    _cudnn_library()
+    return cuda_major()
 
 
 def _frontend() -> str:
     _require("cudnn")
-    # It cannot load without cuDNN and cuBLASLt, which have checks of their own.
-    if _try(lambda: _cublaslt(_cudnn_major())) is None:
+    # It cannot load without cuDNN, cuBLASLt and the runtime, which have checks of their own.
+    if _try(lambda: (_cublaslt(_cudnn_major()), _cudart(_cudnn_major()))) is None:
         return metadata.version("nvidia-cudnn-frontend")
     return frontend().__version__
 
 
-def _preload(name: str) -> None:
-    _try(lambda: import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name))
-
-
-def _cuda_library(name: str, major: int) -> ctypes.CDLL:
-    _preload(name)
-    try:
-        return ctypes.CDLL(f"lib{name}.so.{major}")
-    except OSError:
-        raise UnavailableError(f"not installed: lib{name}.so.{major} does not load") from None
-
-
 def _cublaslt(major: int) -> str:
-    number = _cuda_library("cublasLt", major).cublasLtGetVersion()
-    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+    return dotted(cuda_library("cublasLt", major).cublasLtGetVersion())
 
 
-def _nvrtc(major: int) -> str:
-    first, second = ctypes.c_int(), ctypes.c_int()
-    _cuda_library("nvrtc", major).nvrtcVersion(ctypes.byref(first), ctypes.byref(second))
-    return f"{first.value}.{second.value}"
+def _cudart(major: int) -> str:
+    version = ctypes.c_int()
+    if status := cuda_library("cudart", major).cudaRuntimeGetVersion(ctypes.byref(version)):
+        raise UnavailableError(f"cudaRuntimeGetVersion gave status {status}")
+    return f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
 def _headers() -> str:

@@ -4,13 +4,15 @@ import os
 import queue
 import threading
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 from graphs.problem import Problem
 from graphs.stages import Contraction, Stage, stage_key
 from knob_spaces.engines import EngineConfig
+from tuner.backend.driver import why_not_shared
 from tuner.backend.planner import Planner
 from tuner.errors import CudaError, TunerError
-from tuner.measure.worker import Worker
+from tuner.measure.worker import Worker, WorkerTimeoutError
 from tuner.program import Binary, SerializedPlan
 from tuner.runtime.executable import compile_stage
 
@@ -19,7 +21,28 @@ _FREE_BYTES_PER_SLOT = 4 << 30  # a context takes about an eighth of this
 _TIMEOUT_S = 60.0
 
 Compiled = Binary | str  # or why it does not build
-_Job = tuple[Future[Compiled], Stage, EngineConfig]
+
+
+@dataclass
+class _Tally:
+    """How the compiler processes have fared in one search."""
+
+    asked: bool = False
+    answered: bool = False
+    loss: str = ""  # why the last one that did not start, or died, did so
+
+
+_Job = tuple[Future[Compiled], Stage, EngineConfig, _Tally]
+_tallies: dict[int, _Tally] = {}  # by ordinal: one search runs on a GPU at a time
+
+
+def why_no_compilers(ordinal: int) -> str:
+    """Why every compiler process failed in the search in progress, or "" if one worked or none was needed."""
+    tally = _tallies.get(ordinal)
+    if tally is None or not tally.asked or tally.answered:
+        return ""
+    # A short search can end before they have had the time to fail.
+    return why_not_shared(ordinal) or tally.loss
 
 
 class PlanCompiler:
@@ -45,7 +68,8 @@ class CompilePool:
         # Two cores stay free for the search and the worker.
         cores = len(os.sched_getaffinity(0)) - 2
         self.slots = max(1, min(_MOST_SLOTS, cores, free_bytes // _FREE_BYTES_PER_SLOT))
-        self._architecture = architecture
+        self._ordinal, self._architecture = ordinal, architecture
+        self._tally = _Tally()
         self._workers = [Worker(f"{__name__}:PlanCompiler", ordinal) for _ in range(self.slots)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # a running process is taken first
         for worker in self._workers:
@@ -63,9 +87,13 @@ class CompilePool:
         key = (stage_key(stage), config)
         if key not in self._futures:
             self._futures[key] = Future()
-            (self._plans if isinstance(stage, Contraction) else self._kernels).put(
-                (self._futures[key], stage, config)
-            )
+            job = (self._futures[key], stage, config, self._tally)
+            if isinstance(stage, Contraction):
+                self._tally.asked = True
+                _tallies[self._ordinal] = self._tally
+                self._plans.put(job)
+            else:
+                self._kernels.put(job)
         return self._futures[key]
 
     def forget(self) -> None:
@@ -73,6 +101,8 @@ class CompilePool:
         for future in self._futures.values():
             future.cancel()
         self._futures.clear()
+        self._tally.asked = False
+        self._tally = _Tally()  # a compile that is still running counts for the search that asked for it
 
     def stop(self) -> None:
         """End the processes. They start again when needed."""
@@ -82,10 +112,10 @@ class CompilePool:
 
     def _serve(self, jobs: "queue.SimpleQueue[_Job]") -> None:
         while True:
-            future, stage, config = jobs.get()
+            future, stage, config, tally = jobs.get()
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._compile(stage, config))
+                    future.set_result(self._compile(stage, config, tally))
                 except TunerError as error:
                     future.set_result(
                         error.status if isinstance(error, CudaError) else f"compiling failed: {error}"
@@ -93,13 +123,19 @@ class CompilePool:
                 except Exception as error:
                     future.set_exception(error)
 
-    def _compile(self, stage: Stage, config: EngineConfig) -> Compiled:
+    def _compile(self, stage: Stage, config: EngineConfig, tally: _Tally) -> Compiled:
         if not isinstance(stage, Contraction):
             return compile_stage(stage, config, self._architecture)
         worker = self._idle.get()
         try:
-            return worker.call(
+            compiled: Compiled = worker.call(
                 "compile", stage.problem, config, returns=SerializedPlan | str, timeout_s=_TIMEOUT_S
             )
+        except TunerError as error:
+            if not (worker.alive or isinstance(error, WorkerTimeoutError)):  # those are the config's doing
+                tally.loss = str(error)
+            raise
         finally:
             self._idle.put(worker)
+        tally.answered = True
+        return compiled

@@ -14,7 +14,9 @@ from graphs.workload import Item
 from knob_spaces.platform import Platform
 from knob_spaces.trials import Trial
 from tuner.cache import Cache, Entry, Key
+from tuner.errors import UnavailableError
 from tuner.measure.recording import Recorder, Tape
+from tuner.measure.runner import Runner
 from tuner.program import Program
 from tuner.result import TuneResult
 from tuner.search.experience import Experience
@@ -23,6 +25,8 @@ from tuner.search.request import Request, carry_out
 
 if TYPE_CHECKING:
     from tuner.measure.gpu_runner import GpuRunner
+
+_NO_COMPILERS = "no compiler process worked"  # starts the `reason` of such a search's winner
 
 _experience: defaultdict[int, Experience] = defaultdict(Experience)  # by ordinal, used under its runner
 
@@ -43,10 +47,24 @@ def platform_of(ordinal: int) -> Platform:
 def gpu_runner(ordinal: int) -> Iterator["GpuRunner"]:
     """This process's runner for one problem."""
     platform_of(ordinal)  # names what is missing, where an import would only fail
+    from tuner.backend.driver import why_not_shared
     from tuner.measure.gpu_runner import shared_runner
+    from tuner.measure.worker import WorkerStartError
 
-    with shared_runner(ordinal) as runner, closing(runner):
-        yield runner
+    # The mode alone does not decide: under MPS, or for a caller with no context, a worker starts even so.
+    obstacle = why_not_shared(ordinal)
+    try:
+        with shared_runner(ordinal) as runner:
+            try:
+                with closing(runner):
+                    yield runner
+            finally:
+                if obstacle:
+                    runner.stop()  # an idle worker would keep its own caller off the GPU
+    except WorkerStartError as error:
+        if obstacle:
+            raise UnavailableError(f"The worker process did not start: {obstacle}.") from error
+        raise
 
 
 def measure(
@@ -59,6 +77,7 @@ def measure(
         request = replace(request, hints=hints_for(cache, key))
     result, programs = search_on(ordinal, item, request, tape)
     warn_if_noisy(result)
+    warn_if_partial(result)
     return result, entry_of(result, programs["tuned"]), programs
 
 
@@ -70,7 +89,9 @@ def search_on(
         request = replace(request, experience=_experience[ordinal])
     with gpu_runner(ordinal) as runner:
         result, as_given = (
-            _recorded(runner, item, request, tape) if tape else carry_out(runner, item, request, "searched")
+            _recorded(runner, ordinal, item, request, tape)
+            if tape
+            else _searched(runner, ordinal, item, request)
         )
         finalists = {"tuned": result.winner, "knobs_only": as_given, "heuristic": result.baseline}
         return result, {name: runner.program(trial.candidate) for name, trial in finalists.items() if trial}
@@ -99,12 +120,43 @@ def warn_if_noisy(result: TuneResult) -> None:
         )
 
 
+def is_partial(winner: Trial) -> bool:
+    """Whether its search had to do without cuDNN's runtime-compiled engines."""
+    return winner.reason.startswith(_NO_COMPILERS)
+
+
+def warn_if_partial(result: TuneResult) -> None:
+    if is_partial(result.winner):
+        warnings.warn(
+            "cuDNN's runtime-compiled engines were left out of a search, so its winner is correct, but may "
+            f"not be the fastest; `cudnn-tuner tune --missed` searches again ({result.winner.reason})",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def store(cache: Cache, entry: Entry) -> None:
+    """The winner of a partial search serves until a full one replaces it, and is noted for that."""
+    if cache.put(entry) and is_partial(entry.winner):
+        cache.note_unbuildable(entry)
+
+
+def _searched(runner: Runner, ordinal: int, item: Item, request: Request) -> tuple[TuneResult, Trial | None]:
+    from tuner.measure.compiling import why_no_compilers
+
+    result, as_given = carry_out(runner, item, request, "searched")
+    if cause := why_no_compilers(ordinal):
+        result = replace(result, winner=replace(result.winner, reason=f"{_NO_COMPILERS}: {cause}"))
+    return result, as_given
+
+
 def _recorded(
-    runner: "GpuRunner", item: Item, request: Request, tape: Tape
+    runner: "GpuRunner", ordinal: int, item: Item, request: Request, tape: Tape
 ) -> tuple[TuneResult, Trial | None]:
     recorder, complete = Recorder(runner), False
     try:
-        outcome, complete = carry_out(recorder, item, request, "searched"), True
+        outcome = _searched(recorder, ordinal, item, request)
+        complete = not is_partial(outcome[0].winner)
     finally:
         tape.add(recorder, item, request.exhaustive and complete)
     return outcome

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from graphs.describe import describe
+from graphs.problem import Problem
+from graphs.workload import Item
 from tuner import settings
 from tuner.backend.platform import live_platform
 from tuner.cache import Cache, Entry, Key, open_cache
-from tuner.errors import InputError, NoCandidateError, UnavailableError
+from tuner.errors import CacheMissError, InputError, NoCandidateError, UnavailableError, WorkerError
+from tuner.measure.worker import WorkerStartError
 from tuner.runtime.executable import Executable
 from tuner.runtime.finding import find
 from tuner.runtime.replays import will_replay
@@ -73,6 +77,7 @@ class Choice(NamedTuple):
 
 _choices = Memo(1024)
 _layers = Memo(1024)  # for a cache that cannot be written
+_unsearchable = Memo(1024)  # by ordinal, why no worker starts there
 
 
 def choose(task: Task, device: torch.device, benchmark: bool) -> Choice:
@@ -88,7 +93,7 @@ def choose(task: Task, device: torch.device, benchmark: bool) -> Choice:
             choice = _chosen(task, device.index, benchmark and is_conv, Flags(*flags))
         except (InputError, NoCandidateError) as error:
             choice = Choice(task, reason=str(error))
-        except (UnavailableError, MemoryError, torch.OutOfMemoryError) as error:
+        except (UnavailableError, WorkerError, MemoryError, torch.OutOfMemoryError) as error:
             warnings.warn(f"a layer is left to PyTorch: {error}", RuntimeWarning, stacklevel=2)
             choice = Choice(task, reason=str(error))
         if choice.lasting:
@@ -119,7 +124,11 @@ def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
     may_raise = entry is None and in_force.on_miss == "error"
     if not may_raise and torch.cuda.is_current_stream_capturing():
         return Choice(task, reason="it first ran inside a CUDA graph capture; warm it up", lasting=False)
-    entry, executable = find(problem, in_force, ordinal)
+    found = _found(problem, in_force, ordinal)
+    if isinstance(found, str):
+        cache.note_missed(Item(describe(problem), problem), in_force.limits)
+        return Choice(task, reason=found)
+    entry, executable = found
     alone, winner = single(task, executable), str(entry.winner.candidate)
     if not entry.tuned:
         return Choice(task, executable, None, winner, alone=alone)
@@ -129,6 +138,20 @@ def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
         comparison = measured_once(cache, entry.key, name, Comparison, ordinal, measure)
     choice = Choice(task, executable, comparison, winner, stored=(entry.key, name))
     return choice._replace(alone=alone) if comparison.plan_wins() else choice
+
+
+def _found(problem: Problem, in_force: settings.Settings, ordinal: int) -> tuple[Entry, Executable] | str:
+    """Or why no search can be made. A start takes seconds to fail, so after one only the cache is asked."""
+    if in_force.on_miss == "error":
+        return find(problem, in_force, ordinal)
+    reason: str | None = _unsearchable.find(ordinal)
+    try:
+        return find(problem, replace(in_force, on_miss="error") if reason else in_force, ordinal)
+    except (CacheMissError, UnavailableError, WorkerStartError) as error:
+        if reason is None:
+            _unsearchable.keep(ordinal, reason := str(error))
+            warnings.warn(f"layers with no cached plan are left to PyTorch: {reason}", RuntimeWarning, 2)
+        return reason
 
 
 def compare_layer(signature: Signature, choices: Sequence[Choice]) -> LayerComparison | None:

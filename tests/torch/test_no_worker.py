@@ -1,0 +1,69 @@
+"""A model whose worker cannot start. The process is real, and fails because it is shown no GPU."""
+
+import copy
+import warnings
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+
+from tuner.backend.planner import Planner
+from tuner.cache import Cache
+from tuner.measure import gpu_runner
+from tuner.measure.worker import Worker
+from tuner.torch import choices, optimize, summary
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("PyTorch has no GPU")
+        torch.zeros(1, device="cuda")
+    else:
+        platform = Planner.for_profile("h200").platform
+        for module in ("torch.choices", "runtime.finding", "backend.platform", "measure.gpu_runner"):
+            monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: platform)
+
+        def choose(task, device, benchmark):
+            with monkeypatch.context() as patch:
+                patch.setattr(torch.version, "cuda", "13.0")
+                patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+                return choices.choose(task, torch.device("cuda", 0), benchmark)
+
+        for module in ("modules", "backend"):
+            monkeypatch.setattr(f"tuner.torch.{module}.choose", choose)
+    return request.param
+
+
+@pytest.mark.parametrize("mode", ["EXCLUSIVE_PROCESS", "DEFAULT"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_model_runs_on_after_one_start_and_one_warning(
+    compiled, mode, device, monkeypatch, private_cache
+):
+    workers = []
+
+    def blind(*arguments):
+        """Only the worker may be shown no GPU: Inductor starts processes too."""
+        workers.append(worker := Worker(*arguments))
+        with monkeypatch.context() as patch:
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            worker.start()
+        return worker
+
+    monkeypatch.setattr(gpu_runner, "Worker", blind)
+    monkeypatch.setattr(gpu_runner, "_shared", {})
+    monkeypatch.setattr("tuner.backend.driver.compute_mode", lambda ordinal: mode)
+    theirs = nn.Sequential(*(nn.Linear(8 * n, 8 * n + 8, bias=False) for n in (1, 2, 3))).to(device)
+    ours, x = copy.deepcopy(theirs), torch.randn(4, 8, device=device)
+    with warnings.catch_warnings(record=True, action="always") as caught, torch.no_grad():
+        run = torch.compile(ours, backend="cudnn_tuner") if compiled else optimize(ours)
+        torch.testing.assert_close(run(x), theirs(x))
+    (message,) = (str(each.message) for each in caught if "left to PyTorch" in str(each.message))
+    assert "did not start" in message and ("nvidia-smi" in message) == (mode != "DEFAULT")
+    assert len(workers) == 1
+    assert ["did not start" in row.reason for row in summary(ours)] == [True] * 3
+    assert len(Cache(private_cache).missed()) == 3
