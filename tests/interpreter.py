@@ -1,10 +1,13 @@
-"""What a gather means, in plain NumPy. Buffers are arrays of uint8."""
+"""What a stage means, in plain NumPy. Buffers are arrays of uint8."""
 
 import math
 from itertools import product
 
 import ml_dtypes
 import numpy as np
+
+from graphs.stages import ALIGNMENT_BYTES, Gather, Ref
+from tests.oracle import evaluate
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 
@@ -77,3 +80,15 @@ def run_gather(stage, buffers):
     with np.errstate(all="ignore"):
         total = sum(term.astype(np.float64) for term in _terms(stage, source))
         target[...] = apply_epilogue(total, stage.epilogue, operands).astype(np.float32)
+
+
+def run_stage(stage, buffers):
+    if isinstance(stage, Gather):
+        run_gather(stage, buffers)
+        return
+    assert all(ref.offset_bytes % ALIGNMENT_BYTES == 0 for ref in stage.refs)
+    *inputs, out = (view(buffers, *each) for each in zip(stage.refs, stage.problem.tensors, strict=True))
+    for part in range(1, getattr(stage, "parts", 1)):
+        view(buffers, Ref(stage.refs[-1].buffer, part * out.nbytes), stage.problem.out)[...] = 0
+    with np.errstate(all="ignore"):
+        out[...] = evaluate(stage.problem, inputs)

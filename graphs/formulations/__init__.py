@@ -2,18 +2,31 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from msgspec.structs import replace
+
 from graphs.formulations.convolutions import as_forward, as_matmul, shift_add
 from graphs.formulations.depthwise import depthwise
 from graphs.formulations.folds import folded, padded_channels, patches, phases
-from graphs.formulations.layout import as_given, relayout, unfused
+from graphs.formulations.layout import as_given, relayout, unfused, widened
 from graphs.formulations.products import as_convolution, padded_sizes, repacked
 from graphs.formulations.sketch import Sketch
 from graphs.formulations.splitting import split_batch, split_k
 from graphs.formulations.views import simplified
-from graphs.problem import Problem
-from graphs.stages import Contraction, Formulation
+from graphs.problem import Problem, Step
+from graphs.stages import Contraction, Formulation, Stage
 
 Rule = Callable[[Problem], Iterable[Formulation]]
+
+
+def _widens(problem: Problem) -> bool:
+    """Whether it is a plain convolution from 16 bits to float32, for which cuDNN has no engine."""
+    return bool(problem.conv) and not problem.epilogue and problem.dtype != problem.out.dtype == "float32"
+
+
+def _widening_as_matmul(problem: Problem) -> Iterable[Formulation]:
+    """Matmuls do have precompiled engines with a float32 result."""
+    return as_matmul(problem) if _widens(problem) else ()
+
 
 # Each chain rewrites the problem by its first rule, then the cuDNN stage that this leaves by the next.
 # The first ones serve whatever cuDNN has no engine for, so they also supply the baseline.
@@ -32,7 +45,10 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (phases,),
     (folded,),
     (folded, unfused),
+    (folded, _widening_as_matmul),
+    (folded, _widening_as_matmul, split_k),
     (shift_add,),
+    (shift_add, _widening_as_matmul),
     (padded_channels,),
     (as_matmul,),
     (as_matmul, split_k),
@@ -40,6 +56,7 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (padded_sizes,),
     (padded_sizes, unfused),
     (split_k,),
+    (widened,),
 )
 
 
@@ -59,11 +76,20 @@ def formulations(problem: Problem) -> tuple[Formulation, ...]:
                 made[chain] = list(rule(problem))
         return made[chain]
 
-    distinct: dict[object, Formulation] = {}
+    first = as_given(problem)
+    distinct = {first.stages: first}
     # Shorter chains first, so that equal formulations go by the simplest name.
-    for each in (as_given(problem), *(each for chain in sorted(_CHAINS, key=len) for each in apply(chain))):
-        distinct.setdefault(each.stages, each)
+    for each in (each for chain in sorted(_CHAINS, key=len) for each in apply(chain)):
+        stages = tuple(map(_served, each.stages))
+        distinct.setdefault(stages, replace(each, stages=stages))
     return tuple(distinct.values())
+
+
+def _served(stage: Stage) -> Stage:
+    """The engines of fused graphs write any dtype, and a step that does nothing reaches them."""
+    if isinstance(stage, Contraction) and _widens(stage.problem):
+        return replace(stage, problem=replace(stage.problem, epilogue=(Step("scale", value=1.0),)))
+    return stage
 
 
 def _refined(problem: Problem, outer: Formulation, rule: Rule) -> Iterator[Formulation]:

@@ -37,6 +37,8 @@ def as_matmul(problem: Problem) -> Iterator[Formulation]:
         b = sketch.b.view([], [0], [1]) if problem.op == "conv_dgrad" else sketch.b.view([], [1], [0])
     out = sketch.out.view(*groups)
     fused = sketch.epilogue.viewed(lambda tensor: merged_like(tensor, problem.out.shape, groups))
+    if fused is None and not sketch.may_round:
+        return
     if out.tensor.is_packed((0, 1, 2)):
         sketch.contract("matmul", a, b, out, epilogue=fused or NO_EPILOGUE)
     else:
@@ -98,8 +100,13 @@ def shift_add(problem: Problem) -> Iterator[Formulation]:
     n, _, *sizes = problem.x.shape
     width, depth = aligned(k * prod(taps), problem.dtype), aligned(c, problem.dtype)
     x_shape, ones = (n, depth, *sizes), [1] * len(taps)
-    spread = sketch.scratch((n, width, *sizes), order)
-    stacked = sketch.scratch((width, depth, *ones), order)
+    shapes = {"conv_fprop": (n, width, *sizes), "conv_wgrad": (width, depth, *ones)}
+    spread, stacked = (
+        sketch.result(shape, order, summed=op == "conv_fprop")
+        if op == problem.op
+        else sketch.scratch(shape, order)
+        for op, shape in shapes.items()
+    )
     axes = list(zip(conv.stride, conv.dilation, conv.pre_padding, strict=True))
 
     def stack_filter() -> Place:

@@ -64,16 +64,22 @@ class Folding:
             for role, place in zip(inputs, (sketch.a, sketch.b), strict=True)
         )
         conv = Conv(*zip(*(fold.geometry for fold in self.folds), strict=True))  # type: ignore[arg-type]
-        if out := result.view(sketch.out):
-            fused = self._fused(sketch) if result is y else None
+        out = result.view(sketch.out)
+        fused = self._fused(sketch) if out and result is y else None
+        if out and (fused is not None or sketch.may_round):
             sketch.contract(self.problem.op, a, b, out, conv, fused or NO_EPILOGUE)
             if fused is None:
                 sketch.finish(sketch.out)
         else:
-            out = sketch.scratch(result.shape, self._order)
+            out = sketch.result(result.shape, self._order, summed=self._unpacking_sums())
             sketch.contract(self.problem.op, a, b, out, conv)
             result.unpack(sketch, out)
         return sketch.formulation(name)
+
+    def _unpacking_sums(self) -> bool:
+        if self.problem.op == "conv_dgrad":
+            return any(fold.window > fold.block for fold in self.folds)
+        return self.problem.op == "conv_wgrad" and prod(self._groups) > 1
 
     def _view_x(self, x: Place) -> Place | None:
         *outer, last = self.folds

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from graphs.formulations.sketch import Sketch
-from graphs.problem import Problem
+from graphs.formulations.rounding import unrounded_steps
+from graphs.formulations.sketch import Sketch, sketches
+from graphs.problem import Conv, Problem
 from graphs.stages import AS_GIVEN, Formulation
-from graphs.tensor import channels_first, channels_last
+from graphs.tensor import Shape, channels_first, channels_last
 
 
 def as_given(problem: Problem) -> Formulation:
@@ -17,38 +18,67 @@ def as_given(problem: Problem) -> Formulation:
 
 
 def unfused(problem: Problem) -> Iterator[Formulation]:
-    """The epilogue as one kernel of its own, in place."""
-    if problem.epilogue:
-        sketch = Sketch(problem)
-        sketch.contract(problem.op, sketch.a, sketch.b, sketch.out, problem.conv)
-        sketch.copy(sketch.out, sketch.out, sketch.epilogue)
-        yield sketch.formulation("unfused")
+    """The epilogue as one kernel of its own: all of it, and the steps that may follow a rounding."""
+    if not problem.epilogue:
+        return
+    sketch = Sketch(problem)
+    product = sketch.out if sketch.may_round else sketch.result(problem.out.shape, problem.layout)
+    sketch.contract(problem.op, sketch.a, sketch.b, product, problem.conv)
+    sketch.finish(product)
+    yield sketch.formulation("unfused")
+
+    sketch = Sketch(problem)
+    head, tail = sketch.epilogue.cut(unrounded_steps(problem))
+    if head.steps and tail.steps:
+        sketch.contract(problem.op, sketch.a, sketch.b, sketch.out, problem.conv, head)
+        sketch.copy(sketch.out, sketch.out, tail)
+        yield sketch.formulation("unfused_tail")
 
 
 def relayout(problem: Problem) -> Iterator[Formulation]:
-    """A convolution on packed copies in one layout, with symmetric padding. cuDNN serves every such one."""
-    conv = problem.conv
-    if conv is None:
+    """A convolution on packed copies in one layout, with symmetric padding."""
+    if problem.conv is None:
         return
     rank = problem.out.rank
+    orders = {"channels_last": channels_last(rank)}
+    # Tensor cores work channels-last, so only layers that do without them can gain from leaving it.
+    if problem.dtype == "float32" or problem.conv.groups > 1 or problem.layout == channels_first(rank):
+        orders["channels_first"] = channels_first(rank)
+    for name, order in orders.items():
+        for sketch in sketches(problem):
+            if _add_relaid(sketch, problem.conv, order, problem.dtype):
+                yield sketch.formulation(name)
+
+
+def widened(problem: Problem) -> Iterator[Formulation]:
+    """A convolution on float32 copies, where a 16-bit one may not round its result to its own dtype.
+
+    Few engines write another dtype than they read. Between this and `relayout`, cuDNN serves every layer.
+    """
+    needed = unrounded_steps(problem) or problem.out.dtype != problem.dtype
+    if problem.conv and problem.dtype != "float32" and needed:
+        sketch = Sketch(problem)
+        _add_relaid(sketch, problem.conv, problem.layout, "float32")
+        yield sketch.formulation("widened")
+
+
+def _add_relaid(sketch: Sketch, conv: Conv, order: Shape, dtype: str) -> bool:
+    """Whether anything had to be copied for its layout."""
+    problem = sketch.problem
     # The image takes on the padding by which one side exceeds the other.
     shared = tuple(map(min, conv.pre_padding, conv.post_padding))
     before = [0, 0, *(pad - both for pad, both in zip(conv.pre_padding, shared, strict=True))]
     after = [0, 0, *(pad - both for pad, both in zip(conv.post_padding, shared, strict=True))]
     padded = tuple(map(sum, zip(problem.x.shape, before, after, strict=True)))
-    symmetric = replace(conv, pre_padding=shared, post_padding=shared)
 
-    orders = {"channels_last": channels_last(rank)}
-    # Tensor cores work channels-last, so only layers that do without them can gain from leaving it.
-    if problem.dtype == "float32" or conv.groups > 1 or problem.layout == channels_first(rank):
-        orders["channels_first"] = channels_first(rank)
-    for name, order in orders.items():
-        sketch = Sketch(problem)
-        is_dgrad = problem.op == "conv_dgrad"
-        a = sketch.packed(sketch.a, order, *(() if is_dgrad else (padded, [-by for by in before])))
-        b = sketch.packed(sketch.b, order)
-        out = sketch.target(order, padded if is_dgrad else ())
-        sketch.contract(problem.op, a, b, out, symmetric)
-        sketch.finish(out, before if is_dgrad else ())
-        if (a, b, out) != (sketch.a, sketch.b, sketch.out):
-            yield sketch.formulation(name)
+    if problem.op == "conv_dgrad":
+        a, shape, shifts = sketch.packed(sketch.a, order, dtype=dtype), padded, before
+    else:
+        a = sketch.packed(sketch.a, order, padded, [-by for by in before], dtype)
+        shape, shifts = problem.out.shape, []
+    b = sketch.packed(sketch.b, order, dtype=dtype)
+    out = sketch.target(order, shape) if dtype == problem.dtype else sketch.scratch(shape, order, dtype)
+    symmetric = replace(conv, pre_padding=shared, post_padding=shared)
+    sketch.contract(problem.op, a, b, out, symmetric, sketch.epilogue_for(out, order, shifts))
+    sketch.finish(out, shifts)
+    return (a, b, shape) != (sketch.a, sketch.b, problem.out.shape) or not problem.out.is_packed(order)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from graphs.formulations.sketch import NO_EPILOGUE, Indices, Place, Sketch, aligned
+from graphs.formulations.sketch import Indices, Place, Sketch, aligned, sketches
 from graphs.problem import Conv, Problem
 from graphs.stages import Formulation
 
@@ -15,11 +15,16 @@ def as_convolution(problem: Problem) -> Iterator[Formulation]:
 
     Convolutions have precompiled engines of their own, and the only ones that compute in true float32.
     """
+    groups = prod(problem.out.shape[:-2])
+    if not problem.conv and (groups == 1 or problem.dtype == "float32"):
+        # The operands of a batch's epilogue have no form as images.
+        yield from map(_as_convolution, sketches(problem) if groups == 1 else [Sketch(problem)])
+
+
+def _as_convolution(sketch: Sketch) -> Formulation:
+    problem = sketch.problem
     *batch, rows, columns = range(problem.out.rank)
     groups = prod(problem.out.shape[:-2])
-    if problem.conv or (groups > 1 and problem.dtype != "float32"):
-        return
-    sketch = Sketch(problem)
     conv = Conv((0, 0), (0, 0), (1, 1), (1, 1), groups)
     by_rows, by_columns = (rows, *batch, columns), (*batch, columns, rows)
 
@@ -36,20 +41,21 @@ def as_convolution(problem: Problem) -> Iterator[Formulation]:
 
     out = sketch.target(by_rows)
     result = image(out, [rows], [*batch, columns])
+    fused = sketch.epilogue_for(out, by_rows)
+    fused = fused.on([image(place, [rows], [*batch, columns]) for place in fused.places])
     if groups == 1 and problem.b.is_packed(by_rows) and not problem.b.is_packed(by_columns):
         b = image(sketch.b, [rows], [columns])
         if problem.a.is_packed(by_columns) and not problem.a.is_packed(by_rows):
-            sketch.contract("conv_wgrad", b, image(sketch.a, [columns], [rows]), result, conv)
+            sketch.contract("conv_wgrad", b, image(sketch.a, [columns], [rows]), result, conv, fused)
         else:
-            sketch.contract(
-                "conv_dgrad", image(packed(sketch.a, by_rows), [rows], [columns]), b, result, conv
-            )
+            dy = image(packed(sketch.a, by_rows), [rows], [columns])
+            sketch.contract("conv_dgrad", dy, b, result, conv, fused)
     else:
         x = image(packed(sketch.a, by_rows), [rows], [*batch, columns])
         w = image(packed(sketch.b, by_columns), [*batch, columns], [rows])
-        sketch.contract("conv_fprop", x, w, result, conv)
+        sketch.contract("conv_fprop", x, w, result, conv, fused)
     sketch.finish(out)
-    yield sketch.formulation("as_convolution")
+    return sketch.formulation("as_convolution")
 
 
 def repacked(problem: Problem) -> Iterator[Formulation]:
@@ -57,7 +63,7 @@ def repacked(problem: Problem) -> Iterator[Formulation]:
     if problem.conv:
         return
     sketch = Sketch(problem)
-    *batch, rows, columns = range(problem.out.rank)
+    *batch, rows, columns = order = range(problem.out.rank)
     full = problem.out.shape[:-2]
 
     def flat(place: Place) -> Place:
@@ -68,12 +74,11 @@ def repacked(problem: Problem) -> Iterator[Formulation]:
         return flat(broadcast(sketch, place, place.shape if whole else (*full, *place.shape[-2:])))
 
     a, b = flat(sketch.a), flat(sketch.b)
-    out = sketch.target(range(problem.out.rank))
+    out = sketch.target(order)
     sketch.contract("matmul", a, b, flat(out))
     sketch.finish(out)
-    formulation = sketch.formulation("repacked")
-    if formulation.scratch_bytes:
-        yield formulation
+    if (a.ref, b.ref) != (sketch.a.ref, sketch.b.ref) or not problem.out.is_packed(order):
+        yield sketch.formulation("repacked")
 
 
 def padded_sizes(problem: Problem) -> Iterator[Formulation]:
@@ -95,14 +100,17 @@ def padded_sizes(problem: Problem) -> Iterator[Formulation]:
     if rounded == sizes:
         return
 
-    sketch = Sketch(problem)
     shapes = [(t.shape[0], *(rounded[axis] for axis in axes)) for t, axes in zip(tensors, names, strict=True)]
-    a, b = sketch.packed(sketch.a, orders[0], shapes[0]), sketch.packed(sketch.b, orders[1], shapes[1])
-    out = sketch.target(orders[2], shapes[2])
-    sketch.contract("matmul", a, b, out, epilogue=sketch.epilogue if out == sketch.out else NO_EPILOGUE)
-    if out != sketch.out:
-        sketch.finish(out)
-    yield sketch.formulation("padded")
+    in_place = shapes[2] == problem.out.shape and problem.out.is_packed(orders[2])
+    for sketch in [Sketch(problem)] if in_place else sketches(problem):
+        a, b = sketch.packed(sketch.a, orders[0], shapes[0]), sketch.packed(sketch.b, orders[1], shapes[1])
+        if in_place:
+            sketch.contract("matmul", a, b, sketch.out, epilogue=sketch.epilogue)
+        else:
+            out = sketch.target(orders[2], shapes[2])
+            sketch.contract("matmul", a, b, out, epilogue=sketch.epilogue_for(out, orders[2]))
+            sketch.finish(out)
+        yield sketch.formulation("padded")
 
 
 def broadcast(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from graphs.formulations.rounding import unrounded_steps
 from graphs.formulations.views import viewed_epilogue
 from graphs.problem import Conv, Op, Problem, Step
 from graphs.stages import ALIGNMENT_BYTES, Axis, Contraction, Coordinate, Formulation, Gather, Ref, Stage
@@ -127,15 +128,22 @@ class Epilogue(NamedTuple):
         steps = [replace(step, operand=next(tensors)) if step.operand else step for step in self.steps]
         return Epilogue(tuple(steps), tuple(place.ref for place in places))
 
+    def cut(self, count: int) -> "tuple[Epilogue, Epilogue]":
+        """The first `count` steps, and the rest."""
+        used = sum(step.operand is not None for step in self.steps[:count])
+        return Epilogue(self.steps[:count], self.refs[:used]), Epilogue(self.steps[count:], self.refs[used:])
+
 
 NO_EPILOGUE = Epilogue()
 
 
 class Sketch:
-    """A formulation of `problem` in the making."""
+    """A formulation of `problem` in the making. `fused` says that its contraction runs the epilogue."""
 
-    def __init__(self, problem: Problem, scratch_bytes: Sequence[int] = ()) -> None:
+    def __init__(self, problem: Problem, scratch_bytes: Sequence[int] = (), fused: bool = False) -> None:
         self.problem = problem
+        self.fused = fused
+        self.may_round = fused or not unrounded_steps(problem)
         self.a, self.b, *operands, self.out = (Place(t, Ref(n)) for n, t in enumerate(problem.tensors))
         self.epilogue = Epilogue(problem.epilogue, tuple(place.ref for place in operands))
         self._stages: list[Stage] = []
@@ -146,22 +154,41 @@ class Sketch:
         return Place(tensor, self._buffer(tensor.size_bytes))
 
     def packed(
-        self, place: Place, order: Sequence[int], shape: Sequence[int] = (), shifts: Sequence[int] = ()
+        self,
+        place: Place,
+        order: Sequence[int],
+        shape: Sequence[int] = (),
+        shifts: Sequence[int] = (),
+        dtype: str = "",
     ) -> Place:
-        """`place` itself if it is packed in `order` and has `shape`, else a zero-padded copy that is."""
-        shape = tuple(shape or place.shape)
-        if shape == place.shape and place.tensor.is_packed(order):
+        """`place` itself if it has this order, shape and dtype, else a zero-padded copy that does."""
+        shape, dtype = tuple(shape or place.shape), dtype or place.tensor.dtype
+        if (shape, dtype) == (place.shape, place.tensor.dtype) and place.tensor.is_packed(order):
             return place
-        return self.copy(self.scratch(shape, order), place, shifts=shifts)
+        return self.copy(self.scratch(shape, order, dtype), place, shifts=shifts)
+
+    def result(self, shape: Sequence[int], order: Sequence[int], summed: bool = False) -> Place:
+        """Scratch for a contraction's result: float32, unless rounding it now loses nothing."""
+        rounds = self.may_round and not summed and self.problem.dtype != "float32"
+        return self.scratch(shape, order, self.out.tensor.dtype if rounds else "float32")
 
     def target(self, order: Sequence[int], shape: Sequence[int] = ()) -> Place:
         """The output itself if it is packed in `order` and has `shape`, else scratch for `finish` to crop."""
         shape = tuple(shape or self.out.shape)
-        return (
-            self.out
-            if shape == self.out.shape and self.out.tensor.is_packed(order)
-            else self.scratch(shape, order)
-        )
+        in_place = self.may_round and shape == self.out.shape and self.out.tensor.is_packed(order)
+        return self.out if in_place else self.result(shape, order)
+
+    def epilogue_for(self, target: Place, order: Sequence[int], shifts: Sequence[int] = ()) -> Epilogue:
+        """What a contraction into `target` runs: if fused, the steps with their operands laid out like it."""
+        if not self.fused:
+            return NO_EPILOGUE
+        places = []
+        for place in self.epilogue.places:
+            whole = [own == full for own, full in zip(place.shape, self.out.shape, strict=True)]
+            shape = [size if kept else 1 for size, kept in zip(target.shape, whole, strict=True)]
+            moved = [-by * kept for by, kept in zip(shifts, whole, strict=False)]
+            places.append(self.packed(place, order, shape, moved))
+        return self.epilogue.on(places)
 
     def contract(
         self,
@@ -200,9 +227,10 @@ class Sketch:
         return self.gather(target, indices, source, [indices.axis(n) + by for n, by in moved], epilogue)
 
     def finish(self, result: Place, shifts: Sequence[int] = ()) -> None:
-        """Apply the epilogue to `result` on its way to the output, unless there is nothing to do."""
-        if result != self.out or self.epilogue.steps:
-            self.copy(self.out, result, self.epilogue, shifts)
+        """Take `result` to the output through what is left of the epilogue, if there is anything to do."""
+        left = NO_EPILOGUE if self.fused else self.epilogue
+        if result != self.out or left.steps:
+            self.copy(self.out, result, left, shifts)
 
     def add(self, stage: Stage) -> None:
         self._stages.append(stage)
@@ -215,8 +243,13 @@ class Sketch:
             self.add(replace(stage, refs=tuple(Ref(at.buffer, at.offset_bytes + by) for at, by in moved)))
 
     def formulation(self, name: str) -> Formulation:
-        return Formulation(name, tuple(self._stages), tuple(self._scratch_bytes))
+        return Formulation(name + "_fused" * self.fused, tuple(self._stages), tuple(self._scratch_bytes))
 
     def _buffer(self, size_bytes: int) -> Ref:
         self._scratch_bytes.append(size_bytes)
         return Ref(len(self.problem.tensors) + len(self._scratch_bytes) - 1)
+
+
+def sketches(problem: Problem) -> list[Sketch]:
+    """Where a separate epilogue needs a float32 result, fusing it is worth a formulation too."""
+    return [Sketch(problem), *([Sketch(problem, fused=True)] if unrounded_steps(problem) else [])]

@@ -73,7 +73,7 @@ def split_batch(problem: Problem, most_bytes: int = _MOST_BYTES) -> Iterator[For
     starts = range(0, size, length)
     if is_wgrad:
         order = problem.out.order
-        rows = sketch.scratch((len(starts), aligned(problem.out.elements, problem.dtype)))
+        rows = sketch.scratch((len(starts), aligned(problem.out.elements, problem.dtype)), dtype="float32")
         partials = rows.unfolded(1, *(problem.out.shape[a] for a in order))
         partials = partials.permuted(0, *(1 + order.index(a) for a in range(len(order))))
     for number, start in enumerate(starts):

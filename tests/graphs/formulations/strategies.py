@@ -6,6 +6,7 @@ from graphs.problem import Conv, Problem, Step
 from graphs.tensor import Tensor, channels_first, channels_last, packed, packed_strides
 
 CHANNELS = st.sampled_from([1, 2, 3, 4, 5, 8, 9, 16])
+EPILOGUES = [(), (), ("bias",), ("bias", "add", "relu"), ("scale", "mul", "relu"), ("add", "scale")]
 
 
 @st.composite
@@ -20,7 +21,7 @@ def tensors(draw, shape, usual_order, dtype):
 @st.composite
 def epilogues(draw, out, order):
     steps = []
-    for kind in draw(st.sampled_from([(), (), ("bias",), ("bias", "add", "relu"), ("scale", "mul", "relu")])):
+    for kind in draw(st.sampled_from(EPILOGUES)):
         if kind == "bias":
             steps.append(
                 Step("add", packed([n if a == order[-1] else 1 for a, n in enumerate(out.shape)], out.dtype))

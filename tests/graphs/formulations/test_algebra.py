@@ -6,11 +6,12 @@ from hypothesis import HealthCheck, given, settings
 
 from graphs.formulations import formulations
 from graphs.formulations.folds import mixtures
+from graphs.formulations.rounding import rounding_fault
 from graphs.formulations.splitting import split_batch
 from graphs.formulations.views import simplified
-from graphs.stages import ALIGNMENT_BYTES, Gather, Ref
+from graphs.stages import Ref
 from tests.graphs.formulations.strategies import convolutions, matmuls
-from tests.interpreter import run_gather, view
+from tests.interpreter import run_stage, view
 from tests.oracle import evaluate
 from tests.problems import problem
 from tuner.runtime.memory_plan import memory_plan
@@ -24,17 +25,6 @@ def poisoned(size_bytes):
     return np.full(size_bytes, 0xFF, np.uint8)
 
 
-def run_stage(stage, buffers):
-    if isinstance(stage, Gather):
-        run_gather(stage, buffers)
-        return
-    assert all(ref.offset_bytes % ALIGNMENT_BYTES == 0 for ref in stage.refs)
-    *inputs, out = (view(buffers, *each) for each in zip(stage.refs, stage.problem.tensors, strict=True))
-    for part in range(1, getattr(stage, "parts", 1)):
-        view(buffers, Ref(stage.refs[-1].buffer, part * out.nbytes), stage.problem.out)[...] = 0
-    out[...] = evaluate(stage.problem, inputs)
-
-
 def check(problem, offered):
     # Small integers add up exactly in float16, in any order.
     generator = np.random.default_rng(0)
@@ -45,6 +35,7 @@ def check(problem, offered):
 
     assert len({formulation.name for formulation in offered}) == len(offered)
     for formulation in offered:
+        assert rounding_fault(problem, formulation) is None
         buffers = [poisoned(size) for size in (*map(len, expected), *formulation.scratch_bytes)]
         stages = list(zip(formulation.stages, memory_plan(problem, formulation).once, strict=True))
         # The stages that run once see only the constants.

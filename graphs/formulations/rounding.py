@@ -1,0 +1,41 @@
+"""Where a formulation may round a result to 16 bits, and still be as accurate as PyTorch's own operators."""
+
+from math import prod
+
+from graphs.problem import Problem
+from graphs.stages import Formulation, Gather
+
+_SCALING = ("scale", "mul")
+
+
+def unrounded_steps(problem: Problem) -> int:
+    """How many steps of the epilogue must run before the product is rounded to the output's dtype.
+
+    A scale can bring a product back into float16's range. A matmul's first addend can cancel it, and
+    `torch.addmm` adds that in float32. PyTorch rounds before every other step too.
+    """
+    if problem.out.dtype == "float32":
+        return 0
+    kinds = [step.kind for step in problem.epilogue]
+    counts = [n for n, kind in enumerate(kinds, 1) if kind in _SCALING and problem.out.dtype == "float16"]
+    if not problem.conv:
+        counts += [n for n, kind in enumerate(kinds, 1) if kind == "add" and {*kinds[: n - 1]} <= {*_SCALING}]
+    return max(counts, default=0)
+
+
+def rounding_fault(problem: Problem, formulation: Formulation) -> str | None:
+    """How a formulation rounds too early, if it does. No rule offers one, but stored plans hold some."""
+    results: set[int] = set()  # the buffers that hold sums of products
+    for stage in formulation.stages:
+        if isinstance(stage, Gather):
+            if not stage.refs or stage.refs[0].buffer not in results:
+                continue
+            dtype = stage.source.dtype
+            if dtype != "float32" and prod(stage.sums) > 1:
+                return f"it rounds partial sums to {dtype}"
+            if dtype not in ("float32", problem.out.dtype):
+                return f"it rounds a {problem.out.dtype} result to {dtype}"
+            if dtype != "float32" and len(problem.epilogue) - len(stage.epilogue) < unrounded_steps(problem):
+                return f"it rounds to {dtype} before a scale or a bias"
+        results.update(ref.buffer for ref in stage.refs[-1:])
+    return None
