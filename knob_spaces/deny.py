@@ -14,7 +14,7 @@ from knob_spaces.platform import Platform
 from knob_spaces.space import KnobSpace
 
 # cuDNN lets cuBLASLt compute float32 in TF32, and gives no numerical note of it.
-_BELOW_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS", "CUBLASLT_DEPENDENCY")
+_BELOW_FLOAT32 = ("TENSOR_CORE", "CUBLASLT_DEPENDENCY")
 
 
 class EngineRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -93,7 +93,25 @@ class Denials:
         return None
 
 
+def never_allowed(stage: Stage, engine: Engine) -> str | None:
+    """What an engine's notes admit that no setting allows."""
+    if not isinstance(stage, Contraction):
+        return None
+    problem = stage.problem
+    for note, applies, effect in (
+        ("DOWN_CONVERT_INPUTS", True, "its operands lose their range"),
+        ("REDUCED_PRECISION_REDUCTION", problem.out.dtype != "float32", "it rounds partial sums"),
+        # Engine 4 ran for over 15 s on a depthwise data gradient that others finish in 51 us.
+        ("FFT", problem.conv and problem.conv.groups > 1, "it takes each group by itself, for seconds"),
+    ):
+        if applies and note in engine.numerical_notes:
+            return f"engine {engine.id} is noted {note}, so {effect}"
+    return None
+
+
 def _note_denial(stage: Stage, engine: Engine, limits: Limits) -> str | None:
+    if reason := never_allowed(stage, engine):
+        return reason
     if limits.deterministic and "NONDETERMINISTIC" in engine.numerical_notes:
         return f"engine {engine.id} is noted NONDETERMINISTIC, and deterministic is set"
     if isinstance(stage, Contraction) and stage.problem.dtype == "float32" and not limits.allow_tf32:

@@ -42,3 +42,4 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     error: float | None = None  # relative to the reference
     cost_s: float = 0.0  # what the trial took out of the budget
     noisy: bool = False  # other work shared the GPU during its final rounds
+    hard_checked: bool = False  # it passed on hard data too, as finalists must

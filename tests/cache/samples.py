@@ -1,6 +1,9 @@
 """Entries with made-up figures, for tests of how entries are stored and shown."""
 
+import io
 import random
+import zipfile
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -13,7 +16,11 @@ from knob_spaces.limits import Limits
 from knob_spaces.platform import Device, Libraries, Platform
 from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.cache import Entry, Key
+from tuner.cache.format import read_entry
 from tuner.program import Program, SerializedPlan
+
+# The first release wrote it: a winner for each kind of formulation that rounded too early.
+INACCURATE_BUNDLE = Path(__file__).parent / "fixtures" / "inaccurate-v1.zip"
 
 PLATFORM = Platform(
     Device("Test card", 90, 132, 232448, 50 * 2**20, 1980000, 2619000, 5120),
@@ -67,3 +74,9 @@ def running(entry, formulation=None, configs=None):
 
 def noisy(entry):
     return replace(entry, winner=replace(entry.winner, noisy=True))
+
+
+def inaccurate_entries():
+    with zipfile.ZipFile(INACCURATE_BUNDLE) as archive:
+        names = [name for name in archive.namelist() if name.endswith(".entry")]
+        return {each.name: each for each in (read_entry(io.BytesIO(archive.read(name))) for name in names)}

@@ -21,7 +21,10 @@ from tuner.measure import launch
 
 ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
-_KERNELS = ("fill_random", "hash_words", "measure", "compare", "contract", "apply_step")
+_KERNELS = (
+    *("fill_random", "fill_integers", "hash_words", "measure", "compare"),
+    *("contract", "contract_thin", "apply_step"),
+)
 _DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 
 # The kernels loop over their work, so a few blocks do, and each is slow to emulate.

@@ -28,7 +28,8 @@ struct Contract {
     i64 corner[FIELDS];                         // where the padding begins
     u64 extent[SPATIAL];                        // of the image
     i64 a_along_terms, b_along_terms;           // which way neighbouring threads read neighbouring memory
-    i64 row_tiles, column_tiles, chunk, tasks;  // a task is `chunk` terms of one tile
+    i64 row_tiles, column_tiles, chunk, tasks;  // a task is `chunk` terms of one tile, or of THREADS results
+    i64 inner_groups;                           // how many groups lie closer together than rows and columns
 };
 
 template <int SLOTS> DEVICE void locate(const Space& space, u64 index, i64 (&table)[FIELDS][SLOTS], int slot) {
@@ -45,8 +46,8 @@ template <int SLOTS> DEVICE void locate(const Space& space, u64 index, i64 (&tab
     for (int field = 0; field < FIELDS; ++field) table[field][slot] = place[field];
 }
 
-template <int SLOTS>
-DEVICE bool inside(const Contract& job, const i64 (&rows)[FIELDS][TILE], int row, const i64 (&others)[FIELDS][SLOTS],
+template <int ROWS, int SLOTS>
+DEVICE bool inside(const Contract& job, const i64 (&rows)[FIELDS][ROWS], int row, const i64 (&others)[FIELDS][SLOTS],
                    int other) {
     bool result = true;
 #pragma unroll
@@ -129,6 +130,39 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) contract(const Contract
     }
 }
 
+// The same where a tile would be nearly empty, as in a depthwise layer: each thread has a result of its own.
+extern "C" __global__ void __launch_bounds__(THREADS) contract_thin(const Contract job) {
+    __shared__ i64 terms[FIELDS][THREADS];
+    const u64 results = job.groups.count * job.rows.count * job.columns.count;
+    const u64 per_chunk = (results + THREADS - 1) / THREADS;
+
+    for (u64 task = blockIdx.x; task < (u64)job.tasks; task += gridDim.x) {
+        const u64 result = task % per_chunk * THREADS + threadIdx.x, outer = result / job.inner_groups;
+        const u64 line = outer / job.columns.count;
+        const i64 begin = task / per_chunk * job.chunk;
+        const i64 end = begin + job.chunk < job.terms.count ? begin + job.chunk : job.terms.count;
+        i64 group[FIELDS][1], row[FIELDS][1], column[FIELDS][1];
+        locate(job.groups, line / job.rows.count * job.inner_groups + result % job.inner_groups, group, 0);
+        locate(job.rows, line % job.rows.count, row, 0);
+        locate(job.columns, outer % job.columns.count, column, 0);
+        const bool wanted = result < results && (job.image != IN_C || inside(job, row, 0, column, 0));
+        const i64 in_a = job.corner[IN_A] + group[IN_A][0] + row[IN_A][0], in_b = group[IN_B][0] + column[IN_B][0];
+
+        double sum = 0;
+        for (i64 first_term = begin; first_term < end; first_term += THREADS) {
+            __syncthreads();
+            if (first_term + threadIdx.x < end) locate(job.terms, first_term + threadIdx.x, terms, threadIdx.x);
+            __syncthreads();
+            const int count = wanted ? at_most(THREADS, end - first_term) : 0;
+            for (int term = 0; term < count; ++term)
+                if (job.image != IN_A || inside(job, row, 0, terms, term))
+                    sum += (double)load_operand(job.a, in_a + terms[IN_A][term]) *
+                           load_operand(job.b, in_b + terms[IN_B][term]);
+        }
+        if (wanted) atomicAdd(job.c + (job.corner[IN_C] + group[IN_C][0] + row[IN_C][0] + column[IN_C][0]), sum);
+    }
+}
+
 enum Kind : i64 { ADD, MUL, SCALE, RELU, LEAKY_RELU, GELU, GELU_TANH, SILU, SIGMOID, TANH };
 
 // `factor` is the step's operand or value.
@@ -137,7 +171,7 @@ DEVICE double apply(Kind kind, double x, double factor) {
         case ADD: return x + factor;
         case MUL:
         case SCALE: return x * factor;
-        case RELU: return x > 0 ? x : 0;
+        case RELU: return x < 0 ? 0 : x;
         case LEAKY_RELU: return x > 0 ? x : x * factor;
         case GELU: return x / 2 * (1 + erf(x * 0.7071067811865476));
         default: break;
@@ -179,6 +213,6 @@ extern "C" __global__ void apply_step(const Step job) {
         // Engines build these from 1 + tanh or 1 + erf, whose error stays where the function flattens out.
         const double least = job.kind >= SIGMOID ? 0.5 : job.kind >= GELU ? fabs(x) / 2 : 0;
         job.values[index] = y;
-        job.scales[index] = fmax(moved / job.bound, least);
+        job.scales[index] = fmax(moved / job.bound * 1.001, least);  // a float must not round it down
     }
 }

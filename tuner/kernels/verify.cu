@@ -75,6 +75,13 @@ template <class T> DEVICE void add_up(T* total, T value) {
     __syncthreads();
 }
 
+DEVICE void store_operand(const Array& array, i64 offset, float value) {
+    if (array.dtype == FLOAT32)
+        ((float*)array.data)[offset] = value;
+    else
+        ((u16*)array.data)[offset] = array.dtype == FLOAT16 ? float16_bits(value) : bfloat16_bits(value);
+}
+
 struct Fill {
     Array array;
     i64 count;
@@ -87,11 +94,37 @@ struct Fill {
 extern "C" __global__ void fill_random(const Fill job) {
     FOR_EACH(index, job.count) {
         const i64 offset = offset_of(job.layout, index);
-        const float value = (double)(i64)draw(job.seed, offset) * 0x1p-63 * job.bound;
-        if (job.array.dtype == FLOAT32)
-            ((float*)job.array.data)[offset] = value;
-        else
-            ((u16*)job.array.data)[offset] = job.array.dtype == FLOAT16 ? float16_bits(value) : bfloat16_bits(value);
+        store_operand(job.array, offset, (double)(i64)draw(job.seed, offset) * 0x1p-63 * job.bound);
+    }
+}
+
+// An element's partner has each digit reflected within its run of `length`, keeping its remainder by `period`.
+struct FillIntegers {
+    Array array;
+    i64 count;
+    u64 seed, choices;
+    i64 least, paired;
+    double step;
+    i64 rank;
+    struct {
+        i64 size, stride, length, period;
+    } axes[MAX_RANK];
+};
+
+// Whole multiples of `step`: `least` plus a draw below `choices`, less the partner's draw if `paired`.
+extern "C" __global__ void fill_integers(const FillIntegers job) {
+    FOR_EACH(index, job.count) {
+        i64 offset = 0, partner = 0, rest = index;
+#pragma unroll 1
+        for (int axis = 0; axis < job.rank; ++axis) {
+            const auto [size, stride, length, period] = job.axes[axis];
+            const i64 digit = rest % size, place = digit % length;
+            offset += digit * stride;
+            partner += (digit - place + place % period + (length - 1 - place) / period * period) * stride;
+            rest /= size;
+        }
+        const i64 own = draw(job.seed, offset) % job.choices, other = draw(job.seed, partner) % job.choices;
+        store_operand(job.array, offset, (job.least + own - job.paired * other) * job.step);
     }
 }
 
@@ -127,7 +160,7 @@ extern "C" __global__ void measure(const Measure job) {
 }
 
 struct Findings {
-    double squares, not_finite, wrong, gaps, output_guards, workspace_guards;
+    double squares, not_finite, wrong, lost_nans, gaps, output_guards, workspace_guards;
 };
 
 struct Guarded {
@@ -160,7 +193,7 @@ DEVICE i64 touched(const Guarded& buffer, i64 guard_bytes) {
 
 extern "C" __global__ void compare(const Compare job) {
     double squares = 0;
-    i64 not_finite = 0, wrong = 0, gaps = 0;
+    i64 not_finite = 0, wrong = 0, lost_nans = 0, gaps = 0;
     FOR_EACH(offset, job.span) {
         const i64 index = index_at(job.layout, offset);
         if (index < 0) {
@@ -169,6 +202,10 @@ extern "C" __global__ void compare(const Compare job) {
             continue;
         }
         const double value = job.values[index], found = load_operand(job.output, offset);
+        if (value != value) {
+            lost_nans += found == found;
+            continue;
+        }
         const double allowed = job.bound * (fabs(value) + (job.scales ? job.scales[index] : job.unit));
         // Infinity stands for everything past the dtype's range, and underflow loses its smallest step.
         const bool overflowed = fabs(found) > job.largest;
@@ -184,6 +221,7 @@ extern "C" __global__ void compare(const Compare job) {
     add_up(&job.findings->squares, squares);
     count(&job.findings->not_finite, not_finite);
     count(&job.findings->wrong, wrong);
+    count(&job.findings->lost_nans, lost_nans);
     count(&job.findings->gaps, gaps);
     count(&job.findings->output_guards, touched(job.output_bytes, job.guard_bytes));
     count(&job.findings->workspace_guards, touched(job.workspace, job.guard_bytes));

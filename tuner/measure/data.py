@@ -1,16 +1,50 @@
 """Random inputs on the device, in buffers that show a stray read or write."""
 
-from math import prod, sqrt
+from enum import Enum
+from math import log2, prod, sqrt
 
-from graphs.problem import Problem
+from graphs.problem import ACTIVATIONS, Problem
 from graphs.tensor import Tensor
-from tuner.measure.launch import DTYPE_CODES, allocate, blocks_for, launch, pack, pack_layout, set_bytes
+from tuner.measure.launch import (
+    DTYPE_CODES,
+    MAX_RANK,
+    allocate,
+    blocks_for,
+    launch,
+    pack,
+    pack_layout,
+    set_bytes,
+)
+from tuner.measure.tolerance import RANGES
 
 GUARD_BYTES = 64 * 1024
 POISON = 0xFF  # repeated, it is NaN in every dtype; as in verify.cu
 
 # Large enough that a lost addend shows, and small enough not to hide the contraction's errors.
 _ADDEND_SCALE = 0.5
+_TOP_FACTOR = 0.125  # a factor that brings most of the overflowing products back
+
+# Cancelling data is one of _NOISES integers round _MEAN, which bfloat16 holds exactly. Part of a sum is
+# then about CANCELLATION times the whole, and kept near _EXACT_PARTS: far above what float16 holds
+# exactly, and far below what float32 does.
+_MEAN, _NOISES, _EXACT_PARTS = 96, 7, 2**18
+CANCELLATION = 48
+
+
+class Data(Enum):
+    """What the inputs are filled with, as it is named in a fault."""
+
+    USUAL = "usual data"
+    CANCELLING = "data with a large mean that cancels"
+    TOP = "data at the top of the range"
+    BOTTOM = "data at the bottom of the range"
+    NAN = "NaN"
+
+
+def hard_data(problem: Problem) -> list[Data]:
+    """Only an activation can lose a NaN."""
+    activates = any(step.kind in ACTIVATIONS for step in problem.epilogue)
+    return [Data.CANCELLING, Data.TOP, Data.BOTTOM, *[Data.NAN] * activates]
 
 
 class GuardedBuffer:
@@ -40,13 +74,90 @@ def fill_random(pointer: int, tensor: Tensor, seed: int, scale: float) -> None:
     launch("fill_random", blocks_for(prod(shape)), job + pack_layout(shape, tensor.strides, tensor.order))
 
 
-def fill_inputs(problem: Problem, buffers: list[GuardedBuffer], seed: int) -> None:
-    """Fill a buffer for each input so that the contraction's result has about unit variance."""
+def fill_inputs(problem: Problem, buffers: list[GuardedBuffer], seed: int, data: Data = Data.USUAL) -> None:
+    """Fill a buffer for each input so that the products come to about `product_size`."""
+    size = product_size(problem, data)
     # Both operands take half of the shrinking, which keeps float16 clear of its subnormals.
-    scales = [problem.sum_length**-0.25] * 2
-    scales += [_ADDEND_SCALE if step.kind == "add" else 1.0 for step in problem.epilogue if step.operand]
+    scales = [sqrt(size) * problem.sum_length**-0.25] * 2
+    for step in problem.epilogue:
+        if step.operand and step.kind == "add":
+            scales.append(min(_ADDEND_SCALE * size, RANGES[step.operand.dtype].largest / 4))
+        elif step.operand:
+            scales.append(_TOP_FACTOR if data is Data.TOP else 1.0)
     for position, (buffer, tensor, scale) in enumerate(zip(buffers, problem.inputs, scales, strict=True)):
         fill_random(buffer.pointer, tensor, seed * len(buffers) + position, scale)
+    if data is Data.CANCELLING:
+        _fill_cancelling(problem, buffers[0].pointer, buffers[1].pointer, seed)
+    elif data is Data.NAN:
+        buffers[0].poison()
+
+
+def product_size(problem: Problem, data: Data) -> float:
+    """The standard deviation of the contraction's result; to within a factor of 2 where it cancels."""
+    if data not in (Data.TOP, Data.BOTTOM):
+        return 1.0
+    gains = [1.0]
+    for step in problem.epilogue:
+        if step.kind == "scale" and step.value:
+            gains.append(gains[-1] * abs(step.value))
+    if "float16" not in (problem.dtype, problem.out.dtype):
+        # Room is left for long sums, and for the scales to stay within float32.
+        return max(2.0**112 / max(gains), 1.0) if data is Data.TOP else min(2.0**-96 / min(gains), 1.0)
+    if data is Data.BOTTOM:
+        return 2.0**-16
+    # Where a scale follows, a third of the products overflow float16 and must not be rounded to it.
+    return 2.0**16 if any(step.kind in ("scale", "mul") for step in problem.epilogue) else 2.0**12
+
+
+def _fill_cancelling(problem: Problem, a: int, b: int, seed: int) -> None:
+    """Integers, so that float32 adds them exactly in any order: an honest engine rounds only its result.
+
+    Each term of a sum has a partner of the opposite weight, as far from it as can be. So the mean of `a`
+    cancels in the whole sum, and in no part that an engine might round by itself.
+    """
+    root = sqrt(problem.sum_length)
+    choices = min(max(round(_EXACT_PARTS / (_MEAN * root) * sqrt(6)), 2), 256)
+    size = sqrt((_NOISES**2 - 1) / 12) * sqrt((choices**2 - 1) / 6) * root
+    a_step = 0.25
+    _fill_integers(a, problem.a, 2 * seed, _NOISES, _MEAN - _NOISES // 2, a_step, {})
+    _fill_integers(
+        b, problem.b, 2 * seed + 1, choices, 0, 2.0 ** -round(log2(size * a_step)), _summed(problem)
+    )
+
+
+def _summed(problem: Problem) -> dict[int, tuple[int, int]]:
+    """The axes of `b` that one sum runs along: for each, how long a run it covers, and in what steps."""
+    shape, conv = problem.b.shape, problem.conv
+    if conv is None:
+        return {len(shape) - 2: (shape[-2], 1)}
+    is_dgrad = problem.op == "conv_dgrad"
+    axes = {axis: (shape[axis], step if is_dgrad else 1) for axis, step in enumerate(conv.stride, 2)}
+    if problem.op == "conv_fprop":
+        return axes | {1: (shape[1], 1)}
+    return axes | {0: (shape[0] // conv.groups if is_dgrad else shape[0], 1)}
+
+
+def _fill_integers(
+    pointer: int,
+    tensor: Tensor,
+    seed: int,
+    choices: int,
+    least: int,
+    step: float,
+    paired_along: dict[int, tuple[int, int]],
+) -> None:
+    axes = [
+        (tensor.shape[axis], tensor.strides[axis], *paired_along.get(axis, (1, 1)))
+        for axis in reversed(tensor.order)
+        if tensor.shape[axis] > 1 and tensor.strides[axis]
+    ]
+    count = prod(axis[0] for axis in axes)
+    paired = any(length > period for _, _, length, period in axes)  # else every weight would be zero
+    job = pack(
+        pointer, DTYPE_CODES[tensor.dtype], count, seed % 2**63, choices, least, paired, step, len(axes)
+    )
+    job += pack(*(number for axis in axes for number in axis), *[0] * (4 * (MAX_RANK - len(axes))))
+    launch("fill_integers", blocks_for(count), job)
 
 
 def random_inputs(problem: Problem, seed: int = 0) -> list[GuardedBuffer]:

@@ -1,6 +1,7 @@
 """What the GPU worker does with a candidate: build it, hold it to the limits, verify it and time it."""
 
 from collections.abc import Callable
+from math import inf
 from typing import NamedTuple
 
 import cupy
@@ -18,7 +19,7 @@ from tuner.backend.driver import CapturedGraph, driver
 from tuner.backend.library import UnsupportedError
 from tuner.backend.planner import Planner
 from tuner.errors import CudaError
-from tuner.measure.data import GuardedBuffer
+from tuner.measure.data import Data, GuardedBuffer, hard_data
 from tuner.measure.launch import load_kernels
 from tuner.measure.neighbours import Watch
 from tuner.measure.timing import FINAL_SAMPLE_US, Replay, Timer, repeats_for
@@ -27,10 +28,13 @@ from tuner.program import Program
 from tuner.runtime.executable import BuiltStage, Executable, build_stage
 
 _WORKSPACE_SHARE = 0.25  # of the memory that is free once the problem's tensors are allocated
+_TWO_SETS_SHARE = 0.1  # of the memory: a problem that takes less gets a second set of tensors
+_CONTENDING = 1.1  # times the best
 _SAMPLE_US = 200.0
 _COLD_SAMPLES = 9  # each is a single run
 _FINALS_US = 100_000.0
 _REPEAT_CHECKS = 4
+_NO_MEMORY = "the device has too little free memory"
 
 # A single run carries the latency of its launch, so "clearly slow" leaves room for that.
 _SLOW_FACTOR = 1.5
@@ -42,6 +46,7 @@ class _Verified(NamedTuple):
     """A trial whose `time_us` is that of its one verified run, and how to run it again."""
 
     trial: Trial
+    executable: Executable
     launch: Callable[[int], None]  # on a workspace
     workspace: int
     single: Replay
@@ -64,6 +69,7 @@ class Measurer:
     """Runs in the worker, on tensors of its own. A CudaError from it means that the context is lost."""
 
     _verifier: Verifier
+    _hard: Verifier  # for hard data; the same one where memory is short
 
     def __init__(self, ordinal: int) -> None:
         cupy.cuda.Device(ordinal).use()
@@ -78,6 +84,7 @@ class Measurer:
             self._planner.space(problem)
         self._watch = Watch()
         self._built: dict[tuple[Stage, EngineConfig], BuiltStage] = {}
+        self._passed: set[tuple[Candidate, Data]] = set()
 
     def free_bytes(self) -> int:
         return cupy.cuda.runtime.memGetInfo()[0]
@@ -91,7 +98,10 @@ class Measurer:
         self._problem, self._limits = problem, limits
         if limits.cold_l2 != self._timer.cold_l2:
             self._timer = Timer(self._stream.ptr, limits.cold_l2)
-        self._verifier = Verifier(problem, allow_tf32=limits.allow_tf32)
+        free_bytes = self.free_bytes()
+        self._verifier = self._hard = Verifier(problem, allow_tf32=limits.allow_tf32)
+        if free_bytes - self.free_bytes() < free_bytes * _TWO_SETS_SHARE:
+            self._hard = Verifier(problem, allow_tf32=limits.allow_tf32, data=Data.CANCELLING)
         self._max_workspace_bytes = limits.max_workspace_bytes or 0
         if limits.max_workspace_bytes is None:
             self._max_workspace_bytes = int(self.free_bytes() * _WORKSPACE_SHARE)
@@ -100,7 +110,9 @@ class Measurer:
     def close(self) -> None:
         self._stream.synchronize()
         self._built.clear()
-        vars(self).pop("_verifier", None)
+        self._passed.clear()
+        for name in ("_verifier", "_hard"):
+            vars(self).pop(name, None)
         cupy.get_default_memory_pool().free_all_blocks()
 
     def space(self, problem: Problem) -> KnobSpace:
@@ -115,11 +127,11 @@ class Measurer:
 
     def run(self, program: Program, cutoff_us: float | None) -> Trial:
         try:
-            trial, launch, workspace, single = self._verify(program)
+            verified = trial, _, launch, workspace, single = self._verify(program)
         except _RejectedError as rejected:
             return rejected.trial
         first_us = trial.time_us or 0.0
-        slow_us = float("inf") if cutoff_us is None else _SLOW_FACTOR * cutoff_us + _SLOW_MARGIN_US
+        slow_us = inf if cutoff_us is None else _SLOW_FACTOR * cutoff_us + _SLOW_MARGIN_US
         if slow_us < first_us < slow_us + _HICCUP_US:
             first_us = min(first_us, *self._timer.samples_us([single, single]))
         if first_us > slow_us:
@@ -129,21 +141,37 @@ class Measurer:
         )
         samples = 2 if first_us >= 5 * _SAMPLE_US else _COLD_SAMPLES if self._limits.cold_l2 else 3
         timing = self._timer.time(replay, samples)
+        # Rounding partial sums is fast, so a search that learnt of it only in the finals would climb there.
+        if self._hard is not self._verifier and timing.time_us <= _CONTENDING * (cutoff_us or inf):
+            try:
+                self._check_on(Data.CANCELLING, verified)
+            except _RejectedError as rejected:
+                return rejected.trial
         return replace(trial, time_us=timing.time_us, spread_us=timing.spread_us)
 
     def finals(self, programs: list[Program], seed: int) -> list[Trial]:
-        trials, launches = [], {}
+        trials: list[Trial] = []
+        sound: dict[int, _Verified] = {}
         for number, program in enumerate(programs):
             try:
                 verified = self._verify(program)
                 self._check_repeats(verified)
                 trials.append(verified.trial)
-                launches[number] = verified.launch
+                sound[number] = verified
             except _RejectedError as rejected:
                 trials.append(rejected.trial)
-        if not launches:
+        for data in hard_data(self._problem):
+            for number, verified in list(sound.items()):
+                try:
+                    self._check_on(data, verified)
+                except _RejectedError as rejected:
+                    trials[number] = rejected.trial
+                    del sound[number]
+        if not sound:
             return trials
 
+        self._verifier.use(Data.USUAL)
+        launches = {number: verified.launch for number, verified in sound.items()}
         workspace = self._verifier.arm(max(trials[number].workspace_bytes or 0 for number in launches))
         times_us = [trials[number].time_us or 1.0 for number in launches]
         repeats = repeats_for(min(times_us), FINAL_SAMPLE_US)
@@ -153,11 +181,14 @@ class Measurer:
         timings = self._timer.compare(replays, rounds, seed)
         noisy = not (alone_before and self.alone())
         for number, (time_us, spread_us) in zip(launches, timings, strict=True):
-            trials[number] = replace(trials[number], time_us=time_us, spread_us=spread_us, noisy=noisy)
+            trials[number] = replace(
+                trials[number], time_us=time_us, spread_us=spread_us, noisy=noisy, hard_checked=True
+            )
         return trials
 
     def _verify(self, program: Program) -> _Verified:
         trial = Trial(Candidate(program.formulation.name, program.configs), Outcome.TIMED)
+        self._verifier.use(Data.USUAL)
         try:
             executable = self._build(program)
             trial = replace(trial, workspace_bytes=executable.workspace_bytes + executable.constant_bytes)
@@ -171,9 +202,7 @@ class Measurer:
             if driver().cuCtxSynchronize()[0]:
                 raise
             if isinstance(error, MemoryError):
-                raise _RejectedError(
-                    trial, Outcome.OVER_WORKSPACE, "the device has too little free memory"
-                ) from None
+                raise _RejectedError(trial, Outcome.OVER_WORKSPACE, _NO_MEMORY) from None
             reason = error.status if isinstance(error, UnsupportedError) else str(error)
             raise _RejectedError(trial, Outcome.UNSUPPORTED, reason) from None
 
@@ -213,7 +242,27 @@ class Measurer:
             graphs[1].instantiate(stream).launch(stream)
         single = Replay(graphs[0].instantiate(stream), 1)
         (first_us,) = self._timer.samples_us([single])
-        return _Verified(self._judged(replace(trial, time_us=first_us)), launch, workspace, single)
+        return _Verified(
+            self._judged(replace(trial, time_us=first_us)), executable, launch, workspace, single
+        )
+
+    def _check_on(self, data: Data, verified: _Verified) -> None:
+        trial, executable, verifier = verified.trial, verified.executable, self._hard
+        if (trial.candidate, data) in self._passed:
+            return
+        verifier.use(data)
+        try:
+            constants = GuardedBuffer(executable.constant_bytes)
+            workspace = verifier.arm(executable.workspace_bytes)
+        except MemoryError:
+            raise _RejectedError(trial, Outcome.OVER_WORKSPACE, _NO_MEMORY) from None
+        for step in (executable.prepare, executable.launch):
+            step(verifier.pointers, workspace, constants.pointer, self._stream.ptr)
+        if fault := verifier.check().fault:
+            if not verifier.inputs_intact():
+                verifier.restore()
+            raise _RejectedError(trial, Outcome.WRONG, fault)
+        self._passed.add((trial.candidate, data))
 
     def _check_shared_memory(self, trial: Trial) -> None:
         limit = self._planner.platform.device.shared_memory_bytes
@@ -225,7 +274,7 @@ class Measurer:
 
     def _judged(self, trial: Trial) -> Trial:
         verdict = self._verifier.check()
-        trial = replace(trial, error=verdict.error if verdict.error < float("inf") else None)
+        trial = replace(trial, error=verdict.error if verdict.error < inf else None)
         if verdict.fault:
             raise _RejectedError(trial, Outcome.WRONG, verdict.fault)
         return trial

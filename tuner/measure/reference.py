@@ -31,6 +31,7 @@ _KINDS = ("add", "mul", "scale", "relu", "leaky_relu", "gelu", "gelu_tanh", "sil
 
 _ENOUGH_TASKS = 2048  # with fewer tiles than this, blocks share a tile's sum
 _MAX_BLOCKS = 2**20
+_THIN_SHARE = 1 / 16  # tiles that are emptier than this lose to a thread for each result
 
 # A few values can all be near zero by chance, while their errors are not. So sizes are measured as if there
 # were this many more elements of the expected size.
@@ -53,14 +54,18 @@ class Reference:
         self._totals = GuardedBuffer(16)
         self.unit = self.norm = 0.0
 
-    def compute(self, inputs: Sequence[int], bound: float) -> None:
-        """Evaluate the problem. `bound` is the relative error that one element may have."""
+    def compute(
+        self, inputs: Sequence[int], bound: float, size: float = 1.0, unit: float | None = None
+    ) -> None:
+        """Evaluate the problem. `bound` is the relative error that one element may have.
+
+        The inputs were drawn for products of about `size`. Their measured size is the `unit` by default.
+        """
         problem, out = self._problem, self._problem.out
         set_bytes(self.values, 0, out.elements * 8)
         _contract(problem, inputs[0], inputs[1], self.values)
         squares, nonzero = self._measure(self.values, "float64")
-        # The inputs are drawn so that the expected size is 1.
-        self.unit = sqrt((squares + _EXTRA_ELEMENTS) / (nonzero + _EXTRA_ELEMENTS))
+        self.unit = unit or sqrt((squares + _EXTRA_ELEMENTS * size**2) / (nonzero + _EXTRA_ELEMENTS))
         typical = self.unit**2
         if problem.epilogue:
             self._apply_epilogue(inputs[2:], bound)
@@ -185,7 +190,10 @@ def _contract(problem: Problem, a: int, b: int, c: int) -> None:
         problem, strides
     )
     row_tiles, column_tiles = -(-_count(rows) // _TILE), -(-_count(columns) // _TILE)
-    tiles = _count(groups) * row_tiles * column_tiles
+    tiles, kernel = _count(groups) * row_tiles * column_tiles, "contract"
+    results = _count(groups) * _count(rows) * _count(columns)
+    if results < tiles * _TILE**2 * _THIN_SHARE:
+        tiles, kernel = -(-results // THREADS), "contract_thin"
     chunk = -(-_count(terms) // (max(_ENOUGH_TASKS // tiles, 1) * THREADS)) * THREADS
     tasks = tiles * -(-_count(terms) // chunk)
 
@@ -196,4 +204,5 @@ def _contract(problem: Problem, a: int, b: int, c: int) -> None:
     job += pack(_least_step(terms, _IN_A) < _least_step(rows, _IN_A))
     job += pack(_least_step(terms, _IN_B) < _least_step(columns, _IN_B))
     job += pack(row_tiles, column_tiles, chunk, tasks)
-    launch("contract", min(tasks, _MAX_BLOCKS), job)
+    job += pack(_count(groups) if _least_step(groups, _IN_A) < _least_step(rows, _IN_A) else 1)
+    launch(kernel, min(tasks, _MAX_BLOCKS), job)

@@ -1,11 +1,24 @@
 """How far from the reference an honest engine can be."""
 
-from math import sqrt
+from math import hypot, sqrt
+from typing import NamedTuple
 
 from graphs.problem import Problem
 
 # One element may be this many tolerances off, measured against its value plus its scale.
 ELEMENT_TOLERANCES = 8
+
+
+class Range(NamedTuple):
+    smallest: float  # what underflow may lose. Engines flush the subnormals of the wide dtypes
+    largest: float
+
+
+RANGES = {
+    "float16": Range(2.0**-25, 65504.0),
+    "bfloat16": Range(2.0**-126, (2 - 2.0**-7) * 2.0**127),
+    "float32": Range(2.0**-126, (2 - 2.0**-23) * 2.0**127),
+}
 
 _ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24}
 _TF32_ROUNDOFF = 2.0**-11
@@ -37,3 +50,27 @@ def tolerance(problem: Problem, allow_tf32: bool = False) -> float:
     if any(step.kind in _APPROXIMATED for step in problem.epilogue):
         total += _FAST_ACTIVATION_ERROR
     return total + min(truncation, _TRUNCATION_LIMIT)
+
+
+def exact_bounds(problem: Problem, allow_tf32: bool = False) -> tuple[float, float]:
+    """What one element may be off by where float32 sums are exact: of its value, and of a partial sum.
+
+    The second is for engines that transform their operands. It is a few times what a plain float32 sum
+    loses on other data, and always well below one rounding to 16 bits.
+    """
+    relative = (2 + len(problem.epilogue)) * _ROUNDOFF[problem.out.dtype] + 16 * _ROUNDOFF["float32"]
+    if any(step.kind in _APPROXIMATED for step in problem.epilogue):
+        is_true_float32 = problem.dtype == "float32" and not allow_tf32
+        relative += _TRANSFORM_ERROR if is_true_float32 else 4 * _FAST_ACTIVATION_ERROR
+    return relative, min(16 + 4 * sqrt(problem.sum_length), 256) * _ROUNDOFF["float32"]
+
+
+def rounds_partial_sums(problem: Problem, error: float) -> bool:
+    """Whether a 16-bit result's error on the usual data is more than its own rounding explains.
+
+    One rounding costs 0.425 units, and each rounded partial sum adds to that.
+    An epilogue may round once more.
+    """
+    units = (0.7 if problem.epilogue else 0.48) * (1 + 3 / sqrt(problem.out.elements))
+    explained = hypot(units * _ROUNDOFF[problem.out.dtype], _TRUNCATION_PER_TERM * problem.sum_length)
+    return problem.out.dtype == problem.dtype != "float32" and error > explained

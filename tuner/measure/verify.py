@@ -6,18 +6,20 @@ import numpy as np
 from msgspec import Struct
 
 from graphs.problem import Problem
-from tuner.measure.data import GUARD_BYTES, GuardedBuffer, fill_inputs, guarded_bytes, random_inputs
+from tuner.measure.data import (
+    CANCELLATION,
+    GUARD_BYTES,
+    Data,
+    GuardedBuffer,
+    fill_inputs,
+    guarded_bytes,
+    product_size,
+)
 from tuner.measure.launch import DTYPE_CODES, blocks_for, download, launch, pack, pack_layout, set_bytes
 from tuner.measure.reference import Reference
-from tuner.measure.tolerance import ELEMENT_TOLERANCES, tolerance
+from tuner.measure.tolerance import ELEMENT_TOLERANCES, RANGES, exact_bounds, tolerance
 
-# What underflow may lose, and the largest finite value. Engines flush the subnormals of the wide dtypes.
-_RANGES = {
-    "float16": (2.0**-25, 65504.0),
-    "bfloat16": (2.0**-126, (2 - 2.0**-7) * 2.0**127),
-    "float32": (2.0**-126, (2 - 2.0**-23) * 2.0**127),
-}
-_FINDINGS = 6  # the doubles of `Findings` in verify.cu
+_FINDINGS = 7  # the doubles of `Findings` in verify.cu
 
 
 class Verdict(Struct, frozen=True):
@@ -33,11 +35,14 @@ class Verifier:
     All work goes on CuPy's current stream. `pointers` follows `problem.tensors` and never changes.
     """
 
-    def __init__(self, problem: Problem, seed: int = 0, allow_tf32: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, seed: int = 0, allow_tf32: bool = False, data: Data = Data.USUAL
+    ) -> None:
         self.problem = problem
         self.tolerance = tolerance(problem, allow_tf32)
-        self._seed = seed
-        self._inputs = random_inputs(problem, seed)
+        self.data = data
+        self._seed, self._allow_tf32 = seed, allow_tf32
+        self._inputs = [GuardedBuffer(tensor.span_bytes) for tensor in problem.inputs]
         self._output = GuardedBuffer(problem.out.span_bytes)
         self._reference = Reference(problem)
         self._results = GuardedBuffer(_FINDINGS * 8)
@@ -45,7 +50,13 @@ class Verifier:
         self._no_workspace = self._workspace = GuardedBuffer(0)
         self._workspace_bytes = 0
         self.pointers = tuple(buffer.pointer for buffer in (*self._inputs, self._output))
-        self._compute_reference()
+        self._fill()
+
+    def use(self, data: Data) -> None:
+        """Put other data into the same buffers."""
+        if data is not self.data:
+            self.data = data
+            self._fill()
 
     def arm(self, workspace_bytes: int) -> int:
         """Poison the output, and give the pointer of a dirty workspace with guards hard against both ends.
@@ -68,14 +79,18 @@ class Verifier:
             "compare", self._blocks, self._comparison + pack(self._workspace.pointer, self._workspace_bytes)
         )
         findings = download(self._results.pointer, _FINDINGS, np.float64).tolist()
-        squares, not_finite, wrong, gaps, output_guards, workspace_guards = findings
+        squares, not_finite, wrong, lost_nans, gaps, output_guards, workspace_guards = findings
         norm = self._reference.norm
         error = inf if not_finite or (squares and not norm) else sqrt(squares) / (norm or 1.0)
 
         faults = []
-        if not_finite:
+        if self.data is Data.NAN:  # which may spread further than the direct sum would take it
+            error = 0.0
+            if lost_nans:
+                faults.append(f"{lost_nans:.0f} of {self.problem.out.elements} elements lost it")
+        elif not_finite:
             faults.append(f"{not_finite:.0f} of {self.problem.out.elements} elements unwritten or not finite")
-        elif error > self.tolerance:
+        elif error > self.tolerance and self.data is Data.USUAL:
             faults.append(f"relative error {error:.2e} is over the tolerance of {self.tolerance:.2e}")
         elif wrong:
             faults.append(f"{wrong:.0f} of {self.problem.out.elements} elements far from the reference")
@@ -85,7 +100,8 @@ class Verifier:
             faults.append(f"wrote outside the output, changing {output_guards:.0f} of its guard bytes")
         if workspace_guards:
             faults.append(f"wrote outside the workspace, changing {workspace_guards:.0f} of its guard bytes")
-        return Verdict(error, "; ".join(faults))
+        where = f"on {self.data.value}: " if faults and self.data is not Data.USUAL else ""
+        return Verdict(error, where + "; ".join(faults))
 
     def digest(self) -> int:
         """A 64-bit hash of the output's bits and their positions."""
@@ -100,19 +116,25 @@ class Verifier:
         for buffer in (*self._inputs, *self._reference.buffers, self._no_workspace):
             buffer.poison()
         self.arm(self._workspace_bytes)
-        fill_inputs(self.problem, self._inputs, self._seed)
-        self._compute_reference()
+        self._fill()
 
-    def _compute_reference(self) -> None:
-        out, reference, bound = self.problem.out, self._reference, ELEMENT_TOLERANCES * self.tolerance
-        reference.compute(self.pointers[:-1], bound)
+    def _fill(self) -> None:
+        problem, out, reference = self.problem, self.problem.out, self._reference
+        fill_inputs(problem, self._inputs, self._seed, self.data)
+        bound, unit = ELEMENT_TOLERANCES * self.tolerance, None
+        if self.data is Data.CANCELLING:
+            bound, of_parts = exact_bounds(problem, self._allow_tf32)
+            unit = CANCELLATION * of_parts / bound
+        reference.compute(self.pointers[:-1], bound, product_size(problem, self.data), unit)
+        smallest, largest = RANGES[out.dtype]
+        smallest *= 1 + len(problem.epilogue)  # the steps may each round
         self._inputs_digest = self._hash(self._inputs + reference.buffers)
         span = out.span_bytes // out.item_bytes
         self._blocks = blocks_for(max(span, GUARD_BYTES))
         # All of `Compare` but the workspace, packed once because `check` runs for every trial.
         self._comparison = (
             pack(self._results.pointer, self._output.pointer, DTYPE_CODES[out.dtype], span)
-            + pack(reference.values, reference.scales, reference.unit, bound, *_RANGES[out.dtype])
+            + pack(reference.values, reference.scales, reference.unit, bound, smallest, largest)
             + pack_layout(out.shape, out.strides, out.order)
             + pack(GUARD_BYTES, self._output.pointer, out.span_bytes)
         )
