@@ -24,7 +24,6 @@ from tuner.measure import gpu_runner
 DRILLS = ("faults", "memory", "neighbour", "large", "random")
 
 _FAULT, _LATE = -1, -2  # the cutoffs that make the sabotaged measurer misbehave
-_LATE_TIMEOUT_S = 1.0
 
 
 class _Saboteur(gpu_runner.GpuRunner):
@@ -39,11 +38,7 @@ class _Saboteur(gpu_runner.GpuRunner):
 
     def run(self, candidate: Candidate, cutoff_us: float | None = None) -> Trial:
         self._runs += 1
-        cutoff_us = self._mischief.pop(self._runs, cutoff_us)
-        if cutoff_us == _LATE:
-            self.program(candidate)  # compiling is not what is to be late
-        with patch.object(self, "timeout_s", _LATE_TIMEOUT_S if cutoff_us == _LATE else self.timeout_s):
-            return super().run(candidate, cutoff_us)
+        return super().run(candidate, self._mischief.pop(self._runs, cutoff_us))
 
 
 def _start_worker() -> None:

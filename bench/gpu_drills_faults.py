@@ -76,7 +76,7 @@ def faults() -> dict[str, Any]:
     layer = _Layer(8, 64)
     with shared_runner(0) as runner:
         runner.sabotage(fault_at=2, late_at=4)
-    result = layer.tune(2.5, trials=12)
+    result = layer.tune(20, trials=12)
     outcomes = [trial.outcome.value for trial in result.trials]
     struck = outcomes.count("crashed") == outcomes.count("timed_out") == 1
     went_on = struck and "timed" in outcomes[outcomes.index("timed_out") :]

@@ -80,9 +80,7 @@ def test_a_fault_and_a_time_out_cost_only_their_own_trials():
     candidate = first_choice(runner)
     assert runner.run(candidate, -1).outcome is Outcome.CRASHED
     assert runner.run(candidate).outcome is Outcome.TIMED
-    runner.timeout_s = 1.0
     assert runner.run(candidate, -2).outcome is Outcome.TIMED_OUT
-    runner.timeout_s = 15.0
     assert runner.run(candidate).outcome is Outcome.TIMED
     runner.stop()
     assert ours.get().tolist() == [0, 1, 2, 3]

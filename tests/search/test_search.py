@@ -69,18 +69,20 @@ def test_a_trial_budget_counts_runs(trials):
     assert len(runner.ran) == len(verdict.study.trials) == trials
 
 
-def test_one_freak_trial_does_not_use_up_the_budget():
+def test_an_engine_times_out_once_and_the_time_counts():
     class Stalling(SyntheticRunner):
         def run(self, candidate, cutoff_us=None):
             trial = super().run(candidate, cutoff_us)
-            if len(self.ran) != 2:
+            if len(self.ran) == 1:
                 return trial
-            self.clock_s += 15
-            return replace(trial, outcome=Outcome.TIMED_OUT, time_us=None, cost_s=15.0)
+            self.clock_s += 1.5
+            return replace(trial, outcome=Outcome.TIMED_OUT, time_us=None, cost_s=1.5)
 
-    ledger = Ledger(Stalling(others={"faster": 0.2}), PROBLEM, Limits())
-    assert search(ledger, Budget(2.0)).winner.candidate.formulation == "faster"
-    assert ledger.elapsed_s < 17.1
+    ledger = Ledger(Stalling(), PROBLEM, Limits())
+    search(ledger, Budget(2.0))
+    late = [t.candidate.configs[0].engine for t in ledger.trials.values() if t.outcome is Outcome.TIMED_OUT]
+    assert len(late) == len(set(late)) > 0
+    assert ledger.elapsed_s < 3 * 2.0
 
 
 def test_stops_when_there_is_nothing_left_to_gain():

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
+from math import inf
 from typing import Any
 from weakref import WeakSet
 
@@ -28,7 +29,11 @@ from tuner.program import Binary, Program
 from tuner.runtime.memory_plan import memory_plan
 from tuner.runtime.thread_pool import ThreadPool
 
-_TIMEOUT_S = 15.0
+_TIMEOUT_S = 15.0  # while there is no time to go by
+_LEAST_TIMEOUT_S = 1.0  # enough to build a plan and to load its kernels
+_TIMEOUT_RUNS = 100  # of the best candidate
+_TIMEOUT_OPENINGS = 3  # a wrong candidate can make the worker compute its references again
+_COMPILERS_START_S = 2.0
 _SLOWEST_FLOPS = 1e11  # a second; a candidate slower than this counts as hung
 _OPEN_TIMEOUT_S = 300.0
 _IDLE_S = 60.0
@@ -51,10 +56,9 @@ class GpuRunner:
         self._was_noisy = False
         self._submitted: WeakSet[Future[Compiled]] = WeakSet()
         self.compile_slots = self._pool.slots
-        self.timeout_s = _TIMEOUT_S
 
     def now_s(self) -> float:
-        """The clock stops while a worker starts or another process has the GPU."""
+        """The clock stops while another process has the GPU, and while a problem's first worker starts."""
         return time.perf_counter() - self._starting_s - self._paused_s - self.turns.waited_s
 
     def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
@@ -64,6 +68,9 @@ class GpuRunner:
         self._scratch_bytes: dict[str, int] = {}
         self._spaces: dict[Problem | Stage, KnobSpace] = {}
         self._screened: dict[tuple[Problem | Stage, EngineConfig], int | str] = {}
+        start_s = time.perf_counter()
+        self._worker.start()
+        self._starting_s += time.perf_counter() - start_s
         self._open_in_worker()
         return tuple(self._formulations.values())
 
@@ -149,8 +156,13 @@ class GpuRunner:
             program = self.program(candidate)
         except CudaError as error:
             return Trial(candidate, Outcome.UNSUPPORTED, error.status)
+        timeout_s = inf
+        if cutoff_us is not None:
+            timeout_s = (
+                _LEAST_TIMEOUT_S + _TIMEOUT_RUNS * cutoff_us / 1e6 + _TIMEOUT_OPENINGS * self._opening_s
+            )
         try:
-            return self._measure("run", program, cutoff_us, returns=Trial)
+            return self._measure("run", program, cutoff_us, returns=Trial, timeout_s=timeout_s)
         except (WorkerError, CudaError) as error:
             return self._fatal(candidate, error)
 
@@ -162,7 +174,7 @@ class GpuRunner:
             if not any(trial.noisy for trial in trials):
                 break
             if pause_s == _PAUSES_S[-1]:
-                wait(list(self._submitted), _TIMEOUT_S)  # rules out our compilers
+                wait(list(self._submitted), _COMPILERS_START_S)  # rules out our compilers
             time.sleep(pause_s)
             if self._measure("alone", returns=bool):
                 trials = self._measure("finals", programs, seed, returns=list[Trial])
@@ -177,29 +189,32 @@ class GpuRunner:
         return Trial(candidate, outcome, str(error))
 
     def _open_in_worker(self) -> None:
-        start_s = time.perf_counter()
         self._worker.start()
-        self._starting_s += time.perf_counter() - start_s
         try:
             with self.turns.take():
+                start_s = time.perf_counter()
                 self._max_workspace_bytes: int = self._worker.call(
                     "open", self._problem, self._limits, returns=int, timeout_s=_OPEN_TIMEOUT_S
                 )
+                self._opening_s = time.perf_counter() - start_s
         except (WorkerError, CudaError):
             self._worker.stop()  # the next problem gets a sound context
             raise
 
-    def _ask(self, method: str, *arguments: Any, returns: Any) -> Any:
+    def _ask(self, method: str, *arguments: Any, returns: Any, timeout_s: float = inf) -> Any:
         if not self._worker.alive:
             self._open_in_worker()
-        timeout_s = self.timeout_s + self._problem.flops / _SLOWEST_FLOPS
+        if timeout_s == inf:
+            timeout_s = (
+                _TIMEOUT_S + self._problem.flops / _SLOWEST_FLOPS + _TIMEOUT_OPENINGS * self._opening_s
+            )
         return self._worker.call(method, *arguments, returns=returns, timeout_s=timeout_s)
 
-    def _measure(self, method: str, *arguments: Any, returns: Any) -> Any:
+    def _measure(self, method: str, *arguments: Any, returns: Any, timeout_s: float = inf) -> Any:
         if not self._worker.alive:
             self._open_in_worker()  # before our turn: the lock does not nest
         with self.turns.take():
-            return self._ask(method, *arguments, returns=returns)
+            return self._ask(method, *arguments, returns=returns, timeout_s=timeout_s)
 
     def _parts(self, candidate: Candidate) -> Iterator[tuple[Stage, EngineConfig]]:
         return zip(self._formulations[candidate.formulation].stages, candidate.configs, strict=True)

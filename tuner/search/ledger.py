@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from graphs.describe import describe
 from graphs.problem import Problem
+from graphs.stages import Contraction
 from knob_spaces.deny import Denials
 from knob_spaces.limits import Limits
 from knob_spaces.space import KnobSpace
@@ -95,7 +96,17 @@ class Ledger:
         if self.admit(candidate):
             self.trials[candidate] = self.runner.run(candidate, cutoff_us)
             self.ran.append(candidate)
+            if self.trials[candidate].outcome is Outcome.TIMED_OUT:
+                self._deny_engine(candidate)
         return self.trials[candidate]
+
+    def _deny_engine(self, late: Candidate) -> None:
+        """A time-out costs seconds, so no other config of its engine gets the chance of a second one."""
+        stages = self.formulations[late.formulation].stages
+        for stage, denials, config in zip(stages, self.denials(late.formulation), late.configs, strict=True):
+            if isinstance(stage, Contraction):
+                denials.engines[config.engine] = f"engine {config.engine} has timed out"
+        self._screened.clear()
 
     def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:
         """The fresh trials of those that pass. A failure replaces the candidate's earlier trial."""

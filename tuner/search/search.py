@@ -29,9 +29,8 @@ _TRIALS_PER_FINALIST = 2.5  # what the final rounds are expected to cost
 _MOST_FOR_FINALS = 0.4  # of the budget
 _LONGEST_RISK_S = 0.1  # what one run of an engine that no heuristic names may take, at the usual effort
 _WAIT_S = 0.25
-_FREAK_SHARE = 0.25  # of the budget, taken by one trial that loses
-_SHORTEST_FREAK_S = 0.5
-_MOST_FREAKS = 2
+_MOST_BUDGETS = 2  # before the final rounds, which get one more
+_FINAL_RUNS = 10  # what checking and timing one finalist takes at the least
 
 
 class Verdict(Struct, frozen=True):
@@ -55,9 +54,8 @@ def search(
     """Search every formulation, or only the space `within` of the graph as given.
 
     `hints` are candidates of similar problems. The budget is overrun for as long as there is no baseline
-    or no timed candidate that may win, and a budget of seconds also for the first heuristic entries.
-    It is at most doubled for the first timings of the most promising other formulations.
-    Two freak trials, such as time-outs, are not charged: one would otherwise end the search before it began.
+    or no timed candidate that may win. A budget of seconds is at most doubled for the first heuristic
+    entries, and for the first timings of the most promising other formulations.
     """
     if within:
         _check_belongs(within, ledger.spaces(ledger.as_given)[0])
@@ -69,18 +67,15 @@ def search(
     if ledger.restored:  # the finalists may be among them, and must be compiled by then
         ledger.runner.ready([trial.candidate for trial in ledger.timed()[:_FINALISTS]])
     costs_s: deque[float] = deque(maxlen=9)
-    freaks_s: list[float] = []
     while True:
         first = baseline.waiting()
         reserve_s = median(costs_s or [0.0]) * (_FINALISTS + 2) * _TRIALS_PER_FINALIST
-        until_s = (
-            budget.seconds + sum(freaks_s[:_MOST_FREAKS]) - min(reserve_s, budget.seconds * _MOST_FOR_FINALS)
-        )
+        until_s = budget.seconds - min(reserve_s, budget.seconds * _MOST_FOR_FINALS)
         if scheduler.owes_rival:  # on a slow host, the first entries alone can take the whole budget
             until_s += budget.seconds
         left_s = until_s - ledger.elapsed_s
         must_go_on = first is not None or outlook.best_us == inf
-        owes = scheduler.owes_first_entries
+        owes = scheduler.owes_first_entries and ledger.elapsed_s < _MOST_BUDGETS * budget.seconds
         done = not owes and (left_s <= 0 or scheduler.near_floor)
         if not must_go_on and (done or ledger.runs >= budget.trials):
             break
@@ -96,10 +91,7 @@ def search(
         if candidate:
             trial = study.run(candidate, None if candidate == first else _finite(outlook.best_us))
             scheduler.observe(trial)
-            if trial.outcome is not Outcome.TIMED or trial.dropped:
-                if trial.cost_s > max(budget.seconds * _FREAK_SHARE, _SHORTEST_FREAK_S):
-                    freaks_s.append(trial.cost_s)
-            elif ledger.runs > 1:
+            if trial.outcome is Outcome.TIMED and not trial.dropped and ledger.runs > 1:
                 costs_s.append(trial.cost_s)  # the first run also pays for the reference
         elif first or scheduler.worth_waiting:
             scheduler.wait(_WAIT_S if must_go_on else max(min(_WAIT_S, until_s - ledger.elapsed_s), 0), first)
@@ -109,7 +101,7 @@ def search(
     if within and outlook.best_us == inf:
         for engine in within.engines:  # denied engines were never drawn, yet they explain the failure
             ledger.deny(Candidate(ledger.as_given, (next(configs_of(engine)),)))
-    return _decide(ledger, study, baseline, seed, scheduler.eligible)
+    return _decide(ledger, study, baseline, seed, scheduler.eligible, budget.seconds)
 
 
 def run_config(ledger: Ledger, config: EngineConfig, seed: int = 0) -> Verdict:
@@ -161,6 +153,7 @@ def _decide(
     baseline: Baseline,
     seed: int,
     eligible: Callable[[Candidate], bool],
+    seconds: float = inf,
 ) -> Verdict:
     """Hold final rounds until a winner and the baseline have both come through the same ones."""
     while True:
@@ -175,7 +168,8 @@ def _decide(
             trial.candidate for trial in ledger.trials.values() if trial.outcome is Outcome.TIMED
         )
         margin_us = time_of(timed[0]) * _FINALIST_MARGIN
-        finalists = [trial.candidate for trial in timed[:_FINALISTS] if time_of(trial) <= margin_us]
+        most = int(min(_FINALISTS, 1 + seconds * 1e6 / (_FINAL_RUNS * margin_us)))
+        finalists = [trial.candidate for trial in timed[:most] if time_of(trial) <= margin_us]
         given = [t.candidate for t in timed if t.candidate.formulation == ledger.as_given][:1]
         entrants = list(dict.fromkeys([*finalists, *given, reference]))
         fresh = {trial.candidate: trial for trial in ledger.finals(entrants, seed)}
