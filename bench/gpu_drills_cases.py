@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from functools import partial
-from math import prod
+from math import prod, sqrt
 from typing import Any
 
 import torch
@@ -16,7 +16,10 @@ from graphs.problem import Problem
 from graphs.tensor import Tensor
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.2e-2, "float32": 1e-4}  # of the relative L2 error
+HARD_DATA = ("positive", "large mean", "cancelling", "cancelling", "top", "bottom")
 
+# The largest result, at the top and at the bottom: for the wide dtypes, and for float16.
+_RANGE_ENDS = ((2.0**120, 2.0**-100), (2.0**14, 2.0**-11))
 _FUNCTIONS = ("conv",) * 3 + ("conv_dgrad", "conv_wgrad", "matmul") * 2 + ("conv_transpose",)
 _CHANNELS = (1, 2, 3, 5, 8, 12, 16, 17, 24, 32, 64)
 _SIDES = (1, 3, 7, 8, 16, 31, 33, 64, 100, 129, 256)
@@ -53,15 +56,41 @@ class Case(Struct, frozen=True):
             arrays[name] = values.mul_(scale).movedim(-1, innermost)
         return arrays
 
+    def hard_arrays(self, seed: int, kind: str) -> dict[str, torch.Tensor]:
+        """Arrays with one of HARD_DATA, laid out as `make_arrays` does it."""
+        arrays = self.make_arrays(seed)
+        (_, first), (name, second), *_ = arrays.items()
+        if kind == "positive":
+            first.relu_()
+        elif kind in ("large mean", "cancelling"):
+            first.div_(2).add_(30)
+        if kind == "cancelling":
+            summed = {"conv": range(1, second.ndim), "matmul": [-2]}.get(self.function)
+            mean = second.double().mean(list(summed or [0, *range(2, second.ndim)]), keepdim=True)
+            second -= mean * (mean.numel() < second.numel())
+        elif kind == "large mean" and name == "b" and "bias" in arrays:
+            arrays["bias"] -= 30 * second.double().sum(-2).reshape(-1, second.shape[-1])[0]
+        elif kind in ("top", "bottom"):
+            size = _RANGE_ENDS[self.dtype == "float16"][kind == "bottom"]
+            options = {name: value for name, value in self.options.items() if name != "activation"}
+            linear = Case(self.function, self.dtype, self.arrays, options)
+            root = sqrt(size / float(linear.expected(arrays).abs().max().clamp(min=1)))
+            for place, array in enumerate(arrays.values()):
+                array.mul_(root if place < 2 else root**2)
+        return arrays
+
     def call(self, arrays: dict[str, torch.Tensor]) -> torch.Tensor:
         return getattr(tuner, self.function)(**arrays, **self.options)
 
     def expected(self, arrays: dict[str, torch.Tensor]) -> torch.Tensor:
-        t, options = {name: array.double() for name, array in arrays.items()}, dict(self.options)
+        return self.in_pytorch({name: array.double() for name, array in arrays.items()})
+
+    def in_pytorch(self, t: dict[str, torch.Tensor]) -> torch.Tensor:
+        options = dict(self.options)
         activation = _ACTIVATIONS[options.pop("activation", None)]
         axes = next(iter(t.values())).ndim - 2
         if self.function == "matmul":
-            result = t["a"] @ t["b"] + t.get("bias", 0)
+            result = _matmul_in_pytorch(t["a"], t["b"], t.get("bias"))
         elif self.function == "conv_dgrad":
             gradient = getattr(torch.nn.grad, f"conv{axes}d_input")
             result = gradient(options.pop("input_shape"), t["w"], t["dy"], **options)
@@ -81,11 +110,19 @@ class Case(Struct, frozen=True):
         )
 
 
+def _matmul_in_pytorch(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """With the bias added before the result is rounded, which is the most accurate that PyTorch offers."""
+    if bias is None:
+        return a @ b
+    left, right = (each.expand(*a.shape[:-2], -1, -1).reshape(-1, *each.shape[-2:]) for each in (a, b))
+    return torch.baddbmm(bias, left, right).reshape(*a.shape[:-1], -1)
+
+
 def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
     """NaN if the result holds one, which no comparison with a tolerance lets through."""
     if result.shape != expected.shape:
         raise ValueError(f"the result has shape {tuple(result.shape)}, not {tuple(expected.shape)}")
-    return float((result.to(expected) - expected).norm() / expected.norm().clamp(min=1e-30))
+    return float((result.to(expected) - expected).norm() / expected.norm().clamp(min=1e-300))
 
 
 def random_case(number: int, seed: int = 0) -> Case:

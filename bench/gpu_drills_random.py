@@ -1,16 +1,18 @@
 """Random problems, and two large ones, through the public functions and against PyTorch."""
 
+import random
 import time
 import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 import torch
 
 import tuner
-from bench.gpu_drills_cases import LARGE_CASES, TOLERANCES, random_case, relative_error
+from bench.gpu_drills_cases import HARD_DATA, LARGE_CASES, TOLERANCES, Case, random_case, relative_error
 from graphs.formulations import formulations
 from graphs.problem import Problem
 from graphs.stages import Contraction, Formulation
@@ -22,30 +24,36 @@ from tuner.settings import current
 # Every third problem has the time for our own kernels to compile, so that formulations can win.
 _BUDGETS_S = (0.4, 0.03, 0.03)
 _CHUNKS = 16
+_MOST_RATIO = 3.0
+_MOST_DRAWS, _ENOUGH_ELEMENTS = 32, 1024
 
 
 def random_problems(numbers: Sequence[int], seed: int, limit_s: float) -> dict[str, Any]:
-    """The references are computed on the CPU, where they disturb no other slice's timings."""
+    """Each on hard data, where its error against float64 may be three times PyTorch's own."""
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
     warnings.filterwarnings("ignore", "other work was using the GPU")
     until_s, failures, ran = time.perf_counter() + limit_s, [], Counter[str]()
     worst = dict.fromkeys(TOLERANCES, 0.0)
     for number in numbers:
         if time.perf_counter() > until_s:
             break
-        case = random_case(number, seed)
+        case, kind = random_case(number, seed), random.Random(number).choice(HARD_DATA)
         ran[case.function] += 1
         tuner.configure(budget=_BUDGETS_S[number % len(_BUDGETS_S)])
         try:
-            arrays = case.make_arrays(number)
-            result = case.call({name: array.cuda() for name, array in arrays.items()}).cpu()
-            error = relative_error(result, case.expected(arrays))
-            worst[case.dtype] = max(worst[case.dtype], error)
-            fault = "" if error <= TOLERANCES[case.dtype] else f"relative error {error:.2e}"
+            ours, theirs = _errors(case, kind, number)
+            ratio = ours / theirs if theirs else inf if ours else 1.0
+            worst[case.dtype] = max(worst[case.dtype], round(ratio, 2))
+            fault = "" if ratio <= _MOST_RATIO else f"error {ours:.2e}, where PyTorch's is {theirs:.2e}"
         except Exception as raised:
             fault = repr(raised)[:400]
         if fault:
-            failures.append({"number": number, "case": repr(case), "fault": fault})
+            stored = open_cache(current()).summaries(case.problem(case.make_arrays(0)))
+            winner = next((str(each.winner.candidate) for each in stored), None)
+            failures.append(
+                {"number": number, "case": repr(case), "data": kind, "winner": winner, "fault": fault}
+            )
             print(failures[-1], flush=True)
     not_reached = list(numbers[ran.total() :])
     return {
@@ -53,8 +61,20 @@ def random_problems(numbers: Sequence[int], seed: int, limit_s: float) -> dict[s
         "ran": dict(ran),
         "failures": failures,
         "not_reached": not_reached,
-        "worst_error": worst,
+        "worst_ratio": worst,
     } | _winners()
+
+
+def _errors(case: Case, kind: str, number: int) -> tuple[float, float]:
+    """Ours and PyTorch's. A small result is drawn several times, as a few elements can be lucky."""
+    results: list[list[torch.Tensor]] = []
+    while len(results) < _MOST_DRAWS and sum(each[0].numel() for each in results) < _ENOUGH_ELEMENTS:
+        arrays = case.hard_arrays(number * _MOST_DRAWS + len(results), kind)
+        on_gpu = {name: array.cuda() for name, array in arrays.items()}
+        sides = (case.expected(arrays), case.call(on_gpu), case.in_pytorch(on_gpu))
+        results.append([side.cpu() for side in sides])
+    expected, ours, theirs = map(torch.stack, zip(*results, strict=True))
+    return relative_error(ours, expected), relative_error(theirs, expected)
 
 
 def large() -> dict[str, Any]:
