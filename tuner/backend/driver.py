@@ -14,7 +14,7 @@ SHARE_GPU = "sudo nvidia-smi -c DEFAULT"
 
 # What the driver answers to every call in such a child, even cuInit.
 _FORKED = "CUDA_ERROR_NOT_INITIALIZED"
-_USE_SPAWN = (
+USE_SPAWN = (
     "CUDA does not work in a child forked from a process that has used it; start the child with spawn, "
     'as in multiprocessing.get_context("spawn")'
 )
@@ -32,7 +32,7 @@ def driver() -> Any:
     except RuntimeError as error:
         raise UnavailableError(f"No usable GPU: the NVIDIA driver is not installed. {DOCTOR}") from error
     if status.name == _FORKED:
-        raise UnavailableError(f"No usable GPU: cuInit gave {status.name}. {_USE_SPAWN}. {DOCTOR}")
+        raise UnavailableError(f"No usable GPU: cuInit gave {status.name}. {USE_SPAWN}. {DOCTOR}")
     if status:
         raise UnavailableError(f"No usable GPU: cuInit gave {status.name}. {DOCTOR}")
     return bindings
@@ -40,7 +40,7 @@ def driver() -> Any:
 
 def failure(name: str, status: Any) -> CudaError:
     if status.name == _FORKED:
-        return CudaError(name, f"{status.name} ({_USE_SPAWN})")
+        return CudaError(name, f"{status.name} ({USE_SPAWN})")
     if status.name == "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
         advice = "the legacy default stream cannot be used during this capture; use the capturing stream"
         return CudaError(name, f"{status.name} ({advice})")

@@ -5,12 +5,14 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from knob_spaces.trials import Candidate
+from tuner.backend.driver import why_not_shared
 from tuner.backend.planner import Planner
 from tuner.cache.checking import Check, judged
 from tuner.cache.entry import Entry
 from tuner.cache.rebuilding import rebuilt
 from tuner.errors import TunerError, UnavailableError
 from tuner.measure.gpu_runner import GpuRunner
+from tuner.measure.worker import WorkerStartError
 from tuner.program import Program
 
 
@@ -18,7 +20,10 @@ class StoredRunner(GpuRunner):
     """Measures an entry's own stages and native code, where its parent would make them anew."""
 
     def __init__(self, ordinal: int) -> None:
-        super().__init__(ordinal)
+        try:
+            super().__init__(ordinal)
+        except WorkerStartError as error:
+            raise UnavailableError(f"{error}. {why_not_shared(ordinal)}".strip()) from error
         self._stored_on = ordinal
 
     def program(self, candidate: Candidate) -> Program:

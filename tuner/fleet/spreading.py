@@ -99,8 +99,9 @@ def _received(answer: Answer, asked: Platform, job: Job, cache: Cache | None) ->
         source="searched" if answer.program else "replayed",
     )
     if cache and answer.program:
-        cache.put(live.entry_of(result, answer.program))
+        live.store(cache, live.entry_of(result, answer.program))
         live.warn_if_noisy(result)
+        live.warn_if_partial(result)
     if answer.platform != asked:
         raise WorkerError(
             f"it was meant for {asked.device.name} but ran on {answer.platform.device.name}, and counts only "

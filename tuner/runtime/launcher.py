@@ -95,7 +95,7 @@ class Launcher:
 
     def run(self, library: Library, inputs: Sequence[Any], out: Any = None, stream: int | None = None) -> Any:
         """Queue the work on `stream`, or else the library's current one, and give the output."""
-        if int(self._current_context()[1]) != self._context:
+        if int(self._current_context()[1] or 0) != self._context:
             with on_device(self._ordinal):
                 return self.run(library, inputs, out, stream)
         pointer = library.pointer
@@ -136,7 +136,7 @@ class Launcher:
         self, library: Library, inputs: Sequence[Any], pointers: Sequence[int], stream: int
     ) -> None:
         """`launch`, whichever device is current."""
-        if int(self._current_context()[1]) == self._context:
+        if int(self._current_context()[1] or 0) == self._context:
             return self.launch(library, inputs, pointers, stream)
         with on_device(self._ordinal):
             return self.launch(library, inputs, pointers, stream)
