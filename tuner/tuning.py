@@ -19,6 +19,7 @@ from knob_spaces.limits import Limits
 from knob_spaces.platform import Platform
 from knob_spaces.space import KnobSpace
 from tuner.cache import Cache, Entry, Key, open_cache
+from tuner.cache.vetting import inaccuracy
 from tuner.errors import InputError, TunerError, UnavailableError
 from tuner.measure.recording import Recording, Tape, read_recording
 from tuner.measure.replay import ReplayRunner
@@ -118,7 +119,8 @@ def tune(
     if store is None:
         # Noise only ever adds time, so a noisy rival that is faster is truly faster.
         rival = folder.get(entry.key) if space or config else None
-        store = rival is None or folder.is_unbuildable(entry.key) or result.time_us <= time_of(rival.winner)
+        unfit = rival is None or inaccuracy(rival) or folder.is_unbuildable(entry.key)
+        store = bool(unfit or (rival and result.time_us <= time_of(rival.winner)))
     if store:
         live.store(folder, entry)
         dispatch.forget()
@@ -261,12 +263,13 @@ def _budget(settings: Settings, trials: int | None) -> Budget:
 
 
 def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:
-    """None if the item is still to be tuned, as one is whose entry is noisy, partial or did not build."""
+    """None if the item is still to be tuned, as one is whose entry is noisy, partial or unfit to run."""
     entry = cache.get(Key(item.problem, platform, limits))
     if (
         entry is None
         or entry.winner.noisy
         or live.is_partial(entry.winner)
+        or inaccuracy(entry)
         or cache.is_unbuildable(entry.key)
     ):
         return None

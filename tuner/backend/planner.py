@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from graphs.problem import Problem
-from knob_spaces.engines import EngineConfig
+from knob_spaces.engines import Engine, EngineConfig
 from knob_spaces.platform import Platform
 from knob_spaces.space import KnobSpace
 from tuner.backend.catalogue import Catalogue
@@ -121,6 +121,12 @@ class Planner:
             configs = self._heuristics(problem, "A")[:count]
             engines = catalogue.engines(sorted({config.engine for config in configs}))
         return KnobSpace(catalogue.engine_count, engines, configs)
+
+    def engine(self, problem: Problem, number: int) -> Engine | None:
+        """One engine with its notes, if it applies."""
+        with self._current(), suppress(CudaError):
+            return next(iter(self._catalogue(problem).engines([number])), None)
+        return None
 
     def screen(self, problem: Problem, config: EngineConfig) -> int:
         """The bytes of workspace that a config needs, or UnsupportedError. Nothing is compiled."""

@@ -19,7 +19,7 @@ from tuner.cache.entry import Entry
 from tuner.cache.files import replacing
 from tuner.cache.format import DamagedEntryError, NewerEntryError, encode, read_entry
 from tuner.cache.store import Cache
-from tuner.cache.vetting import UNKNOWN_STAGES, objection, without_code
+from tuner.cache.vetting import UNKNOWN_STAGES, inaccuracy, objection, without_code
 from tuner.errors import InputError, TunerError
 
 FORMAT = "cudnn-tuner bundle"
@@ -133,12 +133,15 @@ def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool, for_here: boo
             f"{cache.folder} cannot be written: {error.strerror or error}; choose a cache folder that is "
             "writable and has room, and import again"
         ) from None
+    if for_here and (fault := inaccuracy(entry)):
+        cache.note_unbuildable(entry)
+        return "added", f"its winner is not run, as {fault}; `cudnn-tuner tune --missed` replaces it"
     return "added", ""
 
 
-def _flaws(entry: Entry) -> tuple[bool, bool]:
-    """The worse comes first: noise takes a search to mend, and missing code only a compile."""
-    return entry.winner.noisy, entry.needs_rebuild
+def _flaws(entry: Entry) -> tuple[bool, bool, bool]:
+    """The worst comes first. Noise takes a search to mend, and missing code only a compile."""
+    return bool(inaccuracy(entry)), entry.winner.noisy, entry.needs_rebuild
 
 
 def _open(path: Path, most_bytes: int) -> zipfile.ZipFile:

@@ -10,7 +10,7 @@ from knob_spaces.trials import Outcome, Trial
 from tuner.cache.entry import Entry
 from tuner.cache.format import DamagedEntryError, NewerEntryError, read_entry
 from tuner.cache.store import Cache, entry_paths, read_file
-from tuner.cache.vetting import objection
+from tuner.cache.vetting import inaccuracy, objection
 
 Status = Literal["verified", "intact", "newer", "slow", "failed", "damaged"]
 STATUSES: tuple[Status, ...] = ("verified", "intact", "newer", "slow", "failed", "damaged")
@@ -46,7 +46,7 @@ def check_files(cache: Cache) -> Iterator[tuple[Check, Entry | None]]:
             yield Check(path, "newer", str(error)), None
         else:
             check = Check(path, "intact", name=entry.name, tuned_us=entry.winner.time_us)
-            if reason := objection(entry, trusted=True):
+            if reason := objection(entry, trusted=True) or inaccuracy(entry):
                 yield replace(check, status="failed", reason=reason), None
             else:
                 yield check, entry

@@ -5,10 +5,12 @@ from math import inf
 from msgspec.structs import replace
 
 from graphs.formulations import formulations
+from graphs.formulations.rounding import rounding_fault
 from graphs.stages import Contraction
 from knob_spaces.deny import rules
 from knob_spaces.trials import Candidate
 from tuner.cache.entry import Entry
+from tuner.measure.tolerance import rounds_partial_sums
 
 _LATEST_S = 2**35  # about the year 3000; later dates cannot be shown
 _KNOB_VALUES = range(-(2**31), 2**31)
@@ -29,6 +31,8 @@ def objection(entry: Entry, trusted: bool) -> str | None:
         return "its times are not possible ones"
     if any(value not in _KNOB_VALUES for config in program.configs for _, value in config.knobs):
         return "a knob's value does not fit in 32 bits"
+    if inaccuracy(entry):
+        return None  # it is kept for its problem and its baseline, and its program never runs
     try:
         # Stages give raw pointers their offsets and generated kernels their bounds, so they count as code.
         # Their name does not: it depends on which other rules a release has.
@@ -44,6 +48,16 @@ def objection(entry: Entry, trusted: bool) -> str | None:
                         return f"engine {rule.id} is denied: {rule.reason}"
     except (ValueError, OverflowError) as error:
         return f"its key is not valid: {error}"
+    return None
+
+
+def inaccuracy(entry: Entry) -> str | None:
+    """How a winner that was stored without the checks on hard data is seen to fail them."""
+    problem, winner = entry.key.problem, entry.winner
+    if fault := rounding_fault(problem, entry.program.formulation):
+        return fault
+    if not winner.hard_checked and rounds_partial_sums(problem, winner.error or 0.0):
+        return f"its error of {winner.error:.1e} shows that it rounds partial sums"
     return None
 
 

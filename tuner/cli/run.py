@@ -19,6 +19,7 @@ from tuner.cli.progress import ProblemProgress
 from tuner.cli.views import candidate_text, label, noisy_mark, platform_text, problem_json, trial_json
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import CudaError, NoCandidateError, TunerError, UnavailableError
+from tuner.settings import Settings
 
 _STATUSES = ("ran", "missing", "failed", "skipped")
 _NOT_FOR_TUNE = ("workloads", "json", "require_cached")
@@ -64,7 +65,7 @@ def run(
     items = read_items(workloads, dtype, layout, batch, direction, format, dim)
     platform, store = require_gpu(), open_cache(settings)
     keys = [Key(item.problem, platform, settings.limits) for item in items]
-    runs = _runs(items, keys, store, require_cached)
+    runs = _runs(items, keys, settings, require_cached)
     total_us = sum(each.item.count * each.time_us for each in runs if each.time_us)
     counts = {status: sum(each.status == status for each in runs) for status in _STATUSES}
     if json:
@@ -87,8 +88,8 @@ def run(
         raise typer.Exit(Status.FAILED)
 
 
-def _runs(items: list[Item], keys: list[Key], store: Cache, require_cached: bool) -> list[_Run]:
-    pairs = list(zip(items, keys, strict=True))
+def _runs(items: list[Item], keys: list[Key], settings: Settings, require_cached: bool) -> list[_Run]:
+    pairs, store = list(zip(items, keys, strict=True)), open_cache(settings)
     if require_cached and not all(cached := [store.get(key) is not None for key in keys]):
         return [
             _Run(item, "skipped") if found else _missing(item, key, store)
@@ -97,7 +98,7 @@ def _runs(items: list[Item], keys: list[Key], store: Cache, require_cached: bool
     runs = []
     with ProblemProgress("Running", items) as progress:
         for item, key in pairs:
-            runs.append(each := _run(item, key, store))
+            runs.append(each := _run(item, key, settings))
             progress.finished(item, each.error or format_time(each.time_us), failed=each.status == "failed")
     return runs
 
@@ -107,7 +108,8 @@ def _missing(item: Item, key: Key, store: Cache) -> _Run:
     return _Run(item, "missing", error=miss.reason, changed=miss.changed)
 
 
-def _run(item: Item, key: Key, store: Cache) -> _Run:
+def _run(item: Item, key: Key, settings: Settings) -> _Run:
+    store = open_cache(settings)
     entry = store.get(key)
     if entry is None:
         return _missing(item, key, store)
@@ -116,7 +118,7 @@ def _run(item: Item, key: Key, store: Cache) -> _Run:
 
     try:
         try:
-            entry, _ = load_entry(entry, store, current_ordinal())
+            entry, _ = load_entry(entry, settings, current_ordinal())
         except (CudaError, NoCandidateError) as error:
             if isinstance(error, MemoryError):
                 raise

@@ -17,13 +17,14 @@ from tuner.backend.handles import Handle
 from tuner.backend.launch import LoadedKernel
 from tuner.backend.planner import Planner
 from tuner.backend.platform import live_platform
-from tuner.cache import Entry
+from tuner.cache import Entry, open_cache
 from tuner.cache.format import encode
 from tuner.errors import CacheMissError, CacheWarning, CudaError, NoCandidateError
 from tuner.model.file import SavedModel
 from tuner.program import CompiledKernel
 from tuner.runtime.executable import Executable
-from tuner.runtime.finding import find
+from tuner.runtime.finding import find, load_entry
+from tuner.runtime.stand_ins import why_withheld
 from tuner.runtime.thread_pool import ThreadPool
 from tuner.settings import Settings
 
@@ -79,6 +80,8 @@ class Parts:
     ) -> tuple[Entry, Executable]:
         reason = saved and self._mismatch(saved)
         if saved and not reason:
+            if why_withheld(saved, Planner.for_device(ordinal)):
+                return load_entry(open_cache(settings).get(saved.key) or saved, settings, ordinal)
             try:
                 entry = saved if trust else _rebuilt(saved, ordinal)
                 return entry, Executable(problem, entry.program, ordinal)

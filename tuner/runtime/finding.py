@@ -1,7 +1,7 @@
 """Finding the winner for a problem: in the cache, or as `on_miss` says."""
 
 import warnings
-from functools import cache
+from functools import cache, partial
 
 from msgspec.structs import replace
 
@@ -15,6 +15,7 @@ from tuner.cache import Cache, Entry, Key, explain_miss, open_cache
 from tuner.cache.rebuilding import rebuilt
 from tuner.errors import CacheMissError, CacheWarning, CudaError, NoCandidateError
 from tuner.runtime.executable import Executable
+from tuner.runtime.stand_ins import stand_in, why_withheld
 from tuner.settings import Settings
 
 _WORKSPACE_SHARE = 0.25  # of the free memory, as in a search
@@ -25,7 +26,7 @@ def find(problem: Problem, settings: Settings, ordinal: int) -> tuple[Entry, Exe
     store, key = open_cache(settings), Key(problem, live_platform(ordinal), settings.limits)
     if cached := store.get(key):
         try:
-            return load_entry(cached, store, ordinal)
+            return load_entry(cached, settings, ordinal)
         except MemoryError:
             raise
         except (CudaError, NoCandidateError) as error:
@@ -48,12 +49,15 @@ def find(problem: Problem, settings: Settings, ordinal: int) -> tuple[Entry, Exe
                 store.discard(key)
         # Whoever held the lock may have stored it, which spares this process the start of a worker.
         entry = open_cache(settings).get(key) or tuning.tune_problem(problem, settings, ordinal)
-    return load_entry(entry, store, ordinal)
+    return load_entry(entry, settings, ordinal)
 
 
-def load_entry(entry: Entry, store: Cache, ordinal: int) -> tuple[Entry, Executable]:
+def load_entry(entry: Entry, settings: Settings, ordinal: int) -> tuple[Entry, Executable]:
     """Build a cached entry. Native code that is absent or does not load is made again, and stored."""
-    problem = entry.key.problem
+    problem, store = entry.key.problem, open_cache(settings)
+    if reason := why_withheld(entry, Planner.for_device(ordinal)):
+        settings = replace(settings, limits=entry.key.limits)
+        return stand_in(entry, reason, store, ordinal, partial(_untuned, entry.key, settings, ordinal))
     if not entry.needs_rebuild:
         try:
             return entry, Executable(problem, entry.program, ordinal)

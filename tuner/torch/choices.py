@@ -115,10 +115,10 @@ def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
     problem = task.problem()
     in_force = replace(settings.current(), limits=flags.applied(settings.current().limits))
     cache = open_cache(in_force)
-    comparison = None
+    comparison = compared = None
     if entry := cached(cache, Key(problem, live_platform(ordinal), in_force.limits)):
         in_force = replace(in_force, limits=entry.key.limits)
-        comparison = read_comparison(cache, file_name(entry, task, benchmark), Comparison)
+        comparison = read_comparison(cache, compared := file_name(entry, task, benchmark), Comparison)
         if comparison and not comparison.may_serve(host_counts=True):
             return Choice(task, None, comparison, str(entry.winner.candidate))
     may_raise = entry is None and in_force.on_miss == "error"
@@ -133,7 +133,7 @@ def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
     if not entry.tuned:
         return Choice(task, executable, None, winner, alone=alone)
     name = file_name(entry, task, benchmark)
-    if comparison is None:
+    if comparison is None or name != compared:  # a stand-in may run in the stored winner's place
         measure = partial(compare, task, alone, benchmark)
         comparison = measured_once(cache, entry.key, name, Comparison, ordinal, measure)
     choice = Choice(task, executable, comparison, winner, stored=(entry.key, name))

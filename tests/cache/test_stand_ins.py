@@ -1,0 +1,135 @@
+"""Winners that the first release stored and that are inaccurate: they open, and something else runs."""
+
+import warnings
+
+import pytest
+from msgspec.structs import replace
+
+import tuner
+from graphs.stages import AS_GIVEN
+from graphs.workload import Item
+from knob_spaces.engines import EngineConfig
+from knob_spaces.limits import Limits
+from knob_spaces.trials import Candidate
+from tests.cache.samples import INACCURATE_BUNDLE, entry, inaccurate_entries, on, running
+from tests.problems import problem
+from tuner.backend.planner import Planner
+from tuner.cache import Cache, missed_items
+from tuner.cache.bundle import import_bundle
+from tuner.cache.checking import check_files
+from tuner.cache.format import encode
+from tuner.model import parts
+from tuner.model.file import SavedModel
+from tuner.runtime import finding
+from tuner.settings import resolve
+from tuner.tuning import cached_result
+
+LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
+
+
+@pytest.fixture
+def planner(monkeypatch):
+    planner = Planner.for_profile("h100")
+    monkeypatch.setattr(Planner, "for_device", lambda ordinal: planner)
+    for module in (finding, parts):
+        monkeypatch.setattr(module, "live_platform", lambda ordinal: planner.platform)
+    return planner
+
+
+def here(planner, stored, **limits):
+    """The entry on the profile's card, with a baseline that builds there."""
+    space = planner.space(stored.key.problem)
+    first = next(c for c in space.fallbacks[::-1] if not space.engine(c.engine).numerical_notes)
+    stored = on(planner.platform, stored)
+    key = replace(stored.key, limits=Limits(max_workspace_bytes=2**30, **limits))
+    return replace(
+        stored, key=key, baseline=replace(stored.baseline, candidate=Candidate(AS_GIVEN, (first,)))
+    )
+
+
+def settings_for(stored):
+    return resolve(on_miss="error", max_workspace="1GiB", allow_tf32=stored.key.limits.allow_tf32)
+
+
+def found(stored):
+    return finding.find(stored.key.problem, settings_for(stored), 0)[0]
+
+
+def assert_stands_in(stored, folder, cause):
+    cache = Cache(folder)
+    cache.put(stored)
+    with pytest.warns(tuner.CacheWarning, match=f"{cause}.*tune --missed") as caught:
+        assert found(stored).winner == found(stored).winner == stored.baseline
+    assert len(caught) == 1
+    assert cache.get(stored.key) == stored
+    assert [item.problem for item, _ in missed_items(cache, stored.key.platform)] == [stored.key.problem]
+
+
+@pytest.mark.parametrize("name", ["shift_add", "patches", "folded_keep_view2"])
+def test_the_baseline_runs_for_a_formulation_that_rounds_early(name, planner, private_cache):
+    assert_stands_in(here(planner, inaccurate_entries()[name]), private_cache, "rounds partial sums")
+
+
+def test_the_baseline_runs_for_an_engine_that_cuts_float32_to_16_bits(planner, private_cache):
+    layer = problem(f"{LAYER} dtype=float32")
+    cutting = next(e for e in planner.space(layer).engines if "DOWN_CONVERT_INPUTS" in e.numerical_notes)
+    stored = here(planner, running(entry(layer), configs=(EngineConfig(cutting.id),)), allow_tf32=True)
+    assert_stands_in(stored, private_cache, "DOWN_CONVERT_INPUTS")
+
+
+def test_a_stored_error_tells_of_an_engine_that_rounds_partial_sums(planner, private_cache):
+    stored = here(planner, entry(problem(f"{LAYER} direction=wgrad")))
+    stored = running(stored, configs=stored.baseline.candidate.configs)
+    # Measured on an H100: one rounding, and a weight gradient in parts that were each rounded.
+    for error, checked in ((2.1e-4, False), (7.9e-4, True)):
+        sound = replace(stored, winner=replace(stored.winner, error=error, hard_checked=checked))
+        Cache(private_cache).put(sound)
+        with warnings.catch_warnings(action="error"):
+            assert found(sound) == sound
+    assert_stands_in(replace(stored, winner=replace(stored.winner, error=7.9e-4)), private_cache, "7.9e-04")
+
+
+def test_without_a_sound_baseline_the_heuristics_choose(planner, private_cache):
+    stored = here(planner, inaccurate_entries()["shift_add"])
+    Cache(private_cache).put(replace(stored, baseline=stored.winner))
+    with pytest.warns(tuner.CacheWarning):
+        chosen = found(stored)
+    assert (chosen.tuned, chosen.program.formulation.name) == (False, AS_GIVEN)
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_a_saved_model_runs_the_baseline_until_the_cache_has_a_sound_winner(trust, planner, private_cache):
+    stored = here(planner, inaccurate_entries()["shift_add"])
+    graph = tuner.Graph.from_problem(stored.key.problem)
+    saved = SavedModel(graph.to_json(), (), {}, planner.platform, stored.key.limits, (encode(stored),), {})
+
+    def winner():
+        loaded = parts.Parts([], settings_for(stored), 0, saved, trust)
+        return loaded._plan(stored.key.problem, stored, trust, settings_for(stored), 0)[0].winner
+
+    with pytest.warns(tuner.CacheWarning, match="is not run"):
+        assert winner() == stored.baseline
+    assert len(Cache(private_cache).missed()) == 1
+    retuned = running(
+        replace(entry(stored.key.problem), key=stored.key), configs=stored.baseline.candidate.configs
+    )
+    Cache(private_cache).put(retuned)
+    assert winner() == retuned.winner
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_a_bundle_imports_whole_and_leaves_its_problems_to_the_next_tune(trust, private_cache):
+    cache, entries = Cache(private_cache), inaccurate_entries().values()
+    imported = list(import_bundle(INACCURATE_BUNDLE, cache, trust=trust))
+    assert [(each.status, "is not run" in each.reason) for each in imported] == [("added", True)] * len(
+        entries
+    )
+    assert {item.problem for item, _ in cache.missed()} == {each.key.problem for each in entries}
+    assert [check.status for check, _ in check_files(cache)] == ["failed"] * len(entries)
+
+
+def test_tune_does_not_count_one_as_cached(private_cache):
+    stored = inaccurate_entries()["padded"]
+    Cache(private_cache).put(stored)
+    key = stored.key
+    assert cached_result(Cache(private_cache), Item("", key.problem), key.platform, key.limits) is None
