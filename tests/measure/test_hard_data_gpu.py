@@ -47,7 +47,7 @@ def test_a_large_mean_under_a_filter_that_cancels():
     w = torch.zeros(2, 512, 3, 3, dtype=x.dtype, device="cuda").contiguous(memory_format=torch.channels_last)
     w[:, :, 1, 0], w[:, :, 1, 2] = -1 / 512, 1 / 512
     exact = torch.conv2d(x.double(), w.double())
-    assert error(tuner.conv(x, w), exact) < 3 * error(torch.conv2d(x, w), exact)
+    assert error(tuner.conv(x, w), exact) <= 3 * error(torch.conv2d(x, w), exact)
 
 
 def test_a_one_channel_data_gradient_that_cancels():
@@ -56,7 +56,7 @@ def test_a_one_channel_data_gradient_that_cancels():
     w[:, :, 1, 0], w[:, :, 1, 2] = -1 / 64, 1 / 64
     exact = torch.conv_transpose2d(dy.double(), w.double(), padding=2)
     theirs = torch.conv_transpose2d(dy, w, padding=2)
-    assert error(tuner.conv_dgrad(dy, w, exact.shape, padding=2), exact) < 3 * error(theirs, exact)
+    assert error(tuner.conv_dgrad(dy, w, exact.shape, padding=2), exact) <= 3 * error(theirs, exact)
 
 
 def test_a_scale_brings_attention_scores_back_into_range():

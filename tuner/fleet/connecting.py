@@ -22,7 +22,7 @@ def import_ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise UnavailableError("--ray needs Ray: pip install ray (the `ray` extra)") from error
+        raise UnavailableError("--ray needs Ray: install the `ray` extra") from error
     return ray
 
 
