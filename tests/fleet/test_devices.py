@@ -106,7 +106,7 @@ def test_the_command_gives_what_one_process_does(cli):
         (("--devices", "0", "--ray", "local"), 2, "give one of them"),
         (("--devices", "0", "--record", "r.json.gz"), 2, "one GPU"),
         (("--devices", "all"), 3, "No usable GPU"),
-        (("--ray", "local"), 3, "pip install ray"),
+        (("--ray", "local"), 3, "`ray` extra"),
     ],
 )
 def test_what_cannot_work_is_named(cli, arguments, status, message):
