@@ -1,11 +1,13 @@
 """The bytes of a file or of standard input, and their text however it was encoded."""
 
-import codecs
+import json
 import os
 import re
 import sys
 from pathlib import Path
 from typing import BinaryIO
+
+from charset_normalizer import from_bytes
 
 from graphs.errors import InputError
 from graphs.readers.reading import MAX_MODEL_BYTES, MAX_TEXT_BYTES
@@ -14,11 +16,9 @@ from graphs.readers.reading import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 _MODEL_START = b"\x08"
 # A terminal's colour codes, and Markdown's fences.
 _COPIED_ALONG = re.compile(r"\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Excel on Windows saves the first, and the second takes any bytes. All syntax is ASCII, so another code page
+# can spoil only a name.
+_LEGACY_ENCODINGS = ("cp1252", "latin_1")
 
 
 def is_model(data: bytes, format: str | None) -> bool:
@@ -54,14 +54,10 @@ def _within_limit(file: BinaryIO, size_bytes: int, format: str | None) -> bytes:
 
 def decoded(data: bytes) -> str:
     """The text, with every line ending as a newline."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:4].count(0) == 2 and data[0:4:2].count(0) != 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        # Excel on Windows saves this. All syntax is ASCII, so a wrong guess can spoil only a name.
-        text = data.decode("cp1252", "replace")
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), *_LEGACY_ENCODINGS]
+    # No sample is scored as prose: that takes a short table of numbers with one accented name for Chinese.
+    matches = from_bytes(data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False)
+    text = str(matches.best())
     if "\0" in text:
         raise InputError(
             "it is neither text nor an ONNX model; unpack an archive, and save a spreadsheet as CSV"
