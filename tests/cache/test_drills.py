@@ -1,9 +1,9 @@
-"""The drills of bench/drills.py, made small."""
+"""The drills of bench.drills, made small."""
 
 import pytest
 
-from bench.drills_cache import crowd, scale
-from bench.drills_runs import interrupts, kills, trouble
+from bench.drills.cache import crowd, scale
+from bench.drills.runs import interrupts, kills, trouble
 
 
 def test_a_crowd_tears_nothing_and_loses_nothing(tmp_path):

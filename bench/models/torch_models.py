@@ -9,10 +9,10 @@
 
 Timings need a warm cache and the GPU to themselves. `--prepare` runs may share it with each other.
 
-    python -m bench.torch_models --part inference --model resnet50 --prepare --side tuned
-    python -m bench.torch_models --part training --model resnet50 --prepare --shard 1/3
-    python -m bench.torch_models --part inference training first-step --output torch.json
-    python -m bench.torch_models --merge a.json b.json --output torch.json
+    python -m bench.models.torch_models --part inference --model resnet50 --prepare --side tuned
+    python -m bench.models.torch_models --part training --model resnet50 --prepare --shard 1/3
+    python -m bench.models.torch_models --part inference training first-step --output torch.json
+    python -m bench.models.torch_models --merge a.json b.json --output torch.json
 """
 
 import argparse
@@ -22,7 +22,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench.torch_models_parts import attempt, compiled_training, first_step, inference, training
+from bench.models.torch_models_parts import attempt, compiled_training, first_step, inference, training
 
 MODELS = {
     "inference": ("resnet50", "convnext_tiny", "vit_b_16"),

@@ -1,6 +1,6 @@
 """Host time of a call against eager PyTorch, and the time to load a cached plan.
 
-    python -m bench.call_cost --output bench/results/call_cost.json
+    python -m bench.runtime.call_cost --output bench/results/call_cost.json
 
 A figure is the median, over interleaved rounds, of the time that the host takes to queue a short run of
 calls. The GPU is idle when each run starts, and the run is too short to fill its queue.
@@ -141,8 +141,8 @@ def load_costs(folder: Path) -> dict[str, Any]:
                     break
             else:
                 raise RuntimeError(f"no {kind} config could be stored as the winner")
-    command = [sys.executable, "-m", "bench.call_cost", "--load-from", str(folder)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], timeout=120)
+    command = [sys.executable, "-m", "bench.runtime.call_cost", "--load-from", str(folder)]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=120)
     return json.loads(output) | {"winners": winners}
 
 

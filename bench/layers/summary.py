@@ -1,4 +1,4 @@
-"""Tables and a plot of what bench/compare.py measured."""
+"""Tables and a plot of what bench.layers.compare measured."""
 
 from collections import Counter, defaultdict
 from pathlib import Path

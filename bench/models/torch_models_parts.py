@@ -1,4 +1,4 @@
-"""The measurements of `bench.torch_models`: which sides each compares, and how they take turns."""
+"""The measurements of `bench.models.torch_models`: which sides each compares, and how they take turns."""
 
 import random
 import tempfile
@@ -6,7 +6,7 @@ import traceback
 from functools import partial
 from statistics import median, quantiles
 
-from bench.torch_models_sides import Trainer, build, kernels, layers, time_ms, trainers
+from bench.models.torch_models_sides import Trainer, build, kernels, layers, time_ms, trainers
 
 ROUNDS = 31  # many and short, as the host's speed drifts within seconds
 STEPS = 3

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench.drills_cache import crowd, scale
-from bench.drills_runs import interrupts, kills, troubles
+from bench.drills.cache import crowd, scale
+from bench.drills.runs import interrupts, kills, troubles
 
 DRILLS: dict[str, Callable[[Path], dict[str, Any]]] = {
     "crowd": lambda folder: crowd(folder, processes=16, rounds=10_000),
@@ -26,7 +26,7 @@ DRILLS: dict[str, Callable[[Path], dict[str, Any]]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="DRILL", help=f"Of {', '.join(DRILLS)}. Else all.")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "drills.json")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results" / "drills.json")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(DRILLS):
         parser.error(f"there is no drill {min(unknown)!r}; use one of {', '.join(DRILLS)}")

@@ -19,13 +19,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench import drills_tune
+from bench.drills import tune
 from knob_spaces.limits import Limits
 from tuner.cache import Cache, Key
 from tuner.cache.checking import check_files
 from tuner.cache.locks import MARKER
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _FINISHED = re.compile(r"^\[(\d+)/\d+\] (?!.*failed)", re.MULTILINE)
 _FLOCK = struct.Struct("hhqqi4x")
 _GRACE_S = 5.0  # for the kernel to end a worker, which may still be starting
@@ -44,7 +44,7 @@ def kills(folder: Path, count: int) -> dict[str, Any]:
 
     Moments drawn over a whole run would mostly fall in its start, when there is nothing to lose.
     """
-    workloads, chance = drills_tune.write_workloads(folder), random.Random(0)
+    workloads, chance = tune.write_workloads(folder), random.Random(0)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     counts: Counter[str] = Counter()
@@ -84,7 +84,7 @@ def kills(folder: Path, count: int) -> dict[str, Any]:
 
 def interrupts(folder: Path, count: int) -> dict[str, Any]:
     """SIGINT goes to the process group, as a terminal sends it. The time runs until the process has gone."""
-    workloads, chance = drills_tune.write_workloads(folder), random.Random(0)
+    workloads, chance = tune.write_workloads(folder), random.Random(0)
     counts: Counter[str] = Counter()
     stops_s: list[float] = []
     for number in range(10 * count):
@@ -120,7 +120,7 @@ def troubles(folder: Path) -> dict[str, Any]:
 def trouble(place: Path, name: str) -> dict[str, Any] | None:
     """Tune two problems on a troubled cache. None where the system forbids the mount that this needs."""
     place.mkdir()
-    workloads, cache, prefix = drills_tune.write_workloads(place)[:2], place / "cache", []
+    workloads, cache, prefix = tune.write_workloads(place)[:2], place / "cache", []
     if name in _MOUNTS:
         cache.mkdir()
         prefix = [
@@ -152,7 +152,7 @@ def trouble(place: Path, name: str) -> dict[str, Any] | None:
 
 
 def _start(place: Path, arguments: list[str], prefix: list[str] | None = None) -> "subprocess.Popen[str]":
-    command = [*(prefix or ()), sys.executable, "-m", "bench.drills_tune", *arguments, "--cache", "cache"]
+    command = [*(prefix or ()), sys.executable, "-m", "bench.drills.tune", *arguments, "--cache", "cache"]
     paths = os.pathsep.join(filter(None, (str(_ROOT), os.environ.get("PYTHONPATH"))))
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     variables = os.environ | {"PYTHONPATH": paths}
@@ -165,7 +165,7 @@ def _forked_run(place: Path, workloads: list[str]) -> None:
     log = os.open("log", os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
-    drills_tune.tune([*workloads, "--cache", "cache"])
+    tune.tune([*workloads, "--cache", "cache"])
 
 
 def _await(process: BaseProcess, place: Path, problems: int) -> float:
@@ -179,7 +179,7 @@ def _await(process: BaseProcess, place: Path, problems: int) -> float:
 
 
 def _aftermath(place: Path, log: str) -> dict[str, int]:
-    cache, recording = Cache(place / "cache"), drills_tune.recording()
+    cache, recording = Cache(place / "cache"), tune.recording()
     locks_left = _is_locked(cache.folder)
     deadline_s = time.perf_counter() + _GRACE_S
     while (left := _processes_in(place)) and time.perf_counter() < deadline_s:

@@ -3,7 +3,7 @@
 Ours is `optimize` with `on_miss="heuristic"` and an empty cache. Each side has a process, and they run one
 after another. Device memory is the whole GPU's, so nothing else may be using it.
 
-    python -m bench.random_sizes --output random_sizes.json
+    python -m bench.models.random_sizes --output random_sizes.json
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times the workload readers on long lists, to show that their time grows with the length and no faster.
 
-python bench/readers.py [--lines 100000] [--output FILE]
+python -m bench.layers.readers [--lines 100000] [--output FILE]
 """
 
 import argparse

@@ -49,7 +49,7 @@ class Replayer:
 class _WorkerReplay(ReplayRunner):
     def __init__(self, ordinal: int) -> None:
         super().__init__(recording())
-        self._worker = Worker("bench.drills_tune:Replayer")
+        self._worker = Worker("bench.drills.tune:Replayer")
 
     def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
         self._worker.call("open", problem, limits, timeout_s=_TIMEOUT_S)

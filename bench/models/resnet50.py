@@ -1,7 +1,8 @@
 """ResNet-50 as a tuner.Model: against PyTorch in a CUDA graph, under many threads, and from a saved file.
 
-python bench/model.py --tune-only --batch 1 & python bench/model.py --tune-only --batch 32; wait
-python bench/model.py --output model.json
+python -m bench.models.resnet50 --tune-only --batch 1 &
+python -m bench.models.resnet50 --tune-only --batch 32; wait
+python -m bench.models.resnet50 --output model.json
 """
 
 import argparse
@@ -22,7 +23,7 @@ import numpy as np
 
 import tuner
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet50.py"))
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "resnet50.py"))
 resnet50, random_images, relative_error, TOLERANCE = (
     EXAMPLE[n] for n in ("resnet50", "random_images", "relative_error", "TOLERANCE")
 )

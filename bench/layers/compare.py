@@ -1,7 +1,7 @@
 """Our plans against knobs alone, the heuristic, PyTorch and the floor. docs/performance.md has the method.
 
-python -m bench.compare run WORKLOAD... --direction all --slice 1/3 --output part1.json
-python -m bench.compare merge part*.json --output all.json
+python -m bench.layers.compare run WORKLOAD... --direction all --slice 1/3 --output part1.json
+python -m bench.layers.compare merge part*.json --output all.json
 """
 
 import argparse
@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from bench.compare_summary import HEADER, RIVALS, Row, line, plot, summary
+from bench.layers.summary import HEADER, RIVALS, Row, line, plot, summary
 from graphs.describe import describe
 from graphs.readers import read_workloads
 from graphs.workload import Defaults, Item
@@ -24,7 +24,7 @@ from tuner.settings import Settings, resolve
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     import torch
 
-    from bench.compare_measure import Bench
+    from bench.layers.measure import Bench
     from tuner.backend.platform import live_platform
 
     defaults = Defaults(arguments.dtype, arguments.layout, arguments.batch, arguments.direction)
