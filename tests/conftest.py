@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 
 import tuner
+from tests.commands import cli  # noqa: F401
 from tuner.backend.platform import live_platform
 
 

@@ -5,7 +5,7 @@ from textwrap import dedent, indent
 
 import pytest
 
-from tests.test_lifetimes import run
+from tests.programs import run
 
 pytestmark = pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="these start no thread then")
 

@@ -1,16 +1,8 @@
 """What the package holds on to, seen from a new process."""
 
-import subprocess
-import sys
-from textwrap import dedent
-
 import pytest
 
-
-def run(code):
-    result = subprocess.run([sys.executable, "-c", dedent(code)], capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    return result
+from tests.programs import run
 
 
 def test_the_first_search_does_not_keep_its_callers_variables():

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 import tuner
 from graphs.workload import Item
 from knob_spaces.limits import Limits
+from tests.cache.processes import files, finish, start
 from tests.cache.samples import PLATFORM, conv, elsewhere, entry, matmul
-from tests.cache.test_store import files, finish, start
 from tests.problems import problem
 from tuner.cache import Cache, explain_miss, misses, open_cache, stale_items
 from tuner.cache.locks import MARKER

@@ -1,15 +1,12 @@
 import os
 import stat
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 from knob_spaces.limits import Limits
 from knob_spaces.trials import Outcome
+from tests.cache.processes import files, finish, start
 from tests.cache.samples import PLATFORM, conv, entry, matmul
 from tuner.cache import Cache
 from tuner.cache.format import VERSION, preamble
@@ -21,23 +18,6 @@ pytestmark = pytest.mark.filterwarnings("error::tuner.errors.CacheWarning")
 @pytest.fixture
 def cache(tmp_path):
     return Cache(tmp_path / "outer" / "cache")
-
-
-def files(cache):
-    return sorted(path for path in cache.folder.rglob("*") if path.is_file())
-
-
-def start(cache, code):
-    head = "from tests.cache.samples import *\nfrom tuner.cache import Cache\n"
-    head += f"cache = Cache({str(cache.folder)!r})\n"
-    command = [sys.executable, "-c", head + textwrap.dedent(code)]
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2], stderr=subprocess.PIPE, text=True)
-
-
-def finish(process):
-    _, errors = process.communicate(timeout=120)
-    assert process.returncode == 0, errors
-    return errors
 
 
 @pytest.mark.parametrize("problem", [matmul(), conv()])

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.cli.conftest import cli  # noqa: F401
 from tuner.measure.recording import SHIPPED_RECORDING, read_recording
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.conftest import ROOT
+from tests.commands import ROOT
 from tests.fleet.scenes import CARD, ITEMS, WATCHED, replay_and_kill, run, tune_on_two_kinds
 from tuner.errors import InputError, UnavailableError
 from tuner.fleet.cluster import RayFleet

@@ -15,7 +15,7 @@ from tests.kernels.depthwises import (
     random_buffers,
     stage_of,
 )
-from tests.kernels.test_gather_gpu import launch
+from tests.kernels.launching import launch
 from tests.oracle import evaluate
 from tuner.kernels import compile_kernel, kernel_source, kernel_space
 

@@ -9,6 +9,7 @@ from knob_spaces.engines import EngineConfig
 from tests.interpreter import view
 from tests.kernels import gathers
 from tests.kernels.gathers import ACTIVATION_CASES, CASES, assert_gathered, configs_of, random_buffers
+from tests.kernels.launching import launch
 from tuner.kernels import compile_kernel, kernel_source, kernel_space
 from tuner.kernels.gather import DIRECT
 
@@ -42,14 +43,6 @@ def kernels(architecture):
             }
             for name, stage in EVERY_CASE.items()
         }
-
-
-def launch(cupy, kernel, buffers, refs):
-    module = cupy.cuda.function.Module()
-    module.load(kernel.code)
-    pointers = tuple(np.uint64(buffers[ref.buffer].data.ptr + ref.offset_bytes) for ref in refs)
-    module.get_function(kernel.name)(kernel.grid, kernel.block, pointers, kernel.shared_memory_bytes)
-    cupy.cuda.Device().synchronize()
 
 
 @pytest.mark.parametrize("name", EVERY_CASE)

@@ -9,28 +9,11 @@ import pytest
 
 import tuner
 from tests.runtime import staged
+from tests.runtime.capturing import captures
 from tests.runtime.reference import assert_matches, conv, randn, torch
 from tuner.runtime import replays
 from tuner.runtime.captures import _retired, tidy, unloading
-from tuner.runtime.replays import MOST_IN_TABLE, MOST_PATIENCE, Replay, Replays, may_capture_unasked
-
-
-class Token:
-    """The policy never looks inside a graph."""
-
-    def launch(self, stream):
-        raise AssertionError("the policy launches nothing")
-
-
-def captures(table, keys):
-    count = 0
-    for key in keys:
-        if key in table.ready:
-            table.ready[key].used = True
-        elif table.is_due(key):
-            table.add(key, Replay(Token(), []))
-            count += 1
-    return count
+from tuner.runtime.replays import MOST_IN_TABLE, MOST_PATIENCE, Replays, may_capture_unasked
 
 
 @pytest.fixture

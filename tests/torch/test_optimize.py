@@ -10,25 +10,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tuner.torch
+from tests.torch.layers import LAYERS, pair
 from tests.torch.models import Residual, assert_same, randomised, step
 from tests.torch.oracle_plans import use_oracle
 from tuner.torch import optimize, summary, undo
 from tuner.torch.modules import ROUTES, Tuned
-
-LAYERS = {
-    "conv1d": (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=1), (2, 4, 9)),
-    "conv2d": (lambda: nn.Conv2d(4, 6, (3, 2), dilation=2, groups=2, padding="same"), (2, 4, 6, 5)),
-    "conv3d": (lambda: nn.Conv3d(2, 3, 2, bias=False), (2, 2, 3, 4, 3)),
-    "transposed1d": (lambda: nn.ConvTranspose1d(4, 2, 3, bias=False), (2, 4, 5)),
-    "transposed2d": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2), (2, 4, 3, 4)),
-    "linear": (lambda: nn.Linear(5, 3), (2, 4, 5)),
-    "vector": (lambda: nn.Linear(5, 1), (5,)),
-}
-
-
-def pair(make):
-    model = make()
-    return optimize(copy.deepcopy(model)), model
 
 
 @pytest.mark.parametrize("directions", [("fprop", "dgrad", "wgrad"), ("dgrad",), ("fprop", "wgrad")])

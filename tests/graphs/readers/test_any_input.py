@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from graphs.errors import InputError
 from graphs.readers import workload_text
 from graphs.workload import FORMATS
+from tests.graphs.readers.samples import TOML, UNUSUAL
 from tests.graphs.readers.sources import labels, read
-from tests.graphs.readers.test_documents import TOML, UNUSUAL
 
 TEXT_FORMATS = [format for format in FORMATS if format != "onnx"]
 SAMPLES = [

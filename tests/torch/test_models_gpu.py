@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tuner
+from tests.torch.layers import LAYERS, pair
 from tests.torch.models import Encoder, Inverted, Residual, assert_same, randomised, step
-from tests.torch.test_optimize import LAYERS, pair
 from tuner.cache import Cache
 from tuner.torch import kernels, optimize, summary
 from tuner.torch.comparisons import Comparison, LayerComparison
