@@ -1,19 +1,8 @@
-from functools import cache
-
 import pytest
 
 import tuner
 from tests.commands import cli  # noqa: F401
-from tuner.backend.platform import live_platform
-
-
-@cache
-def why_no_gpu():
-    try:
-        live_platform()
-    except tuner.UnavailableError as error:
-        return str(error)
-    return ""
+from tests.gpu import why_no_gpu
 
 
 def pytest_runtest_setup(item):

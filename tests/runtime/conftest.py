@@ -40,7 +40,7 @@ def direct_launches(monkeypatch):
 def machine(monkeypatch):
     """Only where there is no GPU, whose live objects would be handed to the simulated driver."""
     pytest.importorskip("torch")
-    from tests.conftest import why_no_gpu
+    from tests.gpu import why_no_gpu
     from tests.runtime.simulated import Machine
 
     if not why_no_gpu():
