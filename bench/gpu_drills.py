@@ -17,9 +17,9 @@ from unittest.mock import patch
 import msgspec
 
 import tuner
-from knob_spaces.trials import Candidate, Trial
-from tuner.backend.platform import live_platform
+from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure import gpu_runner
+from tuner.providers.platform import live_platform
 
 DRILLS = ("faults", "memory", "neighbour", "large", "random")
 

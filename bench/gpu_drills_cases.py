@@ -11,9 +11,9 @@ from msgspec import Struct
 from torch.nn import functional
 
 import tuner
-from graphs import operations
-from graphs.problem import Problem
-from graphs.tensor import Tensor
+from tuner.graphs import operations
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Tensor
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.2e-2, "float32": 1e-4}  # of the relative L2 error
 HARD_DATA = ("positive", "large mean", "cancelling", "cancelling", "top", "bottom")

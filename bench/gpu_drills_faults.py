@@ -12,12 +12,12 @@ import torch
 
 import tuner
 from bench.gpu_drills_cases import TOLERANCES, Case, relative_error
-from graphs.workload import Item
 from tuner.cache import open_cache
+from tuner.graphs.workload import Item
 from tuner.measure.gpu_runner import shared_runner
 from tuner.measure.neighbours import Watch
 from tuner.settings import current
-from tuner.tuning import tune_all
+from tuner.tuning.searches import tune_all
 
 _LEFT_BYTES = 3 << 30
 _PROBES = 30

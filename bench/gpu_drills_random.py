@@ -13,12 +13,12 @@ import torch
 
 import tuner
 from bench.gpu_drills_cases import HARD_DATA, LARGE_CASES, TOLERANCES, Case, random_case, relative_error
-from graphs.formulations import formulations
-from graphs.problem import Problem
-from graphs.stages import Contraction, Formulation
-from tuner.backend.planner import Planner
 from tuner.cache import open_cache
 from tuner.errors import CudaError
+from tuner.graphs.formulations import formulations
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import CudnnStage, Formulation
+from tuner.providers.cudnn.planner import Planner
 from tuner.settings import current
 
 # Every third problem has the time for our own kernels to compile, so that formulations can win.
@@ -137,7 +137,7 @@ def _builds(formulation: Formulation, planner: Planner) -> bool:
                 return True
         return False
 
-    return all(builds(stage.problem) for stage in formulation.stages if isinstance(stage, Contraction))
+    return all(builds(stage.problem) for stage in formulation.stages if isinstance(stage, CudnnStage))
 
 
 def _unfilled(shape: tuple[int, ...], innermost: int) -> torch.Tensor:

@@ -16,9 +16,9 @@ from random import Random
 from statistics import fmean, geometric_mean, median
 from typing import Any, NamedTuple
 
-from graphs.describe import describe
-from knob_spaces.ladders import configs_of
-from knob_spaces.trials import Candidate, Trial
+from tuner.graphs.describe import describe
+from tuner.knob_spaces.ladders import configs_of
+from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure.recording import SHIPPED_RECORDING, RecordedProblem, Recording, read_recording
 from tuner.measure.replay import ReplayRunner
 from tuner.search.budget import Budget

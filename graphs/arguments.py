@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphs.errors import InputError
-from graphs.tensor import Shape, channels_first, channels_last, packed_strides
+from tuner.graphs.errors import InputError
+from tuner.graphs.tensor import Shape, channels_first, channels_last, packed_strides
 
 # cuDNN holds sizes and strides as signed 64-bit integers.
 MAX_INTEGER = 2**63 - 1

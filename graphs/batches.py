@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from graphs import nodes
-from graphs.arguments import integers
-from graphs.errors import InputError
-from graphs.nodes import Document, Node, Source
-from graphs.tensor import Shape, Tensor
+from tuner.graphs import nodes
+from tuner.graphs.arguments import integers
+from tuner.graphs.errors import InputError
+from tuner.graphs.nodes import Document, Node, Source
+from tuner.graphs.tensor import Shape, Tensor
 
 
 def check_outermost(tensor: Tensor) -> None:

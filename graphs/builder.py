@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from math import prod
 from numbers import Real
 
-from graphs import nodes, operations
-from graphs.arguments import choice, flag, integer, integers, is_sequence
-from graphs.core import GraphCore, Value
-from graphs.errors import InputError
-from graphs.operations import Padding, PerAxis
-from graphs.pooling import window_for
-from graphs.problem import Problem
+from tuner.graphs import nodes, operations
+from tuner.graphs.arguments import choice, flag, integer, integers, is_sequence
+from tuner.graphs.core import GraphCore, Value
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import Padding, PerAxis
+from tuner.graphs.pooling import window_for
+from tuner.graphs.problem import Problem
 
 __all__ = ["Graph", "Value"]
 

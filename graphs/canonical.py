@@ -7,10 +7,10 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from graphs.errors import InputError
-from graphs.nodes import Binary, Document, Output, Product, Source, Unary
-from graphs.problem import Problem, Step
-from graphs.tensor import Tensor, channels_first
+from tuner.graphs.errors import InputError
+from tuner.graphs.nodes import Binary, Document, Output, Product, Source, Unary
+from tuner.graphs.problem import Problem, Step
+from tuner.graphs.tensor import Tensor, channels_first
 
 _RULE = "a problem is one convolution or matmul of inputs, followed by a chain of pointwise steps"
 

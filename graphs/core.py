@@ -8,13 +8,13 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from graphs import batches, nodes
-from graphs.arguments import dtype_name, integer, integers, strides_for
-from graphs.canonical import as_problem, canonical_key
-from graphs.errors import InputError
-from graphs.nodes import Node, Source
-from graphs.problem import Problem
-from graphs.tensor import Shape, Tensor, packed
+from tuner.graphs import batches, nodes
+from tuner.graphs.arguments import dtype_name, integer, integers, strides_for
+from tuner.graphs.canonical import as_problem, canonical_key
+from tuner.graphs.errors import InputError
+from tuner.graphs.nodes import Node, Source
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Shape, Tensor, packed
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from graphs.operations import bias_axis
-from graphs.problem import Conv, Problem, Step
-from graphs.tensor import Tensor, channels_first
+from tuner.graphs.operations import bias_axis
+from tuner.graphs.problem import Conv, Problem, Step
+from tuner.graphs.tensor import Tensor, channels_first
 
 _DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 _OPS = {"conv_fprop": "conv", "conv_dgrad": "dgrad", "conv_wgrad": "wgrad"}

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from graphs.arguments import layout_order
-from graphs.errors import InputError
-from graphs.operations import Padding, PerAxis, conv_problem, conv_transpose_problem, matmul_problem
-from graphs.problem import Problem
-from graphs.tensor import packed
+from tuner.graphs.arguments import layout_order
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import Padding, PerAxis, conv_problem, conv_transpose_problem, matmul_problem
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import packed
 
 
 def conv_layer(

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from graphs import operations
-from graphs.arguments import choice
-from graphs.errors import InputError
-from graphs.pooling import Window
-from graphs.problem import ACTIVATIONS, Conv, Problem, Step
-from graphs.tensor import Shape, Tensor, packed
+from tuner.graphs import operations
+from tuner.graphs.arguments import choice
+from tuner.graphs.errors import InputError
+from tuner.graphs.pooling import Window
+from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
+from tuner.graphs.tensor import Shape, Tensor, packed
 
 FORMAT = "cudnn-tuner-graph"
 VERSION = 1

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from graphs.arguments import choice, integer, integer_per_axis, integers, is_sequence, per_axis
-from graphs.errors import InputError
-from graphs.problem import ACTIVATIONS, Conv, Problem, Step, matmul_shape
-from graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
+from tuner.graphs.arguments import choice, integer, integer_per_axis, integers, is_sequence, per_axis
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step, matmul_shape
+from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]

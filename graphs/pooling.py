@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from graphs.arguments import flag, integer_per_axis
-from graphs.errors import InputError
-from graphs.operations import PerAxis
-from graphs.tensor import Shape, Tensor
+from tuner.graphs.arguments import flag, integer_per_axis
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import PerAxis
+from tuner.graphs.tensor import Shape, Tensor
 
 
 class Window(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from graphs.errors import InputError
-from graphs.tensor import Shape, Tensor, channels_first, channels_last
+from tuner.graphs.errors import InputError
+from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last
 
 Op = Literal["conv_fprop", "conv_dgrad", "conv_wgrad", "matmul"]
 

@@ -7,8 +7,8 @@ Every buffer starts at a multiple of `ALIGNMENT_BYTES`.
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphs.problem import Problem, Step
-from graphs.tensor import Shape, Tensor
+from tuner.graphs.problem import Problem, Step
+from tuner.graphs.tensor import Shape, Tensor
 
 ALIGNMENT_BYTES = 16
 AS_GIVEN = "as_given"
@@ -21,7 +21,7 @@ class Ref(Struct, frozen=True, array_like=True):
     offset_bytes: int = 0
 
 
-class Contraction(Struct, frozen=True, tag="cudnn"):
+class CudnnStage(Struct, frozen=True, tag="cudnn"):
     """A problem run by cuDNN. `refs` follows `problem.tensors`, and each is aligned."""
 
     problem: Problem
@@ -76,7 +76,7 @@ class Depthwise(Struct, frozen=True, tag="depthwise"):
     parts: int = 1
 
 
-Stage = Contraction | Gather | Depthwise
+Stage = CudnnStage | Gather | Depthwise
 
 
 def stage_key(stage: Stage) -> Stage:

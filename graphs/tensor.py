@@ -5,7 +5,7 @@ from math import prod
 
 from msgspec import Struct
 
-from graphs.errors import InputError
+from tuner.graphs.errors import InputError
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from graphs.arguments import choice, dtype_name, integer, layout_name, layout_order
-from graphs.errors import InputError
-from graphs.problem import Problem
-from graphs.tensor import Tensor, packed
+from tuner.graphs.arguments import choice, dtype_name, integer, layout_name, layout_order
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Tensor, packed
 
 DIRECTIONS = ("fprop", "dgrad", "wgrad")
 FORMATS = ("csv", "tsv", "json", "toml", "words", "miopen", "benchdnn", "tunableop", "onnx")

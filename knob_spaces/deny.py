@@ -6,12 +6,12 @@ from importlib.resources import files
 import msgspec
 from msgspec import Struct
 
-from graphs.problem import Op, Problem
-from graphs.stages import Contraction, Stage
-from knob_spaces.engines import Engine, EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.space import KnobSpace
+from tuner.graphs.problem import Op, Problem
+from tuner.graphs.stages import CudnnStage, Stage
+from tuner.knob_spaces.engines import Engine, EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.space import KnobSpace
 
 # cuDNN lets cuBLASLt compute float32 in TF32, and gives no numerical note of it.
 _BELOW_FLOAT32 = ("TENSOR_CORE", "CUBLASLT_DEPENDENCY")
@@ -53,7 +53,7 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True):
 
 @cache
 def rules() -> Rules:
-    return msgspec.toml.decode(files("knob_spaces").joinpath("deny.toml").read_bytes(), type=Rules)
+    return msgspec.toml.decode(files("tuner.knob_spaces").joinpath("deny.toml").read_bytes(), type=Rules)
 
 
 def held_knobs(engine: Engine) -> dict[str, str]:
@@ -77,7 +77,7 @@ class Denials:
                 (name, {None, *(config.get(name) for config in space.listed(engine.id))}, reason)
                 for name, reason in held_knobs(engine).items()
             ]
-        if isinstance(stage, Contraction):
+        if isinstance(stage, CudnnStage):
             for rule in rules().engines:
                 if rule.covers(stage.problem, platform):
                     self.engines[rule.id] = f"engine {rule.id} is denied: {rule.reason}"
@@ -95,7 +95,7 @@ class Denials:
 
 def never_allowed(stage: Stage, engine: Engine) -> str | None:
     """What an engine's notes admit that no setting allows."""
-    if not isinstance(stage, Contraction):
+    if not isinstance(stage, CudnnStage):
         return None
     problem = stage.problem
     for note, applies, effect in (
@@ -114,7 +114,7 @@ def _note_denial(stage: Stage, engine: Engine, limits: Limits) -> str | None:
         return reason
     if limits.deterministic and "NONDETERMINISTIC" in engine.numerical_notes:
         return f"engine {engine.id} is noted NONDETERMINISTIC, and deterministic is set"
-    if isinstance(stage, Contraction) and stage.problem.dtype == "float32" and not limits.allow_tf32:
+    if isinstance(stage, CudnnStage) and stage.problem.dtype == "float32" and not limits.allow_tf32:
         for note in _BELOW_FLOAT32:
             if note in engine.numerical_notes + engine.behavior_notes:
                 return f"engine {engine.id} is noted {note}, which float32 accepts only with allow_tf32"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from graphs.errors import InputError
+from tuner.graphs.errors import InputError
 
 
 class Knob(Struct, frozen=True):

@@ -3,9 +3,9 @@
 from math import prod
 from typing import NamedTuple
 
-from graphs.problem import Problem
-from graphs.stages import Contraction, Gather, Stage
-from knob_spaces.platform import Device
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import CudnnStage, Gather, Stage
+from tuner.knob_spaces.platform import Device
 
 LAUNCH_US = 2.0
 
@@ -85,9 +85,9 @@ def stage_floor_us(stage: Stage, device: Device, allow_tf32: bool = False) -> fl
         traffic_bytes, arithmetic_s = read + stage.target.size_bytes, 0.0
     else:
         traffic_bytes = stage.problem.traffic_bytes
-        dtype = stage.problem.dtype if isinstance(stage, Contraction) else "float32"
+        dtype = stage.problem.dtype if isinstance(stage, CudnnStage) else "float32"
         arithmetic_s = stage.problem.flops / peak_flops(
-            device, dtype, allow_tf32 and isinstance(stage, Contraction)
+            device, dtype, allow_tf32 and isinstance(stage, CudnnStage)
         )
     bandwidth = peak_bandwidth(device) * (_L2_SPEED_UP if traffic_bytes < device.l2_bytes else 1)
     return _DEPENDENT_LAUNCH_US + max(arithmetic_s, traffic_bytes / bandwidth) * 1e6

@@ -7,9 +7,9 @@ from math import prod
 
 from msgspec.structs import replace
 
-from knob_spaces.deny import held_knobs
-from knob_spaces.engines import Engine, EngineConfig, Knob
-from knob_spaces.space import KnobSpace
+from tuner.knob_spaces.deny import held_knobs
+from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
+from tuner.knob_spaces.space import KnobSpace
 
 _LONGEST_WHOLE_RANGE = 64
 _RUNG_RATIO = 1.15

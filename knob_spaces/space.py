@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphs.errors import InputError
-from knob_spaces.engines import Engine, EngineConfig, Knob, format_values
+from tuner.graphs.errors import InputError
+from tuner.knob_spaces.engines import Engine, EngineConfig, Knob, format_values
 
 
 class KnobSpace(Struct, frozen=True):

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.engines import EngineConfig
 
 
 class Candidate(Struct, frozen=True, order=True):

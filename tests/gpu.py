@@ -3,7 +3,7 @@
 from functools import cache
 
 import tuner
-from tuner.backend.platform import live_platform
+from tuner.providers.platform import live_platform
 
 
 @cache

@@ -6,8 +6,8 @@ from itertools import product
 import ml_dtypes
 import numpy as np
 
-from graphs.stages import ALIGNMENT_BYTES, Gather, Ref
 from tests.oracle import evaluate
+from tuner.graphs.stages import ALIGNMENT_BYTES, Gather, Ref
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 

@@ -1,7 +1,7 @@
 """Problems for tests, from the one-line form."""
 
-from graphs.readers import read_workloads
-from graphs.workload import Defaults
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import Defaults
 
 
 def problem(words):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import tuner
-from graphs.problem import Problem
-from graphs.schedule import schedule
+from tuner.graphs.model.schedule import schedule
+from tuner.graphs.problem import Problem
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PRINTS = {

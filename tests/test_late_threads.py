@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason
 SEARCH = """
     from tuner.measure.recording import SHIPPED_RECORDING, read_recording
     from tuner.settings import resolve
-    from tuner.tuning import tune_all
+    from tuner.tuning.searches import tune_all
 
     item = read_recording(SHIPPED_RECORDING).items[0]
     print(next(tune_all([item], resolve(), replay=SHIPPED_RECORDING, trials=3)).source)
@@ -50,14 +50,14 @@ def test_a_runner_starts():
 
 def test_a_model_compiles_its_kernels_and_is_timed():
     result = run_late("""
-        from graphs.formulations import formulations
-        from graphs.stages import Contraction
+        from tuner.graphs.formulations import formulations
+        from tuner.graphs.stages import CudnnStage
         from tests.problems import problem
         from tuner.model.benchmark import time_threads
         from tuner.model.parts import compiled
 
         offered = formulations(problem("matmul m=64 n=64 k=64 bias=1 activation=gelu"))
-        ours = next(stage for each in offered for stage in each.stages if not isinstance(stage, Contraction))
+        ours = next(stage for each in offered for stage in each.stages if not isinstance(stage, CudnnStage))
         (kernel,) = compiled([ours], 90, {}).values()
         print(kernel.code[1:4].decode(), time_threads([int, int], 3).runs)
     """)

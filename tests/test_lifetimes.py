@@ -8,11 +8,11 @@ from tests.programs import run
 def test_the_first_search_does_not_keep_its_callers_variables():
     result = run("""
         import gc, weakref, numpy
-        from graphs.workload import Item
-        from knob_spaces.limits import Limits
+        from tuner.graphs.workload import Item
+        from tuner.knob_spaces.limits import Limits
         from tuner.measure.recording import SHIPPED_RECORDING, read_recording
         from tuner.settings import resolve
-        from tuner.tuning import tune_all
+        from tuner.tuning.searches import tune_all
 
         def caller():
             activations = numpy.zeros(8)
@@ -33,7 +33,7 @@ def test_a_plan_that_is_never_freed_leaves_quietly_after_the_exit_handlers():
         import atexit, ctypes
         atexit.register(lambda: print(len(plan.serialize()) > 0))
         from tests.search.synthetic import PROBLEM
-        from tuner.backend.planner import Planner
+        from tuner.providers.cudnn.planner import Planner
 
         planner = Planner.for_profile("h200")
         plan = planner.build(PROBLEM, planner.space(PROBLEM).heuristics[0])

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from graphs.problem import Conv, Problem, Step
-from graphs.tensor import packed
 from tests.oracle import evaluate
+from tuner.graphs.problem import Conv, Problem, Step
+from tuner.graphs.tensor import packed
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional

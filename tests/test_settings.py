@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from knob_spaces.limits import Limits
 from tuner.errors import InputError
+from tuner.knob_spaces.limits import Limits
 from tuner.settings import Settings, configure, current, parse_bytes, resolve
 
 

@@ -3,18 +3,18 @@ import sys
 
 import pytest
 
-from graphs.workload import Item
 from tests.cache.samples import entry, noisy
 from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PLATFORM, PROBLEM, SPACE, conv_graph, given, record
 from tuner.cache import Cache
 from tuner.errors import InputError, NoCandidateError
+from tuner.graphs.workload import Item
 from tuner.measure.recording import read_recording, write_recording
 from tuner.measure.replay import ReplayRunner
 from tuner.result import TuneFailure
-from tuner.search import live
 from tuner.search.request import carry_out
 from tuner.settings import resolve
-from tuner.tuning import heuristic_entry, tune, tune_all, tune_for_comparison
+from tuner.tuning import live
+from tuner.tuning.searches import heuristic_entry, tune, tune_all, tune_for_comparison
 
 OTHER = conv_graph(batch=4).problem()
 
@@ -109,7 +109,7 @@ def test_one_config_does_not_replace_a_faster_winner_that_is_noisy(tape, tmp_pat
 def test_importing_needs_no_optuna_and_a_replay_no_gpu_library(tape):
     script = f"""
 import sys
-from tuner.tuning import read_recording, resolve, tune_all
+from tuner.tuning.searches import read_recording, resolve, tune_all
 assert "optuna" not in sys.modules
 results = tune_all(read_recording({str(tape)!r}).items, resolve(), replay={str(tape)!r}, trials=3)
 assert [result.source for result in results] == ["replayed"] * 2

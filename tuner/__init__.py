@@ -5,10 +5,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphs.builder import Graph
-    from knob_spaces.engines import Engine, EngineConfig, Knob
-    from knob_spaces.space import KnobSpace
-    from knob_spaces.trials import Candidate, Outcome, Trial
     from tuner.errors import (
         CacheMissError,
         CacheWarning,
@@ -20,17 +16,21 @@ if TYPE_CHECKING:
         UnavailableError,
         WorkerError,
     )
+    from tuner.graphs.builder import Graph
+    from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
+    from tuner.knob_spaces.space import KnobSpace
+    from tuner.knob_spaces.trials import Candidate, Outcome, Trial
     from tuner.model.benchmark import Benchmark
     from tuner.model.model import Model
     from tuner.model.run import Run
     from tuner.result import TuneResult
     from tuner.runtime.allocators import Allocator, TrackingAllocator
-    from tuner.runtime.dispatch import set_allocator
     from tuner.runtime.functions import conv, conv_dgrad, conv_transpose, conv_wgrad, matmul
+    from tuner.runtime.oneshot import set_allocator
     from tuner.runtime.plan import BoundPlan, Plan, load
     from tuner.settings import configure
-    from tuner.spaces import knob_space
-    from tuner.tuning import tune
+    from tuner.tuning.searches import tune
+    from tuner.tuning.spaces import knob_space
 
 __version__ = "0.1.0"
 
@@ -80,18 +80,18 @@ __all__ = [
 _MODULES = (
     "tuner.errors",
     "tuner.settings",
-    "graphs.builder",
-    "knob_spaces.engines",
-    "knob_spaces.space",
-    "knob_spaces.trials",
+    "tuner.graphs.builder",
+    "tuner.knob_spaces.engines",
+    "tuner.knob_spaces.space",
+    "tuner.knob_spaces.trials",
     "tuner.runtime.allocators",
-    "tuner.runtime.dispatch",
+    "tuner.runtime.oneshot",
     "tuner.runtime.functions",
     "tuner.runtime.plan",
     "tuner.model.model",
-    "tuner.spaces",
+    "tuner.tuning.spaces",
     "tuner.result",
-    "tuner.tuning",
+    "tuner.tuning.searches",
 )
 
 

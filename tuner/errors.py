@@ -1,6 +1,6 @@
 """The exceptions and warnings that users may catch."""
 
-from graphs.errors import InputError, TunerError
+from tuner.graphs.errors import InputError, TunerError
 
 __all__ = [
     "CacheMissError",
@@ -13,6 +13,8 @@ __all__ = [
     "UnavailableError",
     "WorkerError",
 ]
+
+DOCTOR = "Run `cudnn-tuner doctor` to see what to install."
 
 
 class UnavailableError(TunerError, RuntimeError):
@@ -41,6 +43,10 @@ class CudaError(TunerError, RuntimeError):
 
     def __str__(self) -> str:
         return f"{self.call} failed: {self.status}"
+
+
+class UnsupportedError(CudaError):
+    """A provider declines a stage or a config."""
 
 
 class OutOfMemoryError(CudaError, MemoryError):

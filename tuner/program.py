@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from graphs.stages import Formulation
-from knob_spaces.engines import EngineConfig
+from tuner.graphs.stages import Formulation
+from tuner.knob_spaces.engines import EngineConfig
 
 
 class SerializedPlan(Struct, frozen=True, tag="cudnn"):

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
-from graphs.errors import TunerError
-from graphs.problem import Problem
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.trials import Trial
+from tuner.graphs.errors import TunerError
+from tuner.graphs.problem import Problem
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.trials import Trial
 
 if TYPE_CHECKING:
     from optuna import Study

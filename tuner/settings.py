@@ -15,8 +15,8 @@ from typing import Any, ParamSpec
 import platformdirs
 from msgspec import Struct
 
-from knob_spaces.limits import Limits
 from tuner.errors import InputError
+from tuner.knob_spaces.limits import Limits
 
 CACHE_VARIABLE = "CUDNN_TUNER_CACHE"
 READ_ONLY_CACHES_VARIABLE = "CUDNN_TUNER_READ_ONLY_CACHES"

@@ -12,14 +12,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from graphs.operations import matmul_problem
-from graphs.stages import AS_GIVEN, Contraction, Formulation, Ref
-from graphs.tensor import packed
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Device, Libraries, Platform
-from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.cache import Cache, Entry, Key
+from tuner.graphs.operations import matmul_problem
+from tuner.graphs.stages import AS_GIVEN, CudnnStage, Formulation, Ref
+from tuner.graphs.tensor import packed
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Device, Libraries, Platform
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.program import Program, SerializedPlan
 
 _PLATFORM = Platform(Device("Drill card", 90, 1, 1, 1, 1, 1, 1), Libraries("9.0.0", "0.0.0", "0.0.0"))
@@ -113,7 +113,7 @@ def _code(seed: int, most_bytes: int) -> bytes:
 def _entry(number: int, seed: int, most_code_bytes: int) -> Entry:
     """Its name says what its code must be, so that a mixture of two writes shows."""
     key, configs = _key(number), (EngineConfig(0),)
-    formulation = Formulation(AS_GIVEN, (Contraction(key.problem, (Ref(0), Ref(1), Ref(2))),))
+    formulation = Formulation(AS_GIVEN, (CudnnStage(key.problem, (Ref(0), Ref(1), Ref(2))),))
     program = Program(formulation, configs, (SerializedPlan(_code(seed, most_code_bytes)),))
     trial = Trial(Candidate(AS_GIVEN, configs), Outcome.TIMED, time_us=1.0)
     return Entry(key, f"{seed} {most_code_bytes}", 1, program, trial, trial, (trial,))

@@ -20,16 +20,22 @@ from statistics import median
 from typing import Any
 
 from bench.drills import tune
-from knob_spaces.limits import Limits
 from tuner.cache import Cache, Key
 from tuner.cache.checking import check_files
 from tuner.cache.locks import MARKER
+from tuner.knob_spaces.limits import Limits
 
 _ROOT = Path(__file__).parents[2]
 _FINISHED = re.compile(r"^\[(\d+)/\d+\] (?!.*failed)", re.MULTILINE)
 _FLOCK = struct.Struct("hhqqi4x")
 _GRACE_S = 5.0  # for the kernel to end a worker, which may still be starting
-_PRELOADED = [__name__, "tuner.cli.app", "tuner.tuning", "tuner.search.search", "tuner.measure.gpu_runner"]
+_PRELOADED = [
+    __name__,
+    "tuner.cli.app",
+    "tuner.tuning.searches",
+    "tuner.search.search",
+    "tuner.measure.gpu_runner",
+]
 _HARM = ("lost", "damaged", "workers_left", "locks_left")
 
 # Each runs in a mount namespace of its own, with the cache folder as $0.

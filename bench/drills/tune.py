@@ -12,11 +12,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from graphs.builder import Graph
-from graphs.problem import Problem
-from graphs.stages import Formulation
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Candidate, Trial
+from tuner.graphs.builder import Graph
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Formulation
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure.recording import SHIPPED_RECORDING, Recording, read_recording
 from tuner.measure.replay import ReplayRunner
 from tuner.measure.worker import Worker
@@ -78,10 +78,10 @@ def write_workloads(folder: Path) -> list[str]:
 
 
 def tune(arguments: Sequence[str]) -> None:
-    from tuner.backend import platform
     from tuner.cli import gpu, main
     from tuner.measure import gpu_runner
-    from tuner.search import live
+    from tuner.providers import platform
+    from tuner.tuning import live
 
     gpu.usable_gpu = platform.live_platform = lambda ordinal=0: recording().platform
     live.ordinal_of = lambda device: 0

@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 
 from bench.layers.summary import HEADER, RIVALS, Row, line, plot, summary
-from graphs.describe import describe
-from graphs.readers import read_workloads
-from graphs.workload import Defaults, Item
-from knob_spaces.floor import floor_us
 from tuner.errors import InputError, TunerError
+from tuner.graphs.describe import describe
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import Defaults, Item
+from tuner.knob_spaces.floor import floor_us
 from tuner.settings import Settings, resolve
 
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     import torch
 
     from bench.layers.measure import Bench
-    from tuner.backend.platform import live_platform
+    from tuner.providers.platform import live_platform
 
     defaults = Defaults(arguments.dtype, arguments.layout, arguments.batch, arguments.direction)
     items = [
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _measured(bench: Any, item: Item, settings: Settings) -> Row:
     from tuner.measure.gpu_runner import shared_runner
-    from tuner.tuning import tune_for_comparison
+    from tuner.tuning.searches import tune_for_comparison
 
     result, programs = tune_for_comparison(item, settings, 0)
     # Slices may run side by side on one GPU: they take turns on it.

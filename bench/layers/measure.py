@@ -7,14 +7,14 @@ from typing import Any
 import cupy
 import torch
 
-from graphs.problem import Problem
-from graphs.tensor import Tensor
 from tuner.errors import InputError
+from tuner.execution.executable import Executable
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Tensor
 from tuner.measure.data import GuardedBuffer
 from tuner.measure.timing import FINAL_SAMPLE_US, Replay, Timer, repeats_for
 from tuner.measure.verify import Verifier
 from tuner.program import Program
-from tuner.runtime.executable import Executable
 
 _ROUNDS = 15
 _FEWEST_ROUNDS = 5

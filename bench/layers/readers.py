@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from graphs.readers import read_workloads, workload_text
-from graphs.workload import Defaults
+from tuner.graphs.readers import read_workloads, workload_text
+from tuner.graphs.workload import Defaults
 
 REPEATED_PROBLEMS = 50
 

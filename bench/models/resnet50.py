@@ -39,7 +39,7 @@ loaded = time.perf_counter()
 scores = model.run(numpy.load(sys.argv[1] + "/images.npy"))["scores"]
 done = time.perf_counter()
 numpy.save(sys.argv[1] + "/scores.npy", scores)
-searching = ("optuna", "tuner.tuning", "tuner.measure.gpu_runner", "tuner.kernels")
+searching = ("optuna", "tuner.tuning.searches", "tuner.measure.gpu_runner", "tuner.providers.kernels")
 print(json.dumps({"load_s": loaded - start, "first_result_s": done - start,
                   "search_or_compiler_modules": [name for name in searching if name in sys.modules]}))
 """

@@ -115,11 +115,11 @@ def compiled_training(name, options):
 def prepare_training(name, options):
     """Tune one shard of the step's problems. The first timed run compares them with PyTorch."""
     import tuner.torch
-    from graphs.readers import read_workloads
-    from graphs.workload import Defaults
+    from tuner.graphs.readers import read_workloads
+    from tuner.graphs.workload import Defaults
     from tuner.result import TuneFailure
     from tuner.settings import resolve
-    from tuner.tuning import tune_all
+    from tuner.tuning.searches import tune_all
 
     trainer = Trainer(name, "tuned", options)
     tuner.torch.optimize(trainer.model)

@@ -154,7 +154,7 @@ def time_loads(folder: Path) -> dict[str, float]:
 
     def start_up() -> None:
         import tuner.runtime.plan  # noqa: F401
-        from tuner.backend.planner import Planner
+        from tuner.providers.cudnn.planner import Planner
 
         Planner.for_device(0)
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from graphs.formulations.convolutions import as_forward, as_matmul, shift_add
-from graphs.formulations.depthwise import depthwise
-from graphs.formulations.folds import folded, padded_channels, patches, phases
-from graphs.formulations.layout import as_given, relayout, unfused, widened
-from graphs.formulations.products import as_convolution, padded_sizes, repacked
-from graphs.formulations.sketch import Sketch
-from graphs.formulations.splitting import split_batch, split_k
-from graphs.formulations.views import simplified
-from graphs.problem import Problem, Step
-from graphs.stages import Contraction, Formulation, Stage
+from tuner.graphs.formulations.convolutions import as_forward, as_matmul, shift_add
+from tuner.graphs.formulations.depthwise import depthwise
+from tuner.graphs.formulations.folds import folded, padded_channels, patches, phases
+from tuner.graphs.formulations.layout import as_given, relayout, unfused, widened
+from tuner.graphs.formulations.products import as_convolution, padded_sizes, repacked
+from tuner.graphs.formulations.sketch import Sketch
+from tuner.graphs.formulations.splitting import split_batch, split_k
+from tuner.graphs.formulations.views import simplified
+from tuner.graphs.problem import Problem, Step
+from tuner.graphs.stages import CudnnStage, Formulation, Stage
 
 Rule = Callable[[Problem], Iterable[Formulation]]
 
@@ -87,14 +87,14 @@ def formulations(problem: Problem) -> tuple[Formulation, ...]:
 
 def _served(stage: Stage) -> Stage:
     """The engines of fused graphs write any dtype, and a step that does nothing reaches them."""
-    if isinstance(stage, Contraction) and _widens(stage.problem):
+    if isinstance(stage, CudnnStage) and _widens(stage.problem):
         return replace(stage, problem=replace(stage.problem, epilogue=(Step("scale", value=1.0),)))
     return stage
 
 
 def _refined(problem: Problem, outer: Formulation, rule: Rule) -> Iterator[Formulation]:
     """`outer` with its one cuDNN stage rewritten by `rule`."""
-    contractions = [stage for stage in outer.stages if isinstance(stage, Contraction)]
+    contractions = [stage for stage in outer.stages if isinstance(stage, CudnnStage)]
     if len(contractions) != 1:
         return
     (main,) = contractions

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from graphs.formulations.sketch import NO_EPILOGUE, Indices, Place, Sketch, aligned
-from graphs.formulations.views import merged_like
-from graphs.problem import Conv, Problem
-from graphs.stages import Formulation
-from graphs.tensor import channels_first, channels_last
+from tuner.graphs.formulations.sketch import NO_EPILOGUE, Indices, Place, Sketch, aligned
+from tuner.graphs.formulations.views import merged_like
+from tuner.graphs.problem import Conv, Problem
+from tuner.graphs.stages import Formulation
+from tuner.graphs.tensor import channels_first, channels_last
 
 _FEW_OUTPUTS = 16
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from math import ceil, prod
 
-from graphs.formulations.sketch import Indices, Sketch
-from graphs.problem import Problem
-from graphs.stages import Depthwise, Formulation
-from graphs.tensor import packed
+from tuner.graphs.formulations.sketch import Indices, Sketch
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Depthwise, Formulation
+from tuner.graphs.tensor import packed
 
 WGRAD_BLOCK_CHANNELS = 32
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from graphs.formulations.sketch import NO_EPILOGUE, Epilogue, Indices, Place, Sketch, aligned, ceil_div
-from graphs.problem import Conv, Problem
-from graphs.stages import Formulation
-from graphs.tensor import Shape, channels_last
+from tuner.graphs.formulations.sketch import NO_EPILOGUE, Epilogue, Indices, Place, Sketch, aligned, ceil_div
+from tuner.graphs.problem import Conv, Problem
+from tuner.graphs.stages import Formulation
+from tuner.graphs.tensor import Shape, channels_last
 
 
 class Fold(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from graphs.formulations.folding import Fold, Folding
-from graphs.formulations.sketch import aligned, ceil_div
-from graphs.problem import Problem
-from graphs.stages import Contraction, Formulation, Gather
+from tuner.graphs.formulations.folding import Fold, Folding
+from tuner.graphs.formulations.sketch import aligned, ceil_div
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import CudnnStage, Formulation, Gather
 
 _FEW_CHANNELS = 32
 _GROUPS = (1, 2, 4, 8, 16)
@@ -151,7 +151,7 @@ def _estimate_us(formulation: Formulation) -> float:
             total_us += (
                 _LAUNCH_US + (stage.source.size_bytes + stage.target.size_bytes) / _MEMORY_BYTES_PER_US
             )
-        elif isinstance(stage, Contraction):
+        elif isinstance(stage, CudnnStage):
             total_us += _contraction_us(stage.problem)
     return total_us
 

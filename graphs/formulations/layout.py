@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from graphs.formulations.rounding import unrounded_steps
-from graphs.formulations.sketch import Sketch, sketches
-from graphs.problem import Conv, Problem
-from graphs.stages import AS_GIVEN, Formulation
-from graphs.tensor import Shape, channels_first, channels_last
+from tuner.graphs.formulations.rounding import unrounded_steps
+from tuner.graphs.formulations.sketch import Sketch, sketches
+from tuner.graphs.problem import Conv, Problem
+from tuner.graphs.stages import AS_GIVEN, Formulation
+from tuner.graphs.tensor import Shape, channels_first, channels_last
 
 
 def as_given(problem: Problem) -> Formulation:

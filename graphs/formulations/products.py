@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from graphs.formulations.sketch import Indices, Place, Sketch, aligned, sketches
-from graphs.problem import Conv, Problem
-from graphs.stages import Formulation
+from tuner.graphs.formulations.sketch import Indices, Place, Sketch, aligned, sketches
+from tuner.graphs.problem import Conv, Problem
+from tuner.graphs.stages import Formulation
 
 ROW_MAJOR, COLUMN_MAJOR = (0, 1, 2), (0, 2, 1)
 

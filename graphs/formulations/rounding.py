@@ -2,8 +2,8 @@
 
 from math import prod
 
-from graphs.problem import Problem
-from graphs.stages import Formulation, Gather
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Formulation, Gather
 
 _SCALING = ("scale", "mul")
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from graphs.formulations.rounding import unrounded_steps
-from graphs.formulations.views import viewed_epilogue
-from graphs.problem import Conv, Op, Problem, Step
-from graphs.stages import ALIGNMENT_BYTES, Axis, Contraction, Coordinate, Formulation, Gather, Ref, Stage
-from graphs.tensor import ITEM_BYTES, Tensor, packed
+from tuner.graphs.formulations.rounding import unrounded_steps
+from tuner.graphs.formulations.views import viewed_epilogue
+from tuner.graphs.problem import Conv, Op, Problem, Step
+from tuner.graphs.stages import ALIGNMENT_BYTES, Axis, Coordinate, CudnnStage, Formulation, Gather, Ref, Stage
+from tuner.graphs.tensor import ITEM_BYTES, Tensor, packed
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -200,7 +200,7 @@ class Sketch:
         epilogue: Epilogue = NO_EPILOGUE,
     ) -> None:
         problem = Problem(op, a.tensor, b.tensor, out.tensor, conv, epilogue.steps)
-        self.add(Contraction(problem, (a.ref, b.ref, *epilogue.refs, out.ref)))
+        self.add(CudnnStage(problem, (a.ref, b.ref, *epilogue.refs, out.ref)))
 
     def gather(
         self,

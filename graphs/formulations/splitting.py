@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from math import gcd, prod
 
-from graphs.formulations.sketch import Indices, Place, Sketch, aligned, ceil_div
-from graphs.problem import Problem
-from graphs.stages import ALIGNMENT_BYTES, Formulation
+from tuner.graphs.formulations.sketch import Indices, Place, Sketch, aligned, ceil_div
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import ALIGNMENT_BYTES, Formulation
 
 _MOST_BYTES = 2**31 - 1
 _TILE = 128

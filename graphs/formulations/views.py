@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from graphs.problem import Conv, Problem, Step
-from graphs.tensor import Tensor
+from tuner.graphs.problem import Conv, Problem, Step
+from tuner.graphs.tensor import Tensor
 
 
 def simplified(problem: Problem) -> Problem:

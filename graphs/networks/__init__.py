@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from graphs.networks import convolutional, transformers
-from graphs.networks.tracer import Tracer
-from graphs.workload import Defaults, Item, in_direction, merged
+from tuner.graphs.networks import convolutional, transformers
+from tuner.graphs.networks.tracer import Tracer
+from tuner.graphs.workload import Defaults, Item, in_direction, merged
 
 
 class Network(Struct, frozen=True):

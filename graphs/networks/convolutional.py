@@ -1,7 +1,7 @@
 """Convolutional architectures."""
 
-from graphs.networks.tracer import Tracer
-from graphs.tensor import Shape
+from tuner.graphs.networks.tracer import Tracer
+from tuner.graphs.tensor import Shape
 
 IMAGE: Shape = (3, 224, 224)
 CLASSES = 1000

@@ -1,9 +1,9 @@
 """Collects an architecture's layers as its description walks through them."""
 
-from graphs.layers import conv_layer, matmul_layer
-from graphs.problem import Problem
-from graphs.tensor import Shape
-from graphs.workload import Item
+from tuner.graphs.layers import conv_layer, matmul_layer
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Shape
+from tuner.graphs.workload import Item
 
 
 class Tracer:

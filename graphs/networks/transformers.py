@@ -1,7 +1,7 @@
 """Transformer architectures, with one matmul for the query, key and value projections together."""
 
-from graphs.networks.convolutional import CLASSES, IMAGE
-from graphs.networks.tracer import Tracer
+from tuner.graphs.networks.convolutional import CLASSES, IMAGE
+from tuner.graphs.networks.tracer import Tracer
 
 
 def vit_b16(net: Tracer) -> None:

@@ -9,18 +9,18 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
-from graphs.errors import InputError
-from graphs.networks import NETWORKS, network_items
-from graphs.readers import benchdnn, miopen, tunableop
-from graphs.readers.documents import read_json, read_toml
-from graphs.readers.files import decoded, is_model, read_bytes
-from graphs.readers.line import EXAMPLES, read_line, read_words
-from graphs.readers.onnx_model import read_onnx
-from graphs.readers.reading import Reading, check_count
-from graphs.readers.spellings import OPS
-from graphs.readers.table import find_header, read_table
-from graphs.readers.writing import workload_text, write_workload
-from graphs.workload import Defaults, Item, merged
+from tuner.graphs.errors import InputError
+from tuner.graphs.networks import NETWORKS, network_items
+from tuner.graphs.readers import benchdnn, miopen, tunableop
+from tuner.graphs.readers.documents import read_json, read_toml
+from tuner.graphs.readers.files import decoded, is_model, read_bytes
+from tuner.graphs.readers.line import EXAMPLES, read_line, read_words
+from tuner.graphs.readers.onnx_model import read_onnx
+from tuner.graphs.readers.reading import Reading, check_count
+from tuner.graphs.readers.spellings import OPS
+from tuner.graphs.readers.table import find_header, read_table
+from tuner.graphs.readers.writing import workload_text, write_workload
+from tuner.graphs.workload import Defaults, Item, merged
 
 __all__ = ["read_workloads", "workload_text", "write_workload"]
 

@@ -7,17 +7,24 @@ from itertools import product
 from math import prod
 from pathlib import Path
 
-from graphs.arguments import choice
-from graphs.errors import InputError
-from graphs.operations import with_epilogue
-from graphs.problem import Problem
-from graphs.readers import shapes
-from graphs.readers.descriptors import conv_descriptor, matmul_descriptor
-from graphs.readers.files import decoded, read_bytes
-from graphs.readers.line import MAX_LINE_LENGTH, content_lines
-from graphs.readers.reading import BAD_DTYPE, MAX_NESTING, MAX_TEXT_BYTES, NO_PRODUCT, Reading, Unsupported
-from graphs.readers.spellings import listed_dtype, whole_number
-from graphs.workload import Item, in_direction
+from tuner.graphs.arguments import choice
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import with_epilogue
+from tuner.graphs.problem import Problem
+from tuner.graphs.readers import shapes
+from tuner.graphs.readers.descriptors import conv_descriptor, matmul_descriptor
+from tuner.graphs.readers.files import decoded, read_bytes
+from tuner.graphs.readers.line import MAX_LINE_LENGTH, content_lines
+from tuner.graphs.readers.reading import (
+    BAD_DTYPE,
+    MAX_NESTING,
+    MAX_TEXT_BYTES,
+    NO_PRODUCT,
+    Reading,
+    Unsupported,
+)
+from tuner.graphs.readers.spellings import listed_dtype, whole_number
+from tuner.graphs.workload import Item, in_direction
 
 SIGNATURE = re.compile(
     r"^(?![ \t]*+#)(?:[^\n]*?[ \t])??"

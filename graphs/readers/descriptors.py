@@ -3,12 +3,12 @@
 import re
 from functools import lru_cache
 
-from graphs.errors import InputError
-from graphs.problem import Conv, Problem, matmul_shape
-from graphs.readers import shapes
-from graphs.readers.reading import check_axes
-from graphs.readers.spellings import whole_number
-from graphs.tensor import Shape
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import Conv, Problem, matmul_shape
+from tuner.graphs.readers import shapes
+from tuner.graphs.readers.reading import check_axes
+from tuner.graphs.readers.spellings import whole_number
+from tuner.graphs.tensor import Shape
 
 _PAIR = re.compile(r"_*(g|mb|[io]c|[iokspd][dhw])(-?[0-9]+)_*")
 _LEAST = {"p": -(2**31), "d": 0}

@@ -13,16 +13,16 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphs.arguments import choice, integer, suggestion
-from graphs.describe import describe
-from graphs.errors import InputError
-from graphs.nodes import FORMAT as GRAPH_FORMAT
-from graphs.problem import Problem
-from graphs.readers.fields import items_from_fields
-from graphs.readers.graph import read_graph
-from graphs.readers.reading import MAX_AXES, MAX_NESTING, Reading
-from graphs.readers.spellings import OPS, TF32_REMARK, field_names, whole_number
-from graphs.workload import Item
+from tuner.graphs.arguments import choice, integer, suggestion
+from tuner.graphs.describe import describe
+from tuner.graphs.errors import InputError
+from tuner.graphs.nodes import FORMAT as GRAPH_FORMAT
+from tuner.graphs.problem import Problem
+from tuner.graphs.readers.fields import items_from_fields
+from tuner.graphs.readers.graph import read_graph
+from tuner.graphs.readers.reading import MAX_AXES, MAX_NESTING, Reading
+from tuner.graphs.readers.spellings import OPS, TF32_REMARK, field_names, whole_number
+from tuner.graphs.workload import Item
 
 FORMAT = "cudnn-tuner-workload"
 VERSION = 1

@@ -6,16 +6,24 @@ from math import prod
 
 from msgspec.structs import replace
 
-from graphs.arguments import choice, per_axis
-from graphs.describe import describe
-from graphs.errors import InputError
-from graphs.operations import DEFAULT_SLOPE, same_padding
-from graphs.problem import ACTIVATIONS, Conv, Problem, Step
-from graphs.readers import shapes, spellings
-from graphs.readers.reading import Reading, check_axes
-from graphs.readers.spellings import CONV_FIELDS, MATMUL_FIELDS, OPS, PER_AXIS, TAPS, entries, whole_number
-from graphs.tensor import Shape
-from graphs.workload import Defaults, Item, in_direction
+from tuner.graphs.arguments import choice, per_axis
+from tuner.graphs.describe import describe
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import DEFAULT_SLOPE, same_padding
+from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
+from tuner.graphs.readers import shapes, spellings
+from tuner.graphs.readers.reading import Reading, check_axes
+from tuner.graphs.readers.spellings import (
+    CONV_FIELDS,
+    MATMUL_FIELDS,
+    OPS,
+    PER_AXIS,
+    TAPS,
+    entries,
+    whole_number,
+)
+from tuner.graphs.tensor import Shape
+from tuner.graphs.workload import Defaults, Item, in_direction
 
 _MATMUL = frozenset(MATMUL_FIELDS)
 _CONV = {

@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 from charset_normalizer import from_bytes
 
-from graphs.errors import InputError
-from graphs.readers.reading import MAX_MODEL_BYTES, MAX_TEXT_BYTES
+from tuner.graphs.errors import InputError
+from tuner.graphs.readers.reading import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 
 # A model starts with the tag of its first field, the IR version. As text, that is a backspace.
 _MODEL_START = b"\x08"

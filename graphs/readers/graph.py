@@ -1,11 +1,11 @@
 """A saved graph as a workload: its one problem, or those that a model of it would run."""
 
-from graphs.builder import Graph
-from graphs.errors import InputError
-from graphs.problem import Problem
-from graphs.readers.reading import NO_PRODUCT, Reading
-from graphs.schedule import schedule
-from graphs.workload import Item
+from tuner.graphs.builder import Graph
+from tuner.graphs.errors import InputError
+from tuner.graphs.model.schedule import schedule
+from tuner.graphs.problem import Problem
+from tuner.graphs.readers.reading import NO_PRODUCT, Reading
+from tuner.graphs.workload import Item
 
 
 def read_graph(text: str, reading: Reading) -> None:

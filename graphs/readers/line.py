@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from graphs.errors import InputError
-from graphs.readers.fields import items_from_fields
-from graphs.readers.reading import Reading
-from graphs.readers.spellings import field_names
-from graphs.workload import Item
+from tuner.graphs.errors import InputError
+from tuner.graphs.readers.fields import items_from_fields
+from tuner.graphs.readers.reading import Reading
+from tuner.graphs.readers.spellings import field_names
+from tuner.graphs.workload import Item
 
 EXAMPLES = '"conv n=32 c=64 h=56 w=56 k=64 r=3 s=3 pad=1" or "matmul m=4096 n=4096 k=4096"'
 # shlex takes quadratic time over one long word.

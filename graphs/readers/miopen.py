@@ -7,16 +7,16 @@ from itertools import zip_longest
 
 from msgspec.structs import replace
 
-from graphs.arguments import choice, suggestion
-from graphs.errors import InputError
-from graphs.operations import same_padding
-from graphs.problem import Conv, Problem
-from graphs.readers import shapes
-from graphs.readers.line import content_lines
-from graphs.readers.reading import BAD_DTYPE, Reading, Unsupported
-from graphs.readers.spellings import whole_number
-from graphs.tensor import Shape
-from graphs.workload import DIRECTIONS, Item, in_direction
+from tuner.graphs.arguments import choice, suggestion
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import same_padding
+from tuner.graphs.problem import Conv, Problem
+from tuner.graphs.readers import shapes
+from tuner.graphs.readers.line import content_lines
+from tuner.graphs.readers.reading import BAD_DTYPE, Reading, Unsupported
+from tuner.graphs.readers.spellings import whole_number
+from tuner.graphs.tensor import Shape
+from tuner.graphs.workload import DIRECTIONS, Item, in_direction
 
 SIGNATURE = re.compile(
     r"""MIOpenDriver(\.exe)?["']?[ \t]+\w+[ \t]+-|^[ \t"']{0,80}conv\w{0,8}[ \t]+-""", re.MULTILINE

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from graphs.errors import InputError
-from graphs.readers.onnx_nodes import Nodes, subgraphs
-from graphs.readers.onnx_shapes import MAX_KEPT_ELEMENTS
-from graphs.readers.reading import MAX_NESTING, Reading
+from tuner.graphs.errors import InputError
+from tuner.graphs.readers.onnx_nodes import Nodes, subgraphs
+from tuner.graphs.readers.onnx_shapes import MAX_KEPT_ELEMENTS
+from tuner.graphs.readers.reading import MAX_NESTING, Reading
 
 MAX_NODES = 1_000_000
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")

@@ -7,14 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graphs.errors import InputError
-from graphs.problem import Problem, Step
-from graphs.readers import onnx_products, shapes
-from graphs.readers.onnx_products import Attributes
-from graphs.readers.onnx_shapes import static_shape, value_types
-from graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Reading, Unsupported, check_axes
-from graphs.tensor import Shape
-from graphs.workload import Item, in_direction
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import Problem, Step
+from tuner.graphs.readers import onnx_products, shapes
+from tuner.graphs.readers.onnx_products import Attributes
+from tuner.graphs.readers.onnx_shapes import static_shape, value_types
+from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Reading, Unsupported, check_axes
+from tuner.graphs.tensor import Shape
+from tuner.graphs.workload import Item, in_direction
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _QUANTIZED = ("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "MatMulNBits")

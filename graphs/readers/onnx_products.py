@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graphs.arguments import choice, integer, integers
-from graphs.errors import InputError
-from graphs.operations import same_padding, with_epilogue
-from graphs.problem import Conv, Problem, Step
-from graphs.readers import shapes
-from graphs.tensor import Shape, packed
+from tuner.graphs.arguments import choice, integer, integers
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import same_padding, with_epilogue
+from tuner.graphs.problem import Conv, Problem, Step
+from tuner.graphs.readers import shapes
+from tuner.graphs.tensor import Shape, packed
 
 Attributes = dict[str, Any]
 

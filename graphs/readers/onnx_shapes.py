@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphs.tensor import Shape
+from tuner.graphs.tensor import Shape
 
 # Shape inference reads tensors that hold shapes and scalars; anything larger is a weight.
 MAX_KEPT_ELEMENTS = 1024

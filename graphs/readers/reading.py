@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from math import prod
 from typing import Any
 
-from graphs.arguments import MAX_INTEGER
-from graphs.errors import InputError
-from graphs.problem import Problem
-from graphs.workload import Defaults, Item
+from tuner.graphs.arguments import MAX_INTEGER
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import Problem
+from tuner.graphs.workload import Defaults, Item
 
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_MODEL_BYTES = 2**31  # all that protobuf can hold

@@ -5,11 +5,11 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from graphs.arguments import layout_order
-from graphs.errors import InputError
-from graphs.operations import bias_axis, conv_transpose_problem
-from graphs.problem import Conv, Problem, Step, matmul_shape
-from graphs.tensor import Shape, Tensor, packed_strides
+from tuner.graphs.arguments import layout_order
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import bias_axis, conv_transpose_problem
+from tuner.graphs.problem import Conv, Problem, Step, matmul_shape
+from tuner.graphs.tensor import Shape, Tensor, packed_strides
 
 # Those of x, w and y.
 Layouts = tuple[str, str, str]

@@ -6,9 +6,9 @@ from decimal import Decimal
 from difflib import SequenceMatcher
 from functools import lru_cache
 
-from graphs.arguments import dtype_name, integer, suggestion
-from graphs.errors import InputError
-from graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Unsupported
+from tuner.graphs.arguments import dtype_name, integer, suggestion
+from tuner.graphs.errors import InputError
+from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Unsupported
 
 # Each spatial axis, and the field for the filter's size along it.
 TAPS = {"d": "t", "h": "r", "w": "s"}

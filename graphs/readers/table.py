@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 
-from graphs.arguments import layout_name
-from graphs.errors import InputError
-from graphs.readers import spellings
-from graphs.readers.fields import items_from_fields
-from graphs.readers.reading import BAD_DTYPE, Reading, Unsupported
-from graphs.readers.spellings import field_name, squeezed
-from graphs.workload import Item
+from tuner.graphs.arguments import layout_name
+from tuner.graphs.errors import InputError
+from tuner.graphs.readers import spellings
+from tuner.graphs.readers.fields import items_from_fields
+from tuner.graphs.readers.reading import BAD_DTYPE, Reading, Unsupported
+from tuner.graphs.readers.spellings import field_name, squeezed
+from tuner.graphs.workload import Item
 
 MAX_COLUMNS = 1000
 MAX_LINES_ABOVE_HEADER = 100

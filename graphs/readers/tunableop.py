@@ -3,13 +3,13 @@
 import re
 from functools import lru_cache
 
-from graphs.errors import InputError
-from graphs.problem import Problem
-from graphs.readers import shapes
-from graphs.readers.line import content_lines
-from graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Reading
-from graphs.readers.spellings import TF32_REMARK, listed_dtype, whole_number
-from graphs.workload import Item, in_direction
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import Problem
+from tuner.graphs.readers import shapes
+from tuner.graphs.readers.line import content_lines
+from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Reading
+from tuner.graphs.readers.spellings import TF32_REMARK, listed_dtype, whole_number
+from tuner.graphs.workload import Item, in_direction
 
 SIGNATURE = re.compile(r'^[ "]{0,8}(?:\w{0,40}TunableOp_|Validator"?[,;\t])', re.MULTILINE)
 

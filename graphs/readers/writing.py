@@ -10,17 +10,17 @@ from pathlib import Path
 
 import msgspec
 
-from graphs.arguments import choice
-from graphs.describe import describe
-from graphs.errors import InputError
-from graphs.problem import ACTIVATIONS, Conv, Problem
-from graphs.readers.documents import FORMAT, VERSION
-from graphs.readers.fields import items_from_fields
-from graphs.readers.reading import Reading
-from graphs.readers.spellings import TAPS
-from graphs.readers.table import TOTALS
-from graphs.tensor import Tensor, channels_first, channels_last
-from graphs.workload import Defaults, Item
+from tuner.graphs.arguments import choice
+from tuner.graphs.describe import describe
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import ACTIVATIONS, Conv, Problem
+from tuner.graphs.readers.documents import FORMAT, VERSION
+from tuner.graphs.readers.fields import items_from_fields
+from tuner.graphs.readers.reading import Reading
+from tuner.graphs.readers.spellings import TAPS
+from tuner.graphs.readers.table import TOTALS
+from tuner.graphs.tensor import Tensor, channels_first, channels_last
+from tuner.graphs.workload import Defaults, Item
 
 WRITTEN_FORMATS = ("csv", "json")
 

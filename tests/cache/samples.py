@@ -7,16 +7,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from graphs.formulations import formulations
-from graphs.operations import conv_problem, matmul_problem
-from graphs.stages import AS_GIVEN
-from graphs.tensor import packed
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Device, Libraries, Platform
-from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.cache import Entry, Key
 from tuner.cache.format import read_entry
+from tuner.graphs.formulations import formulations
+from tuner.graphs.operations import conv_problem, matmul_problem
+from tuner.graphs.stages import AS_GIVEN
+from tuner.graphs.tensor import packed
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Device, Libraries, Platform
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.program import Program, SerializedPlan
 
 # The first release wrote it: a winner for each kind of formulation that rounded too early.

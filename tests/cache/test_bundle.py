@@ -4,15 +4,15 @@ import zipfile
 import pytest
 from msgspec.structs import replace
 
-from graphs.stages import Ref
-from graphs.workload import Item
-from knob_spaces.engines import EngineConfig
 from tests.cache.samples import PLATFORM, conv, elsewhere, entry, noisy, running
 from tests.problems import problem
 from tuner.cache import Cache
 from tuner.cache.bundle import FORMAT, import_bundle, write_bundle
 from tuner.cache.format import encode
 from tuner.errors import InputError, TunerError
+from tuner.graphs.stages import Ref
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.engines import EngineConfig
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 from msgspec.structs import replace
 
-from knob_spaces.trials import Outcome
 from tests.cache.samples import trial
 from tuner.cache.checking import Check, judged
+from tuner.knob_spaces.trials import Outcome
 
 INTACT = Check("path", "intact", tuned_us=10.0)
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 import tuner
-from knob_spaces.limits import Limits
 from tuner.cache import Cache, Key
 from tuner.cache.bundle import import_bundle
 from tuner.cache.format import VERSION, preamble
 from tuner.errors import CacheWarning, InputError
+from tuner.knob_spaces.limits import Limits
 from tuner.measure.recording import read_recording
 from tuner.settings import current
-from tuner.tuning import tune_all
+from tuner.tuning.searches import tune_all
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ENTRY = (FIXTURES / "plan-v1.entry").read_bytes()

@@ -4,12 +4,12 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from graphs.workload import Item
-from knob_spaces.limits import Limits
 from tests.cache.samples import PLATFORM, conv, elsewhere, entry, matmul
 from tuner.cache import Cache
 from tuner.cache.format import VERSION, preamble
 from tuner.cache.pruning import removals, remove
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
 
 DAY_S = 86400
 

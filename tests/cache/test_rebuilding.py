@@ -3,19 +3,19 @@
 import pytest
 from msgspec.structs import replace
 
-from graphs.formulations import formulations
-from graphs.stages import AS_GIVEN, Contraction
-from knob_spaces.deny import Denials
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
 from tests.cache.samples import entry, on, running
 from tests.problems import problem
-from tuner.backend.planner import Planner
-from tuner.cache.rebuilding import rebuilt, stage_space
 from tuner.cache.vetting import without_code
 from tuner.errors import NoCandidateError
+from tuner.execution.rebuilding import rebuilt, stage_space
+from tuner.execution.untuned import untuned_choice
+from tuner.graphs.formulations import formulations
+from tuner.graphs.stages import AS_GIVEN, CudnnStage
+from tuner.knob_spaces.deny import Denials
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
 from tuner.program import CompiledKernel
-from tuner.runtime.untuned import untuned_choice
+from tuner.providers.cudnn.planner import Planner
 
 LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
 
@@ -74,7 +74,7 @@ def test_a_plain_untuned_choice_lists_nothing_more_and_builds_once(planner, dire
     built, build = [], Planner.build
     monkeypatch.setattr(Planner, "build", lambda *given: built.append(build(*given)) or built[-1])
     monkeypatch.delattr(Planner, "space")
-    monkeypatch.delattr("tuner.runtime.untuned.formulations")
+    monkeypatch.delattr("tuner.execution.untuned.formulations")
     choice = untuned_choice(problem(f"{LAYER} direction={direction}"), Limits(), planner, lambda: 2**30)
     assert choice.stages(planner, 0) == built and len(built) == 1
 
@@ -94,7 +94,7 @@ def test_the_untuned_choice_keeps_to_the_limits_and_has_cudnn_compile_nothing(pl
     for stage, config in zip(program.formulation.stages, program.configs, strict=True):
         space = stage_space(stage, planner)
         assert Denials(stage, space, planner.platform, limits).reason(config) is None
-        if isinstance(stage, Contraction):
+        if isinstance(stage, CudnnStage):
             assert not space.engine(config.engine).runtime_compiled
             if limits.max_workspace_bytes is not None:
                 assert planner.screen(stage.problem, config) <= limits.max_workspace_bytes

@@ -11,14 +11,14 @@ import pytest
 from msgspec.structs import replace
 
 import tuner
-from graphs.workload import Item
-from knob_spaces.limits import Limits
 from tests.cache.processes import files, finish, start
 from tests.cache.samples import PLATFORM, conv, elsewhere, entry, matmul
 from tests.problems import problem
 from tuner.cache import Cache, explain_miss, misses, open_cache, stale_items
 from tuner.cache.locks import MARKER
 from tuner.errors import CacheWarning
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
 from tuner.settings import current
 
 pytestmark = pytest.mark.filterwarnings("error::tuner.errors.CacheWarning")

@@ -6,19 +6,19 @@ import pytest
 from msgspec.structs import replace
 
 import tuner
-from graphs.formulations import formulations
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
 from tests.cache.samples import entry, on, running
 from tests.problems import problem
 from tests.runtime.reference import assert_matches, conv, randn
-from tuner.backend.planner import Planner
-from tuner.backend.platform import live_platform
 from tuner.cache import Cache
-from tuner.cache.rebuilding import rebuilt, stage_space
 from tuner.cli.app import main
-from tuner.runtime.finding import find
+from tuner.execution.rebuilding import rebuilt, stage_space
+from tuner.graphs.formulations import formulations
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.providers.cudnn.planner import Planner
+from tuner.providers.platform import live_platform
 from tuner.settings import current
+from tuner.tuning.lookup import find
 
 pytestmark = pytest.mark.gpu
 

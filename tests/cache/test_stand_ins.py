@@ -6,23 +6,23 @@ import pytest
 from msgspec.structs import replace
 
 import tuner
-from graphs.stages import AS_GIVEN
-from graphs.workload import Item
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Candidate
 from tests.cache.samples import INACCURATE_BUNDLE, entry, inaccurate_entries, on, running
 from tests.problems import problem
-from tuner.backend.planner import Planner
 from tuner.cache import Cache, missed_items
 from tuner.cache.bundle import import_bundle
 from tuner.cache.checking import check_files
 from tuner.cache.format import encode
+from tuner.graphs.stages import AS_GIVEN
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Candidate
 from tuner.model import parts
 from tuner.model.file import SavedModel
-from tuner.runtime import finding
+from tuner.providers.cudnn.planner import Planner
 from tuner.settings import resolve
-from tuner.tuning import cached_result
+from tuner.tuning import lookup
+from tuner.tuning.searches import cached_result
 
 LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
 
@@ -31,7 +31,7 @@ LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
 def planner(monkeypatch):
     planner = Planner.for_profile("h100")
     monkeypatch.setattr(Planner, "for_device", lambda ordinal: planner)
-    for module in (finding, parts):
+    for module in (lookup, parts):
         monkeypatch.setattr(module, "live_platform", lambda ordinal: planner.platform)
     return planner
 
@@ -52,7 +52,7 @@ def settings_for(stored):
 
 
 def found(stored):
-    return finding.find(stored.key.problem, settings_for(stored), 0)[0]
+    return lookup.find(stored.key.problem, settings_for(stored), 0)[0]
 
 
 def assert_stands_in(stored, folder, cause):

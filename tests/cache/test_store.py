@@ -4,13 +4,13 @@ import stat
 import pytest
 from msgspec.structs import replace
 
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Outcome
 from tests.cache.processes import files, finish, start
 from tests.cache.samples import PLATFORM, conv, entry, matmul
 from tuner.cache import Cache
 from tuner.cache.format import VERSION, preamble
 from tuner.errors import CacheWarning
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome
 
 pytestmark = pytest.mark.filterwarnings("error::tuner.errors.CacheWarning")
 

@@ -3,12 +3,12 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from graphs.builder import Graph
-from knob_spaces.limits import Limits
 from tests.cache.samples import PLATFORM, conv, elsewhere, entry, noisy, on
-from tuner.backend.platform import libraries
 from tuner.cache import Cache
 from tuner.cli.app import main
+from tuner.graphs.builder import Graph
+from tuner.knob_spaces.limits import Limits
+from tuner.providers.platform import libraries
 from tuner.settings import configure
 
 

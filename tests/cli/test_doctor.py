@@ -1,9 +1,9 @@
 import pytest
 
-from tuner.backend.library import cuda_major, frontend
-from tuner.backend.platform import libraries, live_platform
 from tuner.cli.checks import Gpu, gpu_checks, majors_check, supported_cudnn
 from tuner.errors import UnavailableError
+from tuner.providers.cudnn.library import cuda_major, frontend
+from tuner.providers.platform import libraries, live_platform
 
 
 def checks(cli, *arguments, **options):

@@ -3,10 +3,10 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from knob_spaces.limits import Limits
 from tests.cache.samples import PLATFORM, entry
 from tests.problems import problem
 from tuner.cache import Cache
+from tuner.knob_spaces.limits import Limits
 from tuner.measure.recording import SHIPPED_RECORDING
 
 HOSTILE = "[bold]x[/bold]\x1b[2J\x9b\u202e"

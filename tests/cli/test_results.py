@@ -1,9 +1,9 @@
 import pytest
 
-from knob_spaces.limits import Limits
 from tests.cache.samples import PLATFORM, conv, matmul, trial
 from tuner.cli.results import Results, results_json, say_results
 from tuner.errors import NoCandidateError
+from tuner.knob_spaces.limits import Limits
 from tuner.result import TuneFailure, TuneResult
 
 LONG_NAME = "encoder.layers.11.attention.output.dense"

@@ -8,8 +8,8 @@ import optuna
 import pytest
 from msgspec.structs import replace
 
-from graphs.workload import Item
 from tests.search.synthetic import PROBLEM, conv_graph, record
+from tuner.graphs.workload import Item
 from tuner.measure.recording import SHIPPED_RECORDING, read_recording, write_recording
 
 RECORDED = "conv n=8 c=32 h=16 w=16 k=32 r=3 s=3 pad=1"

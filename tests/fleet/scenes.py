@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from graphs.workload import Item
 from tests.cache.samples import conv, matmul
 from tuner.cache import open_cache
 from tuner.fleet.spreading import spread
+from tuner.graphs.workload import Item
 from tuner.settings import current
 
 WATCHED, CARD = "tests.fleet.agents:Watched", "tests.fleet.agents:Card"

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from graphs.workload import Item
 from tests.cache.samples import elsewhere, entry
 from tests.fleet.scenes import CARD
 from tuner.cache import Cache
 from tuner.cli import tune as command
 from tuner.cli.app import main
 from tuner.fleet.devices import LocalFleet
+from tuner.graphs.workload import Item
 from tuner.settings import configure
 
 ON_A, ON_B = (elsewhere(entry(), kind) for kind in "AB")

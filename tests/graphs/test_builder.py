@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphs.builder import Graph
-from graphs.errors import InputError
-from graphs.problem import ACTIVATIONS
-from graphs.readers import read_workloads
-from graphs.workload import Defaults
+from tuner.graphs.builder import Graph
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import ACTIVATIONS
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import Defaults
 
 
 def fused(prefix="", *, swap=False, slope=0.2, constant=True, w_strides=(4, 1, 4, 4)):

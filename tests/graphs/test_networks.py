@@ -1,8 +1,8 @@
 import pytest
 
-from graphs.networks import NETWORKS
-from graphs.readers import read_workloads
-from graphs.workload import Defaults
+from tuner.graphs.networks import NETWORKS
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import Defaults
 
 
 def read(name, **defaults):

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphs import operations as ops
-from graphs.errors import InputError
-from graphs.problem import Step
-from graphs.tensor import Tensor, channels_first, channels_last, packed
+from tuner.graphs import operations as ops
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import Step
+from tuner.graphs.tensor import Tensor, channels_first, channels_last, packed
 
 examples = settings(max_examples=150, deadline=None, derandomize=True)
 

@@ -6,13 +6,13 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tuner
-from graphs.arena import Lifetime, arrange
-from graphs.batches import bucket_sizes
-from graphs.pooling import MaxPooling
-from graphs.problem import Problem
-from graphs.schedule import schedule
-from graphs.weights import memory_image
-from tuner.kernels import kernel_source, kernel_space
+from tuner.graphs.batches import bucket_sizes
+from tuner.graphs.model.arena import Lifetime, arrange
+from tuner.graphs.model.schedule import schedule
+from tuner.graphs.model.weights import memory_image
+from tuner.graphs.pooling import MaxPooling
+from tuner.graphs.problem import Problem
+from tuner.providers.kernels import kernel_source, kernel_space
 
 pytest.importorskip("torch")
 from tests.model.twin import Twin, run_schedule

@@ -1,14 +1,14 @@
 import pytest
 from msgspec.structs import replace
 
-from graphs.operations import with_epilogue
-from graphs.stages import Contraction
-from graphs.workload import Item, in_direction
-from knob_spaces.deny import Denials, rules
-from knob_spaces.engines import Engine, Knob
-from knob_spaces.limits import Limits
-from knob_spaces.space import KnobSpace
 from tests.search.synthetic import PLATFORM, PROBLEM, SPACE, config, conv_graph
+from tuner.graphs.operations import with_epilogue
+from tuner.graphs.stages import CudnnStage
+from tuner.graphs.workload import Item, in_direction
+from tuner.knob_spaces.deny import Denials, rules
+from tuner.knob_spaces.engines import Engine, Knob
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
 
 FPROP, DGRAD, WGRAD = (item.problem for item in in_direction(Item("", PROBLEM), "all"))
 EVERY_ENGINE = KnobSpace(80, tuple(Engine(id) for id in range(80)))
@@ -17,7 +17,7 @@ EVERY_ENGINE = KnobSpace(80, tuple(Engine(id) for id in range(80)))
 def denials(problem=PROBLEM, space=SPACE, cudnn="9.19.0", architecture=90, **limits):
     device = replace(PLATFORM.device, architecture=architecture)
     platform = replace(PLATFORM, device=device, libraries=replace(PLATFORM.libraries, cudnn=cudnn))
-    return Denials(Contraction(problem, ()), space, platform, Limits(**limits))
+    return Denials(CudnnStage(problem, ()), space, platform, Limits(**limits))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from knob_spaces.floor import peak_bandwidth, peak_flops, trusted_us
 from tests.cards import CARDS, MEASURED
+from tuner.knob_spaces.floor import peak_bandwidth, peak_flops, trusted_us
 
 H100 = CARDS["h100"]
 OTHER_HOPPERS = {

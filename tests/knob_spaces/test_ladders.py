@@ -3,11 +3,11 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from graphs.workload import Item, in_direction
-from knob_spaces.ladders import configs_of, core, reduce
 from tests.search.synthetic import SPACE, config, conv_graph
-from tuner.backend.library import UnsupportedError
-from tuner.backend.planner import Planner
+from tuner.errors import UnsupportedError
+from tuner.graphs.workload import Item, in_direction
+from tuner.knob_spaces.ladders import configs_of, core, reduce
+from tuner.providers.cudnn.planner import Planner
 
 
 def test_small_ranges_stay_whole_and_huge_ones_become_ladders():

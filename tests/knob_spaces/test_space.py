@@ -1,8 +1,8 @@
 import pytest
 
-from graphs.errors import InputError
-from knob_spaces.engines import Knob, format_values
 from tests.search.synthetic import SPACE, config
+from tuner.graphs.errors import InputError
+from tuner.knob_spaces.engines import Knob, format_values
 
 
 def ids(space):

@@ -3,9 +3,9 @@
 import os
 import signal
 
-from graphs.problem import Problem
-from knob_spaces.engines import EngineConfig
 from tuner.errors import CudaError
+from tuner.graphs.problem import Problem
+from tuner.knob_spaces.engines import EngineConfig
 
 
 class Compiler:

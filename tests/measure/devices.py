@@ -13,11 +13,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from graphs.problem import Problem
-from graphs.tensor import packed
 from tests import emulator
-from tuner.kernels.compiler import read_code
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import packed
 from tuner.measure import launch
+from tuner.providers.kernels.compiler import read_code
 
 ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 

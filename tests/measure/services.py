@@ -5,8 +5,8 @@ import os
 
 import cupy
 
-from knob_spaces.trials import Trial
 from tuner.errors import CudaError
+from tuner.knob_spaces.trials import Trial
 from tuner.measure.measurer import Measurer
 from tuner.program import Program
 

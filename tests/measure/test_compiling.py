@@ -5,16 +5,16 @@ from contextlib import contextmanager
 import pytest
 
 import tuner
-from graphs.formulations import formulations
-from knob_spaces.engines import EngineConfig
 from tuner import settings, tuning
 from tuner.cache import Cache, missed_items
+from tuner.graphs.formulations import formulations
+from tuner.knob_spaces.engines import EngineConfig
 from tuner.measure import compiling, gpu_runner
 from tuner.measure.recording import SHIPPED_RECORDING, read_recording
 from tuner.measure.replay import ReplayRunner
 from tuner.measure.worker import Worker
 from tuner.program import Program
-from tuner.search import live
+from tuner.tuning import live
 
 RECORDING = read_recording(SHIPPED_RECORDING)
 ITEM = RECORDING.items[0]
@@ -67,7 +67,7 @@ def tune():
 
 
 def exclusive(monkeypatch):
-    monkeypatch.setattr("tuner.backend.driver.compute_mode", lambda ordinal: "EXCLUSIVE_PROCESS")
+    monkeypatch.setattr("tuner.cuda.driver.compute_mode", lambda ordinal: "EXCLUSIVE_PROCESS")
 
 
 @pytest.mark.parametrize(("starts", "cause"), [(False, "did not start.*UNAVAILABLE"), (True, "SIGKILL")])

@@ -1,13 +1,13 @@
 import pytest
 
 import tuner
-from graphs.stages import AS_GIVEN
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Candidate, Outcome
 from tests.problems import problem
-from tuner.backend.platform import libraries
+from tuner.graphs.stages import AS_GIVEN
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Candidate, Outcome
 from tuner.measure.gpu_runner import GpuRunner, shared_runner
+from tuner.providers.platform import libraries
 
 pytestmark = pytest.mark.gpu
 

@@ -6,18 +6,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from graphs.formulations import formulations
-from graphs.formulations.folds import mixtures
-from graphs.formulations.layout import as_given
-from graphs.formulations.splitting import split_batch
-from graphs.formulations.views import simplified
-from graphs.problem import ACTIVATIONS, Step
 from tests.cache.samples import inaccurate_entries
 from tests.graphs.formulations.strategies import convolutions, matmuls
 from tests.interpreter import run_stage
 from tests.measure.devices import device, matmul, read, read_bytes, rounded, write, write_bytes  # noqa: F401
 from tests.oracle import evaluate
 from tests.problems import problem
+from tuner.graphs.formulations import formulations
+from tuner.graphs.formulations.folds import mixtures
+from tuner.graphs.formulations.layout import as_given
+from tuner.graphs.formulations.splitting import split_batch
+from tuner.graphs.formulations.views import simplified
+from tuner.graphs.problem import ACTIVATIONS, Step
 from tuner.measure.data import Data, hard_data
 from tuner.measure.verify import Verifier
 

@@ -5,18 +5,18 @@ import pytest
 from msgspec.structs import replace
 
 import tuner
-from graphs.formulations.layout import as_given
-from graphs.stages import AS_GIVEN, Contraction
-from knob_spaces.ladders import configs_of, core
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Outcome
 from tests.cache.samples import inaccurate_entries, on
 from tests.oracle import evaluate
 from tests.problems import problem
-from tuner.backend.platform import live_platform
 from tuner.cache import Cache
-from tuner.kernels import kernel_space
+from tuner.graphs.formulations.layout import as_given
+from tuner.graphs.stages import AS_GIVEN, CudnnStage
+from tuner.knob_spaces.ladders import configs_of, core
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome
 from tuner.program import Program
+from tuner.providers.kernels import kernel_space
+from tuner.providers.platform import live_platform
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -92,7 +92,7 @@ def test_an_inaccurate_winner_fails_the_finals_and_is_not_run(name, measurer, pr
     given, formulation = stored.key.problem, stored.program.formulation
     measurer.open(given, Limits())
     spaces = (
-        measurer.space(s.problem) if isinstance(s, Contraction) else kernel_space(s)
+        measurer.space(s.problem) if isinstance(s, CudnnStage) else kernel_space(s)
         for s in formulation.stages
     )
     configs = tuple(space.heuristics[0] for space in spaces)

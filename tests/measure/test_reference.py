@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from graphs.errors import InputError
-from graphs.problem import ACTIVATIONS, Conv, Problem, Step
-from graphs.tensor import Tensor, channels_last, packed, packed_strides
 from tests.measure.devices import ON_GPU, convolution, device, matmul, read, read_bytes  # noqa: F401
 from tests.oracle import evaluate
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
+from tuner.graphs.tensor import Tensor, channels_last, packed, packed_strides
 from tuner.measure.data import GUARD_BYTES, GuardedBuffer, fill_random, random_inputs
 from tuner.measure.launch import download
 from tuner.measure.reference import Reference

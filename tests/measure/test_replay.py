@@ -4,10 +4,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Outcome
 from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PROBLEM, conv_graph, given, record
 from tuner.errors import InputError
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome
 from tuner.measure.recording import check_writable, read_recording, write_recording
 from tuner.measure.replay import NOT_RECORDED, ReplayRunner
 from tuner.search.budget import Budget

@@ -5,12 +5,12 @@ from functools import cache
 
 import pytest
 
-from graphs.stages import AS_GIVEN
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Candidate, Outcome
 from tests.problems import problem
 from tests.search.synthetic import PROBLEM, record
+from tuner.graphs.stages import AS_GIVEN
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Candidate, Outcome
 from tuner.measure.replay import ReplayRunner
 
 recording = cache(record)

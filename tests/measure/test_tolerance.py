@@ -2,9 +2,9 @@
 
 import pytest
 
-from graphs.problem import Conv, Step
 from tests.measure.devices import convolution, matmul
-from tuner.measure.tolerance import tolerance
+from tuner.graphs.problem import Conv, Step
+from tuner.knob_spaces.tolerance import tolerance
 
 LENGTHS = [1, 64, 25_088, 500_000, 10**9]
 

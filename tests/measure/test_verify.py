@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from graphs.problem import Conv, Step
-from graphs.tensor import Tensor, packed
 from tests.measure.devices import (  # noqa: F401
     convolution,
     device,
@@ -19,6 +17,8 @@ from tests.measure.devices import (  # noqa: F401
     write_bytes,
 )
 from tests.oracle import evaluate
+from tuner.graphs.problem import Conv, Step
+from tuner.graphs.tensor import Tensor, packed
 from tuner.measure.data import GUARD_BYTES
 from tuner.measure.verify import Verifier
 

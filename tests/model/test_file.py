@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tuner
-from graphs.schedule import schedule
-from knob_spaces.limits import Limits
+from tuner.graphs.model.schedule import schedule
+from tuner.knob_spaces.limits import Limits
 from tuner.model.file import VERSION, preamble, read_model, write_model
 from tuner.model.parts import digest, inherited_limits
 

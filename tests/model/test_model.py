@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 import tuner
-from tuner.backend.driver import call
 from tuner.cache.format import encode
+from tuner.cuda.driver import call
 from tuner.model import transfer
 from tuner.model.file import read_model, write_model
 
@@ -275,7 +275,7 @@ import sys, numpy, tuner
 model = tuner.Model.load({os.fspath(saved)!r}, on_miss="error")
 numpy.savez("y.npz", **model.run(numpy.load("x.npy"), graph_mode=True))
 model.run(numpy.load("x.npy"), sync=False, graph_mode=True)
-assert not {{"optuna", "typer", "tuner.tuning", "tuner.kernels"}} & set(sys.modules)
+assert not {{"optuna", "typer", "tuner.tuning.searches", "tuner.providers.kernels"}} & set(sys.modules)
 """
     root = os.path.dirname(os.path.dirname(tuner.__file__))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([root, *filter(None, sys.path)])}

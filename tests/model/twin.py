@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 
 import tuner
-from graphs.pooling import MaxPooling
-from graphs.problem import Problem
-from graphs.stages import Ref
-from graphs.weights import memory_image
 from tests.interpreter import DTYPES, run_gather, view
 from tests.oracle import evaluate
+from tuner.graphs.model.weights import memory_image
+from tuner.graphs.pooling import MaxPooling
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Ref
 
 
 class Twin:

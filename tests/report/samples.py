@@ -1,8 +1,8 @@
 """Results with made-up figures, for tests of how results are shown."""
 
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Outcome
 from tests.cache.samples import PLATFORM, matmul, trial
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome
 from tuner.result import TuneResult
 
 MARKUP_NAMES = (

@@ -1,7 +1,7 @@
-from graphs.formulations import formulations
-from knob_spaces.engines import EngineConfig
-from knob_spaces.trials import Candidate, Outcome, Trial
 from tests.problems import problem
+from tuner.graphs.formulations import formulations
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.report.analysis import by_engines, knob_effects, rejections
 from tuner.report.stages import stage_texts
 

@@ -3,15 +3,15 @@
 import pytest
 from msgspec.structs import replace
 
-from knob_spaces.limits import Limits
 from tests.cache.samples import PLATFORM, conv
 from tests.report.samples import MARKUP_NAMES, result
 from tuner.errors import NoCandidateError
+from tuner.knob_spaces.limits import Limits
 from tuner.measure.recording import SHIPPED_RECORDING, read_recording
 from tuner.report import write_report
 from tuner.result import TuneFailure
 from tuner.settings import resolve
-from tuner.tuning import tune_all
+from tuner.tuning.searches import tune_all
 
 pytest.importorskip("plotly", reason="the page needs plotly, from the report extra")
 pytest.importorskip("selenium", reason="driving a browser needs selenium, from the test extra")

@@ -22,8 +22,8 @@ def xw():
 @pytest.fixture
 def direct_launches(monkeypatch):
     """The streams of the launches that were not replays. Threads left by other tests do not stop captures."""
+    from tuner.execution.executable import Executable
     from tuner.runtime import replays
-    from tuner.runtime.executable import Executable
 
     streams, launch = [], Executable.launch
 

@@ -8,8 +8,8 @@ import torch
 from cuda.bindings import driver as bindings
 
 import tuner
-from tuner.backend import driver
-from tuner.runtime import allocators, successions
+from tuner.cuda import driver, successions
+from tuner.runtime import allocators
 from tuner.runtime.arrays import torch_library
 
 OK, NOT_READY = bindings.CUresult.CUDA_SUCCESS, bindings.CUresult.CUDA_ERROR_NOT_READY

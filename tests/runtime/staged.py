@@ -3,16 +3,16 @@
 from functools import cache
 
 import tuner
-from graphs.formulations import formulations
-from graphs.stages import Contraction
-from knob_spaces.limits import Limits
-from tuner.backend.planner import Planner
 from tuner.cache import Entry, Key
-from tuner.cache.rebuilding import stage_space
+from tuner.execution.executable import Executable
+from tuner.execution.rebuilding import stage_space
+from tuner.graphs.formulations import formulations
+from tuner.graphs.stages import CudnnStage
+from tuner.knob_spaces.limits import Limits
+from tuner.memory_plan import memory_plan
 from tuner.program import Program
+from tuner.providers.cudnn.planner import Planner
 from tuner.runtime.allocators import resolve_allocator
-from tuner.runtime.executable import Executable
-from tuner.runtime.memory_plan import memory_plan
 
 X, W, Y = (2, 5, 12, 12), (16, 5, 3, 3), (2, 16, 10, 10)
 
@@ -27,7 +27,7 @@ def graph():
 def first_config(stage, planner):
     space = stage_space(stage, planner)
     for config in space.heuristics + space.fallbacks:
-        if not isinstance(stage, Contraction):
+        if not isinstance(stage, CudnnStage):
             return config
         if not space.engine(config.engine).runtime_compiled:
             try:

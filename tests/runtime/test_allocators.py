@@ -10,11 +10,11 @@ import pytest
 import tuner
 from tests.runtime import staged
 from tests.runtime.reference import assert_matches, conv, randn, torch
-from tuner.backend.driver import driver
+from tuner.cuda.driver import driver
+from tuner.cuda.failures import translating
 from tuner.runtime import launcher
 from tuner.runtime.allocators import Block, TrackingAllocator, collect, note_copy, resolve_allocator
-from tuner.runtime.dispatch import set_allocator
-from tuner.runtime.failures import translating
+from tuner.runtime.oneshot import set_allocator
 
 
 class HostAllocator:

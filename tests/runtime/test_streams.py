@@ -8,9 +8,9 @@ import pytest
 import tuner
 from tests.runtime import staged
 from tests.runtime.reference import assert_matches, conv, randn, torch
-from tuner.backend.driver import call, driver
+from tuner.cuda.driver import call, driver
+from tuner.cuda.streams import resolve_stream
 from tuner.runtime import arguments
-from tuner.runtime.streams import resolve_stream
 
 DELAY_CYCLES = 60_000_000
 

@@ -6,8 +6,8 @@ import pytest
 from tests.runtime import staged
 from tests.runtime.reference import assert_matches, conv, torch
 from tests.runtime.simulated import HANDLE, filled
+from tuner.cuda.successions import succession_of
 from tuner.runtime.allocators import collect
-from tuner.runtime.successions import succession_of
 
 
 def test_work_on_the_new_stream_follows_the_old_ones_whichever_plan_queued_it(machine):
@@ -43,7 +43,7 @@ def test_the_default_stream_pays_nothing(machine):
 
 @pytest.mark.gpu
 def test_only_pytorchs_own_streams_are_known_to_last(monkeypatch):
-    monkeypatch.setattr("tuner.runtime.successions._successions", {})
+    monkeypatch.setattr("tuner.cuda.successions._successions", {})
     borrowed = cupy.cuda.Stream()
     for stream, lasts in ((torch.cuda.Stream(), True), (torch.cuda.ExternalStream(borrowed.ptr), False)):
         with torch.cuda.stream(stream):

@@ -6,7 +6,7 @@ import weakref
 import numpy
 import pytest
 
-from tuner.runtime.thread_pool import ThreadPool
+from tuner.thread_pool import ThreadPool
 
 
 def test_results_come_in_order_from_as_many_threads_as_were_asked_for():

@@ -4,15 +4,15 @@ from math import log2
 
 from msgspec.structs import replace
 
-from graphs.builder import Graph
-from graphs.stages import AS_GIVEN, Axis, Contraction, Coordinate, Formulation, Gather, Ref
-from graphs.tensor import packed
-from graphs.workload import Item
-from knob_spaces.engines import Engine, EngineConfig, Knob
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Device, Libraries, Platform
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.graphs.builder import Graph
+from tuner.graphs.stages import AS_GIVEN, Axis, Coordinate, CudnnStage, Formulation, Gather, Ref
+from tuner.graphs.tensor import packed
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Device, Libraries, Platform
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.recording import Recorder, Recording
 from tuner.search.ledger import Ledger
 from tuner.search.search import run_through
@@ -88,7 +88,7 @@ def copy_then(problem, name, copies=1, elements=64):
     """A formulation of `copies` equal kernel stages and a cuDNN stage."""
     flat = packed((elements,), problem.dtype)
     copy = Gather(flat, flat, (Axis((elements,)),), (Coordinate(((0, 1),)),), (Ref(0), Ref(3)))
-    product = Contraction(problem, (Ref(3), Ref(1), Ref(2)))
+    product = CudnnStage(problem, (Ref(3), Ref(1), Ref(2)))
     return Formulation(name, (*[copy] * copies, product), (2 * elements,))
 
 
@@ -125,7 +125,7 @@ class SyntheticRunner:
 
     def open(self, problem, limits):
         self.limits = limits
-        as_given = Formulation(AS_GIVEN, (Contraction(problem, (Ref(0), Ref(1), Ref(2))),))
+        as_given = Formulation(AS_GIVEN, (CudnnStage(problem, (Ref(0), Ref(1), Ref(2))),))
         return (as_given, *(copy_then(problem, name, 2, self.copied.get(name, 64)) for name in self.others))
 
     def spaces(self, formulation):

@@ -1,11 +1,11 @@
 from msgspec.structs import replace
 
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Outcome, Trial
 from tests.search.synthetic import PLATFORM, SyntheticRunner, conv_graph, given
 from tuner.cache import Cache, Entry, Key
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome, Trial
 from tuner.program import Program
-from tuner.search.hints import hints_for
+from tuner.tuning.hints import hints_for
 
 
 def key(batch, platform=PLATFORM):

@@ -1,11 +1,11 @@
 import pytest
 
-from graphs.workload import Item
-from knob_spaces.limits import Limits
 from tests.search.synthetic import FIRST_CHOICE, PLATFORM, PROBLEM, SyntheticRunner
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
 from tuner.search.budget import Budget
-from tuner.search.pool import BudgetPool
 from tuner.search.request import Request, carry_out
+from tuner.tuning.pool import BudgetPool
 
 
 def allotted(counts, budget_s=2.0, used=1.0):

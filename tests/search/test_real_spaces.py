@@ -3,9 +3,9 @@
 import pytest
 
 import tuner
-from knob_spaces.ladders import reduce
-from tuner.backend.planner import Planner
+from tuner.knob_spaces.ladders import reduce
 from tuner.measure.recording import SHIPPED_RECORDING, read_recording
+from tuner.providers.cudnn.planner import Planner
 from tuner.search.search import _check_belongs
 
 RECORDING = read_recording(SHIPPED_RECORDING)

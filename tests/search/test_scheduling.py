@@ -2,12 +2,12 @@ from string import ascii_lowercase
 
 from msgspec.structs import replace
 
-from graphs.stages import AS_GIVEN, Contraction
-from knob_spaces.engines import Engine, Knob
-from knob_spaces.floor import stage_floor_us
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Candidate
 from tests.search.synthetic import OPTIMUM, PLATFORM, PROBLEM, SPACE, SyntheticRunner, config, given
+from tuner.graphs.stages import AS_GIVEN, CudnnStage
+from tuner.knob_spaces.engines import Engine, Knob
+from tuner.knob_spaces.floor import stage_floor_us
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Candidate
 from tuner.search.budget import Budget
 from tuner.search.experience import Experience
 from tuner.search.ledger import Ledger
@@ -69,7 +69,7 @@ def test_our_kernels_do_not_wait_for_the_slots_of_cudnn():
 
 
 def test_a_search_stops_at_the_floor_but_not_far_below_it():
-    floor_us = stage_floor_us(Contraction(PROBLEM, ()), PLATFORM.device)
+    floor_us = stage_floor_us(CudnnStage(PROBLEM, ()), PLATFORM.device)
     above, at, below = (searched(space=SPACE.pin(1), slowdown=f * floor_us / 100)[1] for f in (2, 1.01, 0.5))
     assert len(at.ran) <= 2 < len(above.ran) == len(below.ran) == 8
 

@@ -4,11 +4,11 @@ from hypothesis import given as for_all
 from hypothesis import settings, strategies
 from msgspec.structs import replace
 
-from knob_spaces.limits import Limits
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome
 from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PROBLEM, SPACE, SyntheticRunner, config, given
 from tuner.errors import InputError, NoCandidateError
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger

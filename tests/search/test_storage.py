@@ -1,11 +1,11 @@
 import optuna
 import pytest
 
-from graphs.workload import Item
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Outcome
 from tests.search.synthetic import FIRST_CHOICE, PROBLEM, SyntheticRunner
 from tuner.errors import InputError
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome
 from tuner.search.budget import Budget
 from tuner.search.request import Request, carry_out
 from tuner.search.storage import StudyStorage

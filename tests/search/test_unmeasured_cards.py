@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from graphs.stages import Contraction
-from knob_spaces.floor import peak_flops, stage_floor_us
-from knob_spaces.limits import Limits
 from tests.cards import CARDS
 from tests.search.synthetic import OPTIMUM, PLATFORM, SPACE, SyntheticRunner, conv_graph
+from tuner.graphs.stages import CudnnStage
+from tuner.knob_spaces.floor import peak_flops, stage_floor_us
+from tuner.knob_spaces.limits import Limits
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
 from tuner.search.search import search
@@ -25,7 +25,7 @@ def searched(card, **options):
 @on_both_kinds
 def test_a_time_at_the_floor_ends_the_search(card, cuts):
     space = replace(SPACE.pin(4), heuristics=SPACE.heuristics[1:2])  # its one entry takes 59.3, the best 50
-    floor_us = stage_floor_us(Contraction(PROBLEM, ()), CARDS[card])
+    floor_us = stage_floor_us(CudnnStage(PROBLEM, ()), CARDS[card])
     verdict, _ = searched(card, space=space, slowdown=floor_us / 59.3)
     assert verdict.baseline.time_us == pytest.approx(floor_us, rel=0.01)
     assert verdict.winner.candidate == (verdict.baseline.candidate if cuts else OPTIMUM)

@@ -12,11 +12,11 @@ from torch import func, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from graphs.describe import describe
-from graphs.readers import read_workloads
-from graphs.workload import Defaults
 from tests.torch.models import Encoder, Inverted, Residual, assert_same, randomised, step
 from tests.torch.oracle_plans import OraclePlan, comparison, use_oracle
+from tuner.graphs.describe import describe
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary
 from tuner.torch.attention import open_attention
 from tuner.torch.backend import replace_patterns

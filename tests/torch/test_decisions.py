@@ -10,11 +10,11 @@ import torch
 from msgspec.structs import replace
 
 import tuner
-from knob_spaces.limits import Limits
 from tests.cache.samples import elsewhere, entry
 from tests.torch.oracle_plans import comparison
 from tuner.cache import Cache
 from tuner.cache.pruning import removals
+from tuner.knob_spaces.limits import Limits
 from tuner.torch.choices import Choice, Memo, cached, measured_once
 from tuner.torch.comparisons import (
     Comparison,

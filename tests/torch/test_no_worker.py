@@ -10,10 +10,10 @@ pytest.importorskip("torch")
 import torch
 from torch import nn
 
-from tuner.backend.planner import Planner
 from tuner.cache import Cache
 from tuner.measure import gpu_runner
 from tuner.measure.worker import Worker
+from tuner.providers.cudnn.planner import Planner
 from tuner.torch import choices, optimize, summary
 
 
@@ -56,7 +56,7 @@ def test_the_model_runs_on_after_one_start_and_one_warning(
 
     monkeypatch.setattr(gpu_runner, "Worker", blind)
     monkeypatch.setattr(gpu_runner, "_shared", {})
-    monkeypatch.setattr("tuner.backend.driver.compute_mode", lambda ordinal: mode)
+    monkeypatch.setattr("tuner.cuda.driver.compute_mode", lambda ordinal: mode)
     theirs = nn.Sequential(*(nn.Linear(8 * n, 8 * n + 8, bias=False) for n in (1, 2, 3))).to(device)
     ours, x = copy.deepcopy(theirs), torch.randn(4, 8, device=device)
     with warnings.catch_warnings(record=True, action="always") as caught, torch.no_grad():

@@ -13,22 +13,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tuner
 from tests.torch.models import assert_same
-from tuner import tuning
 from tuner.cache import Cache
 from tuner.torch import optimize, summary
+from tuner.tuning import searches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")]
 
 
 def train(rank, backend, ranks, folder):
-    tune_problem = tuning.tune_problem
+    tune_problem = searches.tune_problem
 
     def noted(problem, *rest):
         with (folder / "searches").open("a") as file:
             print(rank, file=file)
         return tune_problem(problem, *rest)
 
-    tuning.tune_problem = noted
+    searches.tune_problem = noted
     tuner.configure(budget=0.05)
     meeting = f"file://{folder}/meeting"
     distributed.init_process_group(backend, meeting, timedelta(seconds=90), ranks, rank)

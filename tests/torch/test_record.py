@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import tuner
-from graphs.readers import read_workloads
-from graphs.workload import Defaults
 from tests.torch.models import assert_same, step
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary
 
 

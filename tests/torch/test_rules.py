@@ -9,13 +9,13 @@ pytest.importorskip("torch")
 import numpy as np
 import torch
 
-from graphs.stages import Ref
 from tests.emulator import emulate
 from tests.search.synthetic import PLATFORM
 from tests.torch.oracle_plans import OraclePlan, use_oracle
 from tuner.cache import Cache
 from tuner.cache.pruning import removals
-from tuner.kernels import KernelSource
+from tuner.graphs.stages import Ref
+from tuner.providers.kernels import KernelSource
 from tuner.torch import conversions
 from tuner.torch.measuring import layer_rivals
 from tuner.torch.passes import addressable
@@ -131,5 +131,5 @@ def test_the_kernel_is_compiled_once_and_a_damaged_copy_is_replaced(tmp_path, mo
     assert conversions.stored_cubin(Cache(tmp_path), PLATFORM) == code
     assert file.read_bytes() == whole
     assert [each.path for each in removals(tmp_path, most_bytes=0)] == [str(file)]
-    monkeypatch.delattr("tuner.kernels.compile_cubin")
+    monkeypatch.delattr("tuner.providers.kernels.compile_cubin")
     assert conversions.stored_cubin(Cache(tmp_path / "other", [tmp_path]), PLATFORM) == code

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from knob_spaces.limits import Limits
 from tests.cache.samples import entry
 from tests.runtime.capturing import captures
 from tests.torch.layers import pair
 from tests.torch.models import assert_same, step
 from tests.torch.oracle_plans import use_oracle
+from tuner.knob_spaces.limits import Limits
 from tuner.runtime.replays import Replays
 from tuner.torch import modules, summary
 from tuner.torch.passes import Pass

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import tuner
-from tuner.backend.planner import Planner
+from tuner.providers.cudnn.planner import Planner
 from tuner.torch import choices, optimize
 from tuner.torch.modules import ROUTES
 from tuner.torch.passes import Pass

@@ -12,8 +12,6 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from graphs.workload import Item
-from knob_spaces.platform import Device, Libraries
 from tuner.cache.changes import platform_changes
 from tuner.cache.entry import Entry
 from tuner.cache.files import replacing
@@ -21,6 +19,8 @@ from tuner.cache.format import DamagedEntryError, NewerEntryError, encode, read_
 from tuner.cache.store import Cache
 from tuner.cache.vetting import UNKNOWN_STAGES, inaccuracy, objection, without_code
 from tuner.errors import InputError, TunerError
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.platform import Device, Libraries
 
 FORMAT = "cudnn-tuner bundle"
 VERSION = 1

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from graphs.describe import describe
-from graphs.workload import Item
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Device, Libraries, Platform
 from tuner.cache.entry import Key
 from tuner.cache.store import Cache
+from tuner.graphs.describe import describe
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Device, Libraries, Platform
 
 _LIBRARY_NAMES = {"cudnn": "cuDNN", "cublaslt": "cuBLASLt", "frontend": "cuDNN frontend"}
 _PROBLEM_PARTS = {

@@ -6,11 +6,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from knob_spaces.trials import Outcome, Trial
 from tuner.cache.entry import Entry
 from tuner.cache.format import DamagedEntryError, NewerEntryError, read_entry
 from tuner.cache.store import Cache, entry_paths, read_file
 from tuner.cache.vetting import inaccuracy, objection
+from tuner.knob_spaces.trials import Outcome, Trial
 
 Status = Literal["verified", "intact", "newer", "slow", "failed", "damaged"]
 STATUSES: tuple[Status, ...] = ("verified", "intact", "newer", "slow", "failed", "damaged")

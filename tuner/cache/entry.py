@@ -9,12 +9,12 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
-from graphs.problem import Problem
-from graphs.stages import ALIGNMENT_BYTES
-from graphs.workload import Item
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.trials import Outcome, Trial
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import ALIGNMENT_BYTES
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.trials import Outcome, Trial
 from tuner.program import Program
 from tuner.result import TuneResult
 

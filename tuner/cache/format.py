@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 import msgspec
 from msgspec.structs import asdict, replace
 
-from knob_spaces.trials import Trial
 from tuner.cache.entry import Entry, Summary
 from tuner.errors import TunerError
+from tuner.knob_spaces.trials import Trial
 from tuner.program import Program
 
 VERSION = 1

@@ -14,11 +14,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphs.problem import Problem
-from graphs.workload import Item
-from knob_spaces.limits import Limits
 from tuner.cache.entry import Key
 from tuner.cache.files import names_in, publish, warn
+from tuner.graphs.problem import Problem
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
 
 VERSION = 1
 FOLDER = "missed"

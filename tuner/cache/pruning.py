@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from knob_spaces.platform import Libraries
 from tuner.cache import misses
 from tuner.cache.entry import Summary
 from tuner.cache.files import names_in
 from tuner.cache.format import DamagedEntryError, NewerEntryError, begins_as_an_entry, read_entry
 from tuner.cache.store import COMPARISONS, ENTRY_NAME, problem_folders, read_file
+from tuner.knob_spaces.platform import Libraries
 
 _COMPARISON = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}\.json")
 _KERNEL_STEM = r"convert-sm\w+-[0-9a-f]{16}"

@@ -8,9 +8,6 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
-from graphs.problem import Problem
-from graphs.workload import Item
-from knob_spaces.limits import Limits
 from tuner.cache import misses
 from tuner.cache.entry import Entry, Key, Summary
 from tuner.cache.files import names_in, publish, warn, warn_if_closed_to_group
@@ -23,6 +20,9 @@ from tuner.cache.format import (
     read_summary,
 )
 from tuner.cache.locks import is_marked_shared, locked, open_marker
+from tuner.graphs.problem import Problem
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
 
 if TYPE_CHECKING:
     from tuner.settings import Settings

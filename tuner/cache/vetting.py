@@ -4,13 +4,13 @@ from math import inf
 
 from msgspec.structs import replace
 
-from graphs.formulations import formulations
-from graphs.formulations.rounding import rounding_fault
-from graphs.stages import Contraction
-from knob_spaces.deny import rules
-from knob_spaces.trials import Candidate
 from tuner.cache.entry import Entry
-from tuner.measure.tolerance import rounds_partial_sums
+from tuner.graphs.formulations import formulations
+from tuner.graphs.formulations.rounding import rounding_fault
+from tuner.graphs.stages import CudnnStage
+from tuner.knob_spaces.deny import rules
+from tuner.knob_spaces.tolerance import rounds_partial_sums
+from tuner.knob_spaces.trials import Candidate
 
 _LATEST_S = 2**35  # about the year 3000; later dates cannot be shown
 _KNOB_VALUES = range(-(2**31), 2**31)
@@ -42,7 +42,7 @@ def objection(entry: Entry, trusted: bool) -> str | None:
         ):
             return UNKNOWN_STAGES
         for stage, config in zip(stages, program.configs, strict=True):
-            if isinstance(stage, Contraction):
+            if isinstance(stage, CudnnStage):
                 for rule in rules().engines:
                     if rule.id == config.engine and rule.covers(stage.problem, key.platform):
                         return f"engine {rule.id} is denied: {rule.reason}"

@@ -8,9 +8,6 @@ from typing import Annotated, Any
 import typer
 from msgspec.structs import asdict
 
-from graphs.describe import describe
-from knob_spaces.platform import Libraries
-from knob_spaces.trials import Trial
 from tuner.cache import Cache, Entry, Summary, open_cache
 from tuner.cache.store import problem_folders
 from tuner.cli import options
@@ -26,6 +23,9 @@ from tuner.cli.views import (
     trial_json,
 )
 from tuner.errors import InputError
+from tuner.graphs.describe import describe
+from tuner.knob_spaces.platform import Libraries
+from tuner.knob_spaces.trials import Trial
 from tuner.result import time_of
 from tuner.settings import resolve
 

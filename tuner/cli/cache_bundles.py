@@ -10,8 +10,6 @@ from typing import Annotated
 
 import typer
 
-from knob_spaces.platform import Device, Libraries
-from tuner.backend.platform import libraries, live_platform
 from tuner.cache import Entry, Summary, open_cache
 from tuner.cache.bundle import MOST_UNPACKED_BYTES, STATUSES, import_bundle, is_bundle, write_bundle
 from tuner.cli import options
@@ -19,6 +17,8 @@ from tuner.cli.output import Status, counted, format_bytes, note, say, say_json,
 from tuner.cli.views import label
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import InputError, TunerError, UnavailableError
+from tuner.knob_spaces.platform import Device, Libraries
+from tuner.providers.platform import libraries, live_platform
 from tuner.settings import parse_bytes, resolve
 
 _MOST_NAMED = 5

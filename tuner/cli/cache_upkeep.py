@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
-from knob_spaces.platform import Platform
-from tuner.backend.platform import current_ordinal, libraries
 from tuner.cache import Cache, open_cache
 from tuner.cache.changes import platform_changes
 from tuner.cache.checking import BAD, STATUSES, Check, check_files
@@ -21,10 +19,12 @@ from tuner.cli import options
 from tuner.cli.gpu import usable_gpu
 from tuner.cli.output import Status, counted, format_bytes, format_time, note, say, say_json, say_table
 from tuner.errors import InputError, UnavailableError
+from tuner.knob_spaces.platform import Platform
+from tuner.providers.platform import current_ordinal, libraries
 from tuner.settings import READ_ONLY_CACHES_VARIABLE, parse_bytes, resolve
 
 if TYPE_CHECKING:
-    from tuner.cache.rerunning import StoredRunner
+    from tuner.measure.rerunning import StoredRunner
 
 _AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*([smhdw])")
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -144,7 +144,7 @@ def _checks(store: Cache, platform: Platform | None, most_slowdown: float) -> li
         for check, entry in check_files(store):
             if entry and platform and entry.key.platform == platform:
                 if runner is None:
-                    from tuner.cache import rerunning  # it loads what only a GPU needs
+                    from tuner.measure import rerunning  # it loads what only a GPU needs
 
                     runner = rerunning.StoredRunner(current_ordinal())
                     stack.callback(runner.stop)

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from tuner.backend.driver import SHARE_GPU, call, compute_mode, driver
-from tuner.backend.library import DOCTOR, backend, cuda_library, cuda_major, dotted, frontend, nvrtc_version
-from tuner.backend.loader import loaded_file
-from tuner.errors import InputError, UnavailableError
+from tuner.cuda.driver import SHARE_GPU, call, compute_mode, driver
+from tuner.cuda.loader import loaded_file
+from tuner.errors import DOCTOR, InputError, UnavailableError
+from tuner.providers.cudnn.library import backend, cuda_library, cuda_major, dotted, frontend, nvrtc_version
 from tuner.settings import CACHE_VARIABLE, resolve
 
 _MAJORS = (12, 13)

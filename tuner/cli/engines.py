@@ -7,23 +7,23 @@ from typing import Annotated, Any
 import typer
 from msgspec import Struct
 
-from graphs.describe import describe
-from graphs.problem import Problem
-from graphs.stages import Contraction, Ref
-from graphs.workload import Item
-from knob_spaces.deny import Denials, held_knobs
-from knob_spaces.engines import Engine
-from knob_spaces.limits import Limits
-from knob_spaces.space import KnobSpace
-from tuner.backend.driver import driver
-from tuner.backend.planner import Planner
-from tuner.backend.platform import current_ordinal
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu
 from tuner.cli.output import Status, note, say, say_json, screen_width
 from tuner.cli.views import config_json, label, platform_text, problem_json
 from tuner.cli.workloads import Dim, Format, read_items
+from tuner.cuda.driver import driver
 from tuner.errors import CudaError, UnavailableError
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import CudnnStage, Ref
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.deny import Denials, held_knobs
+from tuner.knob_spaces.engines import Engine
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
+from tuner.providers.cudnn.planner import Planner
+from tuner.providers.platform import current_ordinal
 
 _WITHOUT_A_DRIVER = (
     "With no usable NVIDIA driver, cuDNN cannot load cuBLASLt or its runtime compiler, so matmuls and fused "
@@ -89,8 +89,8 @@ def _offer(item: Item, planner: Planner, limits: Limits) -> _Offer:
     return _Offer(item, space, Denials(_as_stage(item.problem), space, planner.platform, limits).engines)
 
 
-def _as_stage(problem: Problem) -> Contraction:
-    return Contraction(problem, tuple(Ref(buffer) for buffer in range(len(problem.tensors))))
+def _as_stage(problem: Problem) -> CudnnStage:
+    return CudnnStage(problem, tuple(Ref(buffer) for buffer in range(len(problem.tensors))))
 
 
 def _has_driver() -> bool:

@@ -2,10 +2,9 @@
 
 from importlib.util import find_spec
 
-from knob_spaces.platform import Platform
-from tuner.backend.library import DOCTOR
-from tuner.backend.platform import live_platform
-from tuner.errors import UnavailableError
+from tuner.errors import DOCTOR, UnavailableError
+from tuner.knob_spaces.platform import Platform
+from tuner.providers.platform import live_platform
 
 _WITHOUT_A_GPU = """Without a GPU you can still:
   see engines and knob ranges   cudnn-tuner engines WORKLOAD --device h100

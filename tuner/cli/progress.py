@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from graphs.workload import Item
 from tuner.cli.output import note
 from tuner.cli.views import label
+from tuner.graphs.workload import Item
 
 
 class ProblemProgress:

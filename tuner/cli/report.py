@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from graphs.workload import Item
 from tuner.cache import open_cache
 from tuner.cli import options
 from tuner.cli.output import Status, note, say
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import CacheMissError
+from tuner.graphs.workload import Item
 from tuner.measure.recording import read_recording
 from tuner.report import check_report
 from tuner.report.files import write_sections
@@ -71,7 +71,7 @@ def _cached(items: Sequence[Item] | None, settings: Settings) -> list[Section]:
 
 
 def _replayed(replay: Path, items: Sequence[Item] | None, settings: Settings) -> list[Section]:
-    from tuner.tuning import tune_all
+    from tuner.tuning.searches import tune_all
 
     results = tune_all(read_recording(replay).items if items is None else items, settings, replay=replay)
     return sections_of_results(results, None)

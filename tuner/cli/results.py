@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
 from tuner.cli.output import say, say_table, screen_width, table_width
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
 from tuner.report.records import result_json, status_of
 from tuner.report.text import (
     candidate_text,

@@ -8,9 +8,6 @@ import typer
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from graphs.workload import Item
-from knob_spaces.trials import Trial
-from tuner.backend.platform import current_ordinal
 from tuner.cache import Cache, Key, explain_miss, open_cache
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu
@@ -19,6 +16,9 @@ from tuner.cli.progress import ProblemProgress
 from tuner.cli.views import candidate_text, label, noisy_mark, platform_text, problem_json, trial_json
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import CudaError, NoCandidateError, TunerError, UnavailableError
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.trials import Trial
+from tuner.providers.platform import current_ordinal
 from tuner.settings import Settings
 
 _STATUSES = ("ran", "missing", "failed", "skipped")
@@ -113,8 +113,8 @@ def _run(item: Item, key: Key, settings: Settings) -> _Run:
     entry = store.get(key)
     if entry is None:
         return _missing(item, key, store)
-    from tuner.runtime.finding import load_entry
     from tuner.runtime.timing import time_entry
+    from tuner.tuning.lookup import load_entry
 
     try:
         try:

@@ -13,10 +13,6 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 from msgspec.structs import replace
 
-from graphs.readers import read_workloads
-from graphs.workload import Defaults, Item
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
 from tuner.cache import missed_items, open_cache, stale_items
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu, usable_gpu
@@ -25,6 +21,10 @@ from tuner.cli.progress import ProblemProgress
 from tuner.cli.results import Results, results_json, say_results
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import InputError, TunerError, UnavailableError
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import Defaults, Item
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
 from tuner.measure.recording import SHIPPED_RECORDING, Recording, check_writable, read_recording
 from tuner.report import check_report, write_report
 from tuner.result import TuneFailure, TuneResult
@@ -234,7 +234,7 @@ def _jobs(items: list[Item], settings: Settings, platform: Platform, missed: boo
 def _here(
     jobs: _Jobs, settings: Settings, platform: Platform, replay: Path | None, **search: Any
 ) -> _Outcomes:
-    from tuner.tuning import tune_all
+    from tuner.tuning.searches import tune_all
 
     for limits, alike in jobs.items():
         for result in tune_all(alike, replace(settings, limits=limits), replay=replay, **search):

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from graphs.readers import read_workloads
-from graphs.workload import FORMATS, Defaults, Item
 from tuner.cli.output import note
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import FORMATS, Defaults, Item
 
 _FILES = "Workload files"
 

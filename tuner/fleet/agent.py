@@ -5,17 +5,17 @@ from math import inf
 
 from msgspec import Struct
 
-from graphs.workload import Item
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.trials import Candidate, Trial
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure.recording import Recording
 from tuner.measure.replay import ReplayRunner
 from tuner.program import Program
 from tuner.result import TuneResult
-from tuner.search import live
 from tuner.search.budget import Budget
 from tuner.search.request import Request, carry_out
+from tuner.tuning import live
 
 AGENT = f"{__name__}:Agent"
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec import msgpack
 
-from knob_spaces.platform import Platform
 from tuner.errors import TunerError, UnavailableError, WorkerError
 from tuner.fleet.agent import AGENT, Answer, Job
 from tuner.fleet.connecting import connected, import_ray
 from tuner.fleet.fleet import RETRIES, START_TIMEOUT_S, ask_platform, ask_to_tune, is_loss, usable
+from tuner.knob_spaces.platform import Platform
 from tuner.measure.recording import Recording
 from tuner.measure.worker import Worker
 

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
-from knob_spaces.platform import Platform
 from tuner.errors import InputError, TunerError, WorkerError
 from tuner.fleet.agent import AGENT, Answer, Job
 from tuner.fleet.backlog import Backlog, Ticket
 from tuner.fleet.fleet import RETRIES, ask_platform, ask_to_tune, is_loss, usable
+from tuner.knob_spaces.platform import Platform
 from tuner.measure.recording import Recording
 from tuner.measure.worker import Worker
 
 
 def read_ordinals(text: str, replaying: bool = False) -> list[int]:
     """The GPUs that "all" or "0,2" names, counted among the visible ones. A replay needs none of them."""
-    from tuner.backend.driver import call, device_handle
+    from tuner.cuda.driver import call, device_handle
 
     if text == "all":
         return list(range(call("cuDeviceGetCount")))

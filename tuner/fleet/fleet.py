@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Protocol
 
-from knob_spaces.platform import Platform
 from tuner.errors import CudaError, TunerError, UnavailableError, WorkerError
 from tuner.fleet.agent import Answer, Job
+from tuner.knob_spaces.platform import Platform
 from tuner.measure.worker import Worker
 
 RETRIES = 2

@@ -7,19 +7,19 @@ from math import inf
 
 from msgspec.structs import replace
 
-from graphs.workload import Item
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
 from tuner.cache import Cache, Key, open_cache
 from tuner.errors import TunerError, WorkerError
 from tuner.fleet.agent import Answer, Job
 from tuner.fleet.fleet import Fleet
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
 from tuner.result import TuneFailure, TuneResult
-from tuner.search import live
-from tuner.search.hints import hints_for
-from tuner.search.pool import BudgetPool
 from tuner.settings import Settings
-from tuner.tuning import cached_result
+from tuner.tuning import live
+from tuner.tuning.hints import hints_for
+from tuner.tuning.pool import BudgetPool
+from tuner.tuning.searches import cached_result
 
 _CHECK_S = 2.0
 

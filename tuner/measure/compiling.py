@@ -6,15 +6,15 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from graphs.problem import Problem
-from graphs.stages import Contraction, Stage, stage_key
-from knob_spaces.engines import EngineConfig
-from tuner.backend.driver import why_not_shared
-from tuner.backend.planner import Planner
+from tuner.cuda.driver import why_not_shared
 from tuner.errors import CudaError, TunerError
+from tuner.execution.executable import compile_stage
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import CudnnStage, Stage, stage_key
+from tuner.knob_spaces.engines import EngineConfig
 from tuner.measure.worker import Worker, WorkerTimeoutError
 from tuner.program import Binary, SerializedPlan
-from tuner.runtime.executable import compile_stage
+from tuner.providers.cudnn.planner import Planner
 
 _MOST_SLOTS = 12
 _FREE_BYTES_PER_SLOT = 4 << 30  # a context takes about an eighth of this
@@ -88,7 +88,7 @@ class CompilePool:
         if key not in self._futures:
             self._futures[key] = Future()
             job = (self._futures[key], stage, config, self._tally)
-            if isinstance(stage, Contraction):
+            if isinstance(stage, CudnnStage):
                 self._tally.asked = True
                 _tallies[self._ordinal] = self._tally
                 self._plans.put(job)
@@ -124,7 +124,7 @@ class CompilePool:
                     future.set_exception(error)
 
     def _compile(self, stage: Stage, config: EngineConfig, tally: _Tally) -> Compiled:
-        if not isinstance(stage, Contraction):
+        if not isinstance(stage, CudnnStage):
             return compile_stage(stage, config, self._architecture)
         worker = self._idle.get()
         try:

@@ -3,8 +3,9 @@
 from enum import Enum
 from math import log2, prod, sqrt
 
-from graphs.problem import ACTIVATIONS, Problem
-from graphs.tensor import Tensor
+from tuner.graphs.problem import ACTIVATIONS, Problem
+from tuner.graphs.tensor import Tensor
+from tuner.knob_spaces.tolerance import RANGES
 from tuner.measure.launch import (
     DTYPE_CODES,
     MAX_RANK,
@@ -15,7 +16,6 @@ from tuner.measure.launch import (
     pack_layout,
     set_bytes,
 )
-from tuner.measure.tolerance import RANGES
 
 GUARD_BYTES = 64 * 1024
 POISON = 0xFF  # repeated, it is NaN in every dtype; as in verify.cu

@@ -12,22 +12,22 @@ from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from graphs.formulations import formulations
-from graphs.problem import Problem
-from graphs.stages import Contraction, Formulation, Stage
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
-from tuner.backend.platform import live_platform
 from tuner.errors import CudaError, WorkerError
-from tuner.kernels import compile_cubin, kernel_source, kernel_space
+from tuner.graphs.formulations import formulations
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import CudnnStage, Formulation, Stage
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.compiling import Compiled, CompilePool
 from tuner.measure.turns import Turns
 from tuner.measure.worker import Worker, WorkerTimeoutError
+from tuner.memory_plan import memory_plan
 from tuner.program import Binary, Program
-from tuner.runtime.memory_plan import memory_plan
-from tuner.runtime.thread_pool import ThreadPool
+from tuner.providers.kernels import compile_cubin, kernel_source, kernel_space
+from tuner.providers.platform import live_platform
+from tuner.thread_pool import ThreadPool
 
 _TIMEOUT_S = 15.0  # while there is no time to go by
 _LEAST_TIMEOUT_S = 1.0  # enough to build a plan and to load its kernels
@@ -220,14 +220,14 @@ class GpuRunner:
         return zip(self._formulations[candidate.formulation].stages, candidate.configs, strict=True)
 
     def _space(self, stage: Stage) -> KnobSpace:
-        key = stage.problem if isinstance(stage, Contraction) else stage
+        key = stage.problem if isinstance(stage, CudnnStage) else stage
         if key not in self._spaces:
             is_ours = not isinstance(key, Problem)
             self._spaces[key] = kernel_space(stage) if is_ours else self._ask("space", key, returns=KnobSpace)
         return self._spaces[key]
 
     def _screen(self, stage: Stage, config: EngineConfig) -> int | str:
-        key = stage.problem if isinstance(stage, Contraction) else stage
+        key = stage.problem if isinstance(stage, CudnnStage) else stage
         if (key, config) not in self._screened:
             if isinstance(key, Problem):
                 answer = self._ask("screen", key, config, returns=int | str)
@@ -245,7 +245,7 @@ class GpuRunner:
     def _compiles(self, candidate: Candidate) -> "Iterator[Future[Compiled] | None]":
         """For each stage, its compilation, started if need be; None if its engine is precompiled."""
         for stage, config in self._parts(candidate):
-            compiled = not isinstance(stage, Contraction) or any(
+            compiled = not isinstance(stage, CudnnStage) or any(
                 engine.id == config.engine and engine.runtime_compiled
                 for engine in self._space(stage).engines
             )

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from graphs.errors import InputError
-from tuner.kernels.compiler import compile_cubin, read_code
+from tuner.graphs.errors import InputError
+from tuner.providers.kernels.compiler import compile_cubin, read_code
 
 SOURCES = ("common.cuh", "verify.cu", "reference.cu")
 

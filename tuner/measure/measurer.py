@@ -7,25 +7,24 @@ from typing import NamedTuple
 import cupy
 from msgspec.structs import replace
 
-from graphs.operations import conv_problem, matmul_problem
-from graphs.problem import Problem
-from graphs.stages import Stage
-from graphs.tensor import channels_last, packed
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
-from tuner.backend.driver import CapturedGraph, driver
-from tuner.backend.library import UnsupportedError
-from tuner.backend.planner import Planner
-from tuner.errors import CudaError
+from tuner.cuda.driver import CapturedGraph, driver
+from tuner.errors import CudaError, UnsupportedError
+from tuner.execution.executable import BuiltStage, Executable, build_stage
+from tuner.graphs.operations import conv_problem, matmul_problem
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Stage
+from tuner.graphs.tensor import channels_last, packed
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.data import Data, GuardedBuffer, hard_data
 from tuner.measure.launch import load_kernels
 from tuner.measure.neighbours import Watch
 from tuner.measure.timing import FINAL_SAMPLE_US, Replay, Timer, repeats_for
 from tuner.measure.verify import Verifier
 from tuner.program import Program
-from tuner.runtime.executable import BuiltStage, Executable, build_stage
+from tuner.providers.cudnn.planner import Planner
 
 _WORKSPACE_SHARE = 0.25  # of the memory that is free once the problem's tensors are allocated
 _TWO_SETS_SHARE = 0.1  # of the memory: a problem that takes less gets a second set of tensors

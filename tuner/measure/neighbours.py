@@ -3,8 +3,8 @@
 import cupy
 import numpy as np
 
-from tuner.kernels.compiler import compile_cubin, read_code
 from tuner.measure.launch import allocate, download
+from tuner.providers.kernels.compiler import compile_cubin, read_code
 
 _SPAN_NS = 5_000_000  # a process keeps a contended GPU for about 2 ms at a time
 _LEAST_GAP_NS = 50_000  # above the coarsest tick of the GPU's clock

@@ -11,16 +11,16 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphs.problem import Problem
-from graphs.stages import Formulation
-from graphs.workload import Item
-from knob_spaces.ladders import core
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.cache.files import replacing
 from tuner.errors import InputError
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Formulation
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.ladders import core
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.runner import Runner
 
 SHIPPED_RECORDING = Path(__file__).parent.parent / "data" / "recording.json.gz"

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphs.errors import InputError
-from graphs.problem import Problem
-from graphs.tensor import Shape, packed_strides
+from tuner.graphs.errors import InputError
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Shape, packed_strides
 from tuner.measure.data import GuardedBuffer
 from tuner.measure.launch import (
     DTYPE_CODES,

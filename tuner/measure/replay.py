@@ -5,15 +5,15 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from graphs.describe import describe
-from graphs.problem import Problem
-from graphs.stages import Formulation
-from knob_spaces.deny import Denials
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.errors import InputError
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Formulation
+from tuner.knob_spaces.deny import Denials
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.recording import RecordedProblem, Recording
 
 NOT_RECORDED = "not recorded"

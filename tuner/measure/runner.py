@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from graphs.problem import Problem
-from graphs.stages import Formulation
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Trial
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Formulation
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Trial
 
 
 class Runner(Protocol):

@@ -15,9 +15,9 @@ from typing import Any, NoReturn, get_type_hints
 from msgspec import Raw, msgpack
 
 from tuner import errors
-from tuner.backend.launch import unload_modules
-from tuner.backend.library import Loaded, adopt
+from tuner.cuda.launch import unload_modules
 from tuner.measure.worker import Reply, Request
+from tuner.providers.cudnn.library import Loaded, adopt
 
 _NOTHING = Raw(msgpack.encode(None))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import median, quantiles
 from typing import Any, NamedTuple
 
-from tuner.backend.driver import CapturedGraph, call, driver
+from tuner.cuda.driver import CapturedGraph, call, driver
 
 FINAL_SAMPLE_US = 500.0
 _MOST_REPEATS = 32

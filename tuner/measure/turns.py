@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tuner.backend.driver import call, device_handle
+from tuner.cuda.driver import call, device_handle
 
 
 class Turns:

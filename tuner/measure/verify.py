@@ -5,7 +5,8 @@ from math import inf, sqrt
 import numpy as np
 from msgspec import Struct
 
-from graphs.problem import Problem
+from tuner.graphs.problem import Problem
+from tuner.knob_spaces.tolerance import ELEMENT_TOLERANCES, RANGES, exact_bounds, tolerance
 from tuner.measure.data import (
     CANCELLATION,
     GUARD_BYTES,
@@ -17,7 +18,6 @@ from tuner.measure.data import (
 )
 from tuner.measure.launch import DTYPE_CODES, blocks_for, download, launch, pack, pack_layout, set_bytes
 from tuner.measure.reference import Reference
-from tuner.measure.tolerance import ELEMENT_TOLERANCES, RANGES, exact_bounds, tolerance
 
 _FINDINGS = 7  # the doubles of `Findings` in verify.cu
 

@@ -17,7 +17,7 @@ from typing import Any
 from msgspec import Raw, Struct, msgpack
 
 from tuner import errors
-from tuner.backend.library import loaded
+from tuner.providers.cudnn.library import loaded
 
 _START_TIMEOUT_S = 180.0
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from tuner.measure.serving import serve; serve()"

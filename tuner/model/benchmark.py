@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from tuner.runtime.thread_pool import ThreadPool
+from tuner.thread_pool import ThreadPool
 
 
 class Benchmark(Struct, frozen=True):

@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
 from tuner.cache import Entry
 from tuner.cache.files import replacing
 from tuner.cache.format import DamagedEntryError, NewerEntryError, read_entry
 from tuner.errors import InputError
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
 from tuner.program import CompiledKernel
 
 VERSION = 1

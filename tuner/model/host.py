@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from graphs.tensor import Tensor, packed
-from tuner.backend.driver import call, is_capturing, on_device
+from tuner.cuda.driver import call, is_capturing, on_device
+from tuner.cuda.failures import translating
+from tuner.cuda.streams import import_cupy
 from tuner.errors import InputError
+from tuner.graphs.tensor import Tensor, packed
 from tuner.runtime.arguments import Arguments
 from tuner.runtime.arrays import checked_dtype, numpy_dtype
-from tuner.runtime.failures import translating
-from tuner.runtime.streams import import_cupy
 
 
 def host_view(name: str, array: Any) -> np.ndarray | None:

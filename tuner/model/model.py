@@ -9,16 +9,15 @@ from typing import Any, Self
 import numpy as np
 from msgspec.structs import replace
 
-from graphs.arguments import flag, integer
-from graphs.batches import bucket_sizes
-from graphs.builder import Graph
-from graphs.describe import describe
-from graphs.schedule import schedule
-from graphs.tensor import Shape
-from knob_spaces.trials import Trial
-from tuner.backend.driver import on_device, private_stream
-from tuner.backend.platform import current_ordinal
+from tuner.cuda.driver import on_device, private_stream
 from tuner.errors import InputError, TunerError
+from tuner.graphs.arguments import flag, integer
+from tuner.graphs.batches import bucket_sizes
+from tuner.graphs.builder import Graph
+from tuner.graphs.describe import describe
+from tuner.graphs.model.schedule import schedule
+from tuner.graphs.tensor import Shape
+from tuner.knob_spaces.trials import Trial
 from tuner.model.benchmark import Benchmark, time_threads
 from tuner.model.file import FilePath, SavedModel, read_model, write_model
 from tuner.model.host import host_copy
@@ -27,6 +26,7 @@ from tuner.model.ports import FIXED, Arrays, Ports, by_name
 from tuner.model.run import Run
 from tuner.model.server import Server
 from tuner.model.transfer import leading_library
+from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.arrays import numpy_dtype
 from tuner.runtime.captures import tidy

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphs.arena import aligned
-from graphs.schedule import Schedule, Task
-from graphs.weights import Constants, Weight, memory_image
-from tuner.backend.driver import call, private_stream
-from tuner.backend.handles import Handle
+from tuner.cuda.driver import call, private_stream
+from tuner.execution.executable import Executable
+from tuner.graphs.model.arena import aligned
+from tuner.graphs.model.schedule import Schedule, Task
+from tuner.graphs.model.weights import Constants, Weight, memory_image
 from tuner.model.parts import KernelExecutable, Parts
+from tuner.providers.cudnn.handles import Handle
 from tuner.runtime.allocators import Allocator, Block, note_copy
-from tuner.runtime.executable import Executable
 
 
 class _Launch(NamedTuple):

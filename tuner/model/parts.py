@@ -8,25 +8,25 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from graphs.describe import describe
-from graphs.pooling import MaxPooling
-from graphs.problem import Problem
-from graphs.schedule import Kernel, Schedule
-from knob_spaces.limits import Limits
-from tuner.backend.handles import Handle
-from tuner.backend.launch import LoadedKernel
-from tuner.backend.planner import Planner
-from tuner.backend.platform import live_platform
 from tuner.cache import Entry, open_cache
 from tuner.cache.format import encode
+from tuner.cuda.launch import LoadedKernel
 from tuner.errors import CacheMissError, CacheWarning, CudaError, NoCandidateError
+from tuner.execution.executable import Executable
+from tuner.execution.stand_ins import why_withheld
+from tuner.graphs.describe import describe
+from tuner.graphs.model.schedule import Kernel, Schedule
+from tuner.graphs.pooling import MaxPooling
+from tuner.graphs.problem import Problem
+from tuner.knob_spaces.limits import Limits
 from tuner.model.file import SavedModel
 from tuner.program import CompiledKernel
-from tuner.runtime.executable import Executable
-from tuner.runtime.finding import find, load_entry
-from tuner.runtime.stand_ins import why_withheld
-from tuner.runtime.thread_pool import ThreadPool
+from tuner.providers.cudnn.handles import Handle
+from tuner.providers.cudnn.planner import Planner
+from tuner.providers.platform import live_platform
 from tuner.settings import Settings
+from tuner.thread_pool import ThreadPool
+from tuner.tuning.lookup import find, load_entry
 
 
 class KernelExecutable:
@@ -144,8 +144,8 @@ def compiled(
 
 def _compile(work: Kernel, architecture: int) -> CompiledKernel:
     # A saved model does without these imports.
-    from tuner.kernels import compile_kernel, kernel_source, kernel_space
-    from tuner.kernels.pool import max_pool_source
+    from tuner.providers.kernels import compile_kernel, kernel_source, kernel_space
+    from tuner.providers.kernels.pool import max_pool_source
 
     if isinstance(work, MaxPooling):
         return compile_kernel(max_pool_source(work), architecture)
@@ -155,8 +155,8 @@ def _compile(work: Kernel, architecture: int) -> CompiledKernel:
 
 def _rebuilt(entry: Entry, ordinal: int) -> Entry:
     """The entry with code that is made here, from its engines and knobs."""
-    from tuner.cache.rebuilding import rebuilt
     from tuner.cache.vetting import objection, without_code
+    from tuner.execution.rebuilding import rebuilt
 
     if reason := objection(entry, trusted=False):
         raise NoCandidateError(reason)

@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graphs.arguments import suggestion
-from graphs.batches import resized
-from graphs.builder import Graph
-from graphs.schedule import Schedule
-from graphs.tensor import Tensor
 from tuner.errors import InputError
+from tuner.graphs.arguments import suggestion
+from tuner.graphs.batches import resized
+from tuner.graphs.builder import Graph
+from tuner.graphs.model.schedule import Schedule
+from tuner.graphs.tensor import Tensor
 from tuner.runtime.arguments import Arguments
 
 # By name, or in the order of declaration. One array stands for a list of one.

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from graphs.tensor import Shape
-from tuner.backend.driver import on_device
+from tuner.cuda.driver import on_device
+from tuner.cuda.events import Event
+from tuner.cuda.streams import resolve_stream
 from tuner.errors import InputError
-from tuner.runtime.events import Event
-from tuner.runtime.streams import resolve_stream
+from tuner.graphs.tensor import Shape
 
 
 class Run(Mapping[str, Any]):

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 
-from tuner.backend.driver import CapturedGraph, call, private_stream
-from tuner.backend.handles import Handle
+from tuner.cuda.driver import CapturedGraph, call, private_stream
+from tuner.cuda.events import Event
 from tuner.errors import InputError
 from tuner.model.network import Bucket
+from tuner.providers.cudnn.handles import Handle
 from tuner.runtime.allocators import Allocator, Block
 from tuner.runtime.captures import unloading
-from tuner.runtime.events import Event
 
 # cuDNN's handles are never destroyed, so those of closed models serve the next ones.
 _spare_handles: defaultdict[int, list[Handle]] = defaultdict(list)

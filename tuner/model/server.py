@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graphs.schedule import Schedule
-from tuner.backend.driver import is_capturing, on_device
+from tuner.cuda.driver import is_capturing, on_device
+from tuner.cuda.streams import resolve_stream
+from tuner.cuda.successions import entered
 from tuner.errors import InputError
+from tuner.graphs.model.schedule import Schedule
 from tuner.model.network import Network
 from tuner.model.parts import Parts
 from tuner.model.ports import Ports
@@ -19,8 +21,6 @@ from tuner.model.transfer import Transfer, leading_library
 from tuner.runtime.allocators import Allocator
 from tuner.runtime.captures import capture_on, retire
 from tuner.runtime.holds import Hold
-from tuner.runtime.streams import resolve_stream
-from tuner.runtime.successions import entered
 
 _MOST_NAMED = 5
 

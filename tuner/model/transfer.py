@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from graphs.schedule import Schedule
-from graphs.stages import ALIGNMENT_BYTES
-from graphs.tensor import Tensor
-from tuner.backend.driver import call, is_capturing
+from tuner.cuda.driver import call, is_capturing
+from tuner.cuda.managed_memory import managed_ranges, mapped_address, prefetch
 from tuner.errors import InputError
+from tuner.graphs.model.schedule import Schedule
+from tuner.graphs.stages import ALIGNMENT_BYTES
+from tuner.graphs.tensor import Tensor
 from tuner.model.host import check_array, host_empty, host_view, lies_as
 from tuner.model.ports import Ports
 from tuner.runtime.allocators import Allocator, note_copy
 from tuner.runtime.arguments import Arguments
 from tuner.runtime.arrays import SUSPECT_ADDRESS, Library, cupy_library, library_of, note_written
-from tuner.runtime.residence import managed_ranges, mapped_address, prefetch
 
 
 def leading_library(arrays: Mapping[str, Any]) -> Library:

@@ -7,8 +7,8 @@ from statistics import median
 
 from msgspec import Struct
 
-from graphs.stages import AS_GIVEN
-from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.graphs.stages import AS_GIVEN
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.result import time_of
 
 _FIGURE = re.compile(r"\d[\d.,e+-]*")

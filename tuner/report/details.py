@@ -2,9 +2,9 @@
 
 from xml.etree.ElementTree import Element
 
-from graphs.describe import describe
-from graphs.stages import AS_GIVEN
-from knob_spaces.trials import Outcome, Trial
+from tuner.graphs.describe import describe
+from tuner.graphs.stages import AS_GIVEN
+from tuner.knob_spaces.trials import Outcome, Trial
 from tuner.report.analysis import rejections, timed
 from tuner.report.markup import duration, factor, html, table, tag
 from tuner.report.sections import Tuned

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from importlib.resources import files
 from xml.etree.ElementTree import Element
 
-from graphs.describe import describe
-from graphs.problem import Problem
-from graphs.stages import ALIGNMENT_BYTES
-from graphs.workload import Item
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import ALIGNMENT_BYTES
+from tuner.graphs.workload import Item
 from tuner.report.details import REPLAYED, figure, panel
 from tuner.report.markup import Child, duration, factor, html, table, tag
 from tuner.report.plots import section_numbers

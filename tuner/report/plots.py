@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from graphs.describe import describe
-from knob_spaces.floor import peak_bandwidth, peak_flops
+from tuner.graphs.describe import describe
+from tuner.knob_spaces.floor import peak_bandwidth, peak_flops
 from tuner.report.analysis import by_engines, engines_text, knob_effects, timed
 from tuner.report.sections import Section, Tuned
 from tuner.report.text import candidate_text, plain

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from graphs.describe import describe
-from graphs.problem import Problem
-from knob_spaces.engines import EngineConfig
-from knob_spaces.trials import Trial
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.trials import Trial
 from tuner.result import TuneFailure, TuneResult
 
 

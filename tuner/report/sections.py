@@ -7,15 +7,15 @@ from statistics import geometric_mean
 
 from msgspec import Struct
 
-from graphs.formulations import formulations
-from graphs.stages import ALIGNMENT_BYTES, Stage
-from graphs.workload import Item
-from knob_spaces.floor import floor_us
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.trials import Trial
 from tuner.cache import Cache, Entry, Key
 from tuner.errors import CacheWarning, TunerError
+from tuner.graphs.formulations import formulations
+from tuner.graphs.stages import ALIGNMENT_BYTES, Stage
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.floor import floor_us
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.trials import Trial
 from tuner.result import TuneFailure, TuneResult, time_of
 
 

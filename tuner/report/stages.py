@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from graphs.describe import describe
-from graphs.problem import Problem
-from graphs.stages import Contraction, Depthwise, Gather, Ref, Stage
-from graphs.tensor import Tensor
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import CudnnStage, Depthwise, Gather, Ref, Stage
+from tuner.graphs.tensor import Tensor
 
 _NAMES = {
     "conv_fprop": ("x", "w", "y"),
@@ -24,7 +24,7 @@ def _stage_text(stage: Stage, problem: Problem) -> str:
     *sources, target = (_buffer_name(ref, problem) for ref in stage.refs)
     if isinstance(stage, Gather):
         return _gather_text(stage, sources[0], target)
-    who = {Contraction: "cuDNN", Depthwise: "Our depthwise kernel"}.get(type(stage), "Our kernel")
+    who = {CudnnStage: "cuDNN", Depthwise: "Our depthwise kernel"}.get(type(stage), "Our kernel")
     return f"{who} computes {target} from {sources[0]} and {sources[1]}: {describe(stage.problem)}"
 
 

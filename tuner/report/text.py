@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from graphs.describe import describe
-from graphs.problem import Problem
-from graphs.stages import AS_GIVEN
-from knob_spaces.limits import Limits
-from knob_spaces.platform import Platform
-from knob_spaces.trials import Candidate, Trial
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import AS_GIVEN
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.trials import Candidate, Trial
 
 _WIDEST_COLUMN = 200
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, Protocol, runtime_checkable
 
-from tuner.backend.driver import call, is_capturing, on_device, private_stream
+from tuner.cuda.driver import call, is_capturing, on_device, private_stream
+from tuner.cuda.events import Event
+from tuner.cuda.failures import translating
+from tuner.cuda.streams import cupy_stream, import_cupy
+from tuner.cuda.successions import Succession, succession_of
 from tuner.errors import InputError, TunerError, UnavailableError
-from tuner.runtime.events import Event
-from tuner.runtime.failures import translating
-from tuner.runtime.streams import cupy_stream, import_cupy
-from tuner.runtime.successions import Succession, succession_of
 
 ALIGNMENT_BYTES = 256
 

@@ -4,10 +4,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from graphs.tensor import Tensor, packed
-from tuner.backend.driver import call, driver, is_capturing, on_device
-from tuner.backend.platform import current_ordinal
+from tuner.cuda.driver import call, driver, is_capturing, on_device
+from tuner.cuda.failures import translating
+from tuner.cuda.managed_memory import mapped_address
+from tuner.cuda.streams import order
+from tuner.cuda.successions import entered
 from tuner.errors import InputError
+from tuner.graphs.tensor import Tensor, packed
+from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, note_copy
 from tuner.runtime.arrays import (
     Library,
@@ -19,11 +23,7 @@ from tuner.runtime.arrays import (
     numpy_dtype,
     temporary,
 )
-from tuner.runtime.failures import translating
 from tuner.runtime.holds import Hold
-from tuner.runtime.residence import mapped_address
-from tuner.runtime.streams import order
-from tuner.runtime.successions import entered
 
 _DLPACK_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
 

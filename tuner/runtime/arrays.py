@@ -7,13 +7,13 @@ from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from graphs.tensor import ITEM_BYTES, Shape, Tensor
-from tuner.backend.driver import is_capturing
+from tuner.cuda.driver import is_capturing
+from tuner.cuda.failures import translating
+from tuner.cuda.streams import LEGACY, cupy_stream, import_cupy
 from tuner.errors import InputError
+from tuner.graphs.tensor import ITEM_BYTES, Shape, Tensor
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.captures import capture_on
-from tuner.runtime.failures import translating
-from tuner.runtime.streams import LEGACY, cupy_stream, import_cupy
 
 # What `signature` raises for an array of another kind. ValueError is NumPy's, for bfloat16.
 OTHER_KIND = (AttributeError, TypeError, RuntimeError, ValueError)

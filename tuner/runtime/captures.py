@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
-from tuner.backend.driver import call, driver, relaxed
-from tuner.backend.launch import unload_modules
+from tuner.cuda.driver import call, driver, relaxed
+from tuner.cuda.launch import unload_modules
 from tuner.runtime.allocators import Allocator, Block, collect
 from tuner.runtime.threads import runs_alone
 

@@ -8,13 +8,13 @@ that is not cached is dealt with as `configure(on_miss=...)` says. No gradient i
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphs import operations
-from graphs.arguments import integers
-from graphs.operations import Padding, PerAxis
-from graphs.problem import Problem
-from graphs.tensor import Shape, Tensor
 from tuner.errors import InputError
-from tuner.runtime.dispatch import dispatch
+from tuner.graphs import operations
+from tuner.graphs.arguments import integers
+from tuner.graphs.operations import Padding, PerAxis
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Shape, Tensor
+from tuner.runtime.oneshot import dispatch
 
 _Tensors = dict[str, Tensor]
 _Sizes = Callable[[Shape], Shape]

@@ -4,19 +4,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from graphs.stages import ALIGNMENT_BYTES
-from graphs.tensor import Tensor
-from tuner.backend.driver import CapturedGraph, driver, failure, on_device, primary_context, private_stream
+from tuner.cuda.driver import CapturedGraph, driver, failure, on_device, primary_context, private_stream
+from tuner.cuda.failures import FOREIGN, translated
+from tuner.cuda.managed_memory import managed_ranges, prefetch
+from tuner.cuda.streams import PER_THREAD
+from tuner.cuda.successions import entered, succession_of
 from tuner.errors import CudaError
+from tuner.graphs.stages import ALIGNMENT_BYTES
+from tuner.graphs.tensor import Tensor
 from tuner.runtime.allocators import Allocator, Block, is_stream_ordered, note_copy
 from tuner.runtime.arrays import SUSPECT_ADDRESS, Library, temporary
 from tuner.runtime.captures import capture_on, retire, tidy, unloading
-from tuner.runtime.failures import FOREIGN, translated
 from tuner.runtime.holds import Hold
 from tuner.runtime.replays import Replay, Replays
-from tuner.runtime.residence import managed_ranges, prefetch
-from tuner.runtime.streams import PER_THREAD
-from tuner.runtime.successions import entered, succession_of
 from tuner.runtime.workspace import shared_workspace
 
 _MOST_STREAMS = 64

@@ -10,25 +10,25 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from graphs.builder import Graph
-from graphs.describe import describe
-from graphs.stages import ALIGNMENT_BYTES
-from graphs.tensor import Tensor
-from knob_spaces.trials import Trial
-from tuner.backend.driver import on_device
-from tuner.backend.platform import current_ordinal
 from tuner.cache import Entry
+from tuner.cuda.driver import on_device
+from tuner.cuda.streams import resolve_stream
 from tuner.errors import InputError
+from tuner.execution.executable import Executable
+from tuner.graphs.builder import Graph
+from tuner.graphs.describe import describe
+from tuner.graphs.stages import ALIGNMENT_BYTES
+from tuner.graphs.tensor import Tensor
+from tuner.knob_spaces.trials import Trial
+from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.arguments import Arguments
 from tuner.runtime.arrays import OTHER_KIND, Library, View, cupy_library, library_of
 from tuner.runtime.captures import release_memory
-from tuner.runtime.executable import Executable
-from tuner.runtime.finding import find
 from tuner.runtime.holds import Hold
 from tuner.runtime.launcher import Launcher
-from tuner.runtime.streams import resolve_stream
 from tuner.settings import resolve
+from tuner.tuning.lookup import find
 
 _MOST_REMEMBERED = 64
 

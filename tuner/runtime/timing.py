@@ -1,12 +1,12 @@
 """Timing a cached plan in this process."""
 
-from tuner.backend.driver import on_device
 from tuner.cache import Entry
+from tuner.cuda.driver import on_device
+from tuner.cuda.failures import translating
+from tuner.execution.executable import Executable
 from tuner.measure.data import GuardedBuffer, random_inputs
 from tuner.measure.timing import FINAL_SAMPLE_US, Timer, repeats_for
 from tuner.runtime.arrays import cupy_library
-from tuner.runtime.executable import Executable
-from tuner.runtime.failures import translating
 
 
 def time_entry(entry: Entry, ordinal: int) -> float:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection
 from math import inf
 
-from graphs.stages import Contraction
-from knob_spaces.floor import stage_floor_us, trusted_us
-from tuner.runtime.memory_plan import memory_plan
+from tuner.graphs.stages import CudnnStage
+from tuner.knob_spaces.floor import stage_floor_us, trusted_us
+from tuner.memory_plan import memory_plan
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
 
@@ -35,7 +35,7 @@ class Agenda:
             most_bytes = limits.max_workspace_bytes
             if most_bytes is not None and memory.scratch_bytes + memory.constant_bytes > most_bytes:
                 self._too_large.add(name)
-            if not all(isinstance(stage, Contraction) for stage in formulation.stages):
+            if not all(isinstance(stage, CudnnStage) for stage in formulation.stages):
                 self._with_kernels.add(name)
         self.trusted_us = {name: trusted_us(floor_us, device) for name, floor_us in self.floors_us.items()}
         # Names that differ only in a number are one idea at several sizes, which must not crowd out others.

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
-from graphs.stages import Contraction, stage_key
-from knob_spaces.engines import EngineConfig
-from knob_spaces.ladders import configs_of, core
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.graphs.stages import CudnnStage, stage_key
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.ladders import configs_of, core
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.search.ledger import Ledger
 
 _UNLISTED_RUNS_PER_ENGINE = 2
@@ -31,7 +31,7 @@ def listed_candidates(
     # A failure does not say which stage caused it. So each rank is tried in one stage at a time, and then
     # in all of cuDNN's stages at once, as a limit that one of them breaks tends to catch the others too.
     cudnn: set[Hashable] = {
-        key for key, stage in zip(keys, stages, strict=True) if isinstance(stage, Contraction)
+        key for key, stage in zip(keys, stages, strict=True) if isinstance(stage, CudnnStage)
     }
     seen = set()
     for rank in range(max(map(len, allowed.values()))):

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
-from graphs.stages import Contraction, Stage
-from knob_spaces.engines import EngineConfig
+from tuner.graphs.stages import CudnnStage, Stage
+from tuner.knob_spaces.engines import EngineConfig
 
 _KERNEL_COMPILE_S = 0.2
 _PLAN_COMPILE_S = 0.3  # about the least that cuDNN takes, so that an unknown engine gets its chance
@@ -56,6 +56,6 @@ class Experience:
 
 def kind_of(stage: Stage) -> Hashable:
     """Equal for cuDNN stages whose engines are numbered alike, and None for our kernels."""
-    if not isinstance(stage, Contraction):
+    if not isinstance(stage, CudnnStage):
         return None
     return stage.problem.op, stage.problem.dtype, bool(stage.problem.epilogue)

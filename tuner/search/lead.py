@@ -7,8 +7,8 @@ from enum import Enum, IntEnum
 from math import inf
 from random import Random
 
-from knob_spaces.engines import EngineConfig
-from knob_spaces.trials import Candidate
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.trials import Candidate
 from tuner.search.baseline import listed_candidates
 from tuner.search.experience import Experience
 from tuner.search.ledger import Ledger

@@ -6,10 +6,10 @@ from functools import cached_property
 from itertools import chain, islice, zip_longest
 from math import inf
 
-from graphs.stages import Contraction, Gather
-from knob_spaces.engines import Engine, EngineConfig
-from knob_spaces.floor import peak_flops, trusted_us
-from knob_spaces.trials import Candidate
+from tuner.graphs.stages import CudnnStage, Gather
+from tuner.knob_spaces.engines import Engine, EngineConfig
+from tuner.knob_spaces.floor import peak_flops, trusted_us
+from tuner.knob_spaces.trials import Candidate
 from tuner.search import moves
 from tuner.search.lead import Compiler, Lead, Outlook, Tier
 from tuner.search.standings import StageStandings, Standings
@@ -68,7 +68,7 @@ class StageLead(Lead):
     def _least_without_us(self) -> float:
         """What the arithmetic takes without tensor cores. In float32, Winograd and FFT engines do less."""
         work = self.stage.stage
-        if not isinstance(work, Contraction) or work.problem.dtype == "float32":
+        if not isinstance(work, CudnnStage) or work.problem.dtype == "float32":
             return 0.0
         device = self.outlook.ledger.runner.platform.device
         return trusted_us(work.problem.flops / peak_flops(device, "float32") * 1e6, device)
@@ -234,7 +234,7 @@ class Exploration(StageLead):
         self._enough = 2 * _PROBES if self.compiler is Compiler.CUDNN else 2
         # Beside cuBLASLt and the compiled engines that the heuristics name, a matmul's other compiled
         # engines seldom win, and they take longer than a usual search to compile.
-        is_matmul = isinstance(stage.stage, Contraction) and stage.stage.problem.conv is None
+        is_matmul = isinstance(stage.stage, CudnnStage) and stage.stage.problem.conv is None
         self._long_shot = bool(self.compiler) and is_matmul and not self._listed
 
     @property

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from graphs.describe import describe
-from graphs.problem import Problem
-from graphs.stages import Contraction
-from knob_spaces.deny import Denials
-from knob_spaces.limits import Limits
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.errors import NoCandidateError
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import CudnnStage
+from tuner.knob_spaces.deny import Denials
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.runner import Runner
 from tuner.result import time_of
 
@@ -104,7 +104,7 @@ class Ledger:
         """A time-out costs seconds, so no other config of its engine gets the chance of a second one."""
         stages = self.formulations[late.formulation].stages
         for stage, denials, config in zip(stages, self.denials(late.formulation), late.configs, strict=True):
-            if isinstance(stage, Contraction):
+            if isinstance(stage, CudnnStage):
                 denials.engines[config.engine] = f"engine {config.engine} has timed out"
         self._screened.clear()
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from random import Random
 
-from knob_spaces.deny import held_knobs
-from knob_spaces.engines import Engine, EngineConfig, Knob
-from knob_spaces.ladders import configs_of, is_amount
+from tuner.knob_spaces.deny import held_knobs
+from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
+from tuner.knob_spaces.ladders import configs_of, is_amount
 
 Counts = Counter[tuple[str, int]]
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphs.workload import Item
-from knob_spaces.engines import EngineConfig
-from knob_spaces.limits import Limits
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Trial
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure.runner import Runner
 from tuner.result import Source, TuneResult
 from tuner.search.baseline import Baseline

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.engines import EngineConfig
 from tuner.search import moves
 from tuner.search.lead import Lead, Opening, Outlook
 from tuner.search.leads import Exploration, Fallbacks, Listed, Neighbours, Seeded

@@ -6,8 +6,8 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.result import time_of
 from tuner.search.agenda import Agenda
 from tuner.search.budget import Budget

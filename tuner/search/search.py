@@ -9,12 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 from optuna import Study
 
-from knob_spaces.deny import held_knobs
-from knob_spaces.engines import Engine, EngineConfig, Knob
-from knob_spaces.ladders import configs_of, core
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.errors import InputError
+from tuner.knob_spaces.deny import held_knobs
+from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
+from tuner.knob_spaces.ladders import configs_of, core
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.result import time_of
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget

@@ -6,14 +6,14 @@ from math import inf
 
 from msgspec.structs import replace
 
-from graphs.stages import Stage, stage_key
-from knob_spaces.deny import Denials
-from knob_spaces.engines import Engine, EngineConfig
-from knob_spaces.ladders import reduce, value_counts
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.graphs.stages import Stage, stage_key
+from tuner.knob_spaces.deny import Denials
+from tuner.knob_spaces.engines import Engine, EngineConfig
+from tuner.knob_spaces.ladders import reduce, value_counts
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.memory_plan import memory_plan
 from tuner.result import time_of
-from tuner.runtime.memory_plan import memory_plan
 from tuner.search.experience import kind_of
 from tuner.search.ledger import Ledger
 from tuner.search.moves import projected

@@ -8,10 +8,10 @@ import msgspec
 import optuna
 from sqlalchemy.exc import SQLAlchemyError
 
-from graphs.describe import describe
-from knob_spaces.trials import Trial
 from tuner.cache import Key
 from tuner.errors import InputError
+from tuner.graphs.describe import describe
+from tuner.knob_spaces.trials import Trial
 from tuner.search.ledger import Ledger
 from tuner.search.study import TRIAL_ATTRIBUTE, quiet
 

@@ -10,8 +10,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from knob_spaces.space import KnobSpace
-from knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.search.ledger import Ledger
 
 TRIAL_ATTRIBUTE = "trial"

@@ -9,8 +9,8 @@ import torch
 from torch._inductor import config, list_mode_options
 from torch.fx import GraphModule, Node
 
-from graphs.arguments import flag
-from tuner.backend.platform import live_platform
+from tuner.graphs.arguments import flag
+from tuner.providers.platform import live_platform
 from tuner.runtime.replays import will_replay
 from tuner.torch import recording
 from tuner.torch.attention import open_attention

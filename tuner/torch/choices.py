@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
-from graphs.describe import describe
-from graphs.problem import Problem
-from graphs.workload import Item
 from tuner import settings
-from tuner.backend.platform import live_platform
 from tuner.cache import Cache, Entry, Key, open_cache
 from tuner.errors import CacheMissError, InputError, NoCandidateError, UnavailableError, WorkerError
+from tuner.execution.executable import Executable
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.graphs.workload import Item
 from tuner.measure.worker import WorkerStartError
-from tuner.runtime.executable import Executable
-from tuner.runtime.finding import find
+from tuner.providers.platform import live_platform
 from tuner.runtime.replays import will_replay
 from tuner.torch.comparisons import (
     Comparison,
@@ -34,6 +33,7 @@ from tuner.torch.measuring import compare, compare_rule
 from tuner.torch.passes import Pass, single
 from tuner.torch.rules import Rule
 from tuner.torch.tasks import Signature, Task
+from tuner.tuning.lookup import find
 
 
 class Memo(dict[Hashable, Any]):

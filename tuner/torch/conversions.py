@@ -7,15 +7,15 @@ from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 
-from graphs.formulations.sketch import ceil_div
-from knob_spaces.platform import Platform
 from tuner import settings
-from tuner.backend.launch import LoadedKernel
-from tuner.backend.platform import live_platform
 from tuner.cache import Cache, open_cache
 from tuner.cache.files import publish
 from tuner.cache.store import COMPARISONS
+from tuner.cuda.launch import LoadedKernel
+from tuner.graphs.formulations.sketch import ceil_div
+from tuner.knob_spaces.platform import Platform
 from tuner.program import CompiledKernel
+from tuner.providers.platform import live_platform
 
 MOST_ARRAYS = 3
 THREADS = 256
@@ -66,7 +66,7 @@ def stored_cubin(store: Cache, platform: Platform) -> bytes:
             data = (layer / name).read_bytes()
             if hashlib.sha256(data[_DIGEST_BYTES:]).digest() == data[:_DIGEST_BYTES]:
                 return data[_DIGEST_BYTES:]
-    from tuner.kernels import compile_cubin
+    from tuner.providers.kernels import compile_cubin
 
     code = compile_cubin(source, architecture)
     with suppress(OSError):  # the next process compiles it again

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from torch.utils._device import DeviceContext
 
-from knob_spaces.limits import Limits
+from tuner.knob_spaces.limits import Limits
 
 _C = torch._C
 _lock = threading.RLock()

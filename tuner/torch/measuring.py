@@ -6,9 +6,9 @@ from functools import cache, partial
 
 import torch
 
-from tuner.backend.platform import live_platform
 from tuner.measure.turns import Turns
-from tuner.runtime.thread_pool import ThreadPool
+from tuner.providers.platform import live_platform
+from tuner.thread_pool import ThreadPool
 from tuner.torch.comparisons import Comparison, Cost, LayerComparison
 from tuner.torch.flags import cudnn_benchmark
 from tuner.torch.passes import Pass

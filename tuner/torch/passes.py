@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from graphs.stages import ALIGNMENT_BYTES
-from graphs.tensor import ITEM_BYTES, Tensor, packed
-from tuner.backend.driver import is_capturing, on_device
+from tuner.cuda.driver import is_capturing, on_device
+from tuner.execution.executable import Executable
+from tuner.graphs.stages import ALIGNMENT_BYTES
+from tuner.graphs.tensor import ITEM_BYTES, Tensor, packed
 from tuner.runtime.arrays import torch_library
 from tuner.runtime.captures import capture_on
-from tuner.runtime.executable import Executable
 from tuner.runtime.launcher import Launcher
 from tuner.torch.conversions import Conversion
 from tuner.torch.tasks import Task

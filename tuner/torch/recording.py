@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphs.describe import describe
-from graphs.operations import matmul_problem, with_epilogue
-from graphs.problem import Problem
-from graphs.readers import write_workload
-from graphs.tensor import Tensor, packed
-from graphs.workload import Item
 from tuner.errors import InputError
+from tuner.graphs.describe import describe
+from tuner.graphs.operations import matmul_problem, with_epilogue
+from tuner.graphs.problem import Problem
+from tuner.graphs.readers import write_workload
+from tuner.graphs.tensor import Tensor, packed
+from tuner.graphs.workload import Item
 from tuner.torch.tasks import DTYPES, Task, conv_geometry
 
 _aten: Any = torch.ops.aten

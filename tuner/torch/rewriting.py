@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from graphs.tensor import packed_strides
+from tuner.graphs.tensor import packed_strides
 from tuner.torch.matching import Pattern
 from tuner.torch.nodes import emit, fixed_float, hints, inverse, norm_arguments, storages, value_of, written
 from tuner.torch.operators import fprop

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from graphs.tensor import Tensor
-from tuner.runtime.executable import Executable
+from tuner.execution.executable import Executable
+from tuner.graphs.tensor import Tensor
 from tuner.torch.conversions import Conversion
 from tuner.torch.flags import intercepted
 from tuner.torch.passes import Pass, Step, plan_step

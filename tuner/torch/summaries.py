@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from graphs.describe import describe
+from tuner.graphs.describe import describe
 from tuner.runtime.replays import REPLAY_VARIABLE
 from tuner.torch.choices import Choice
 from tuner.torch.comparisons import Cost

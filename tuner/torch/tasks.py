@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
-from graphs.errors import InputError
-from graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_rank
-from graphs.problem import Problem, Step
-from graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
-from graphs.workload import Item, in_direction
+from tuner.graphs.errors import InputError
+from tuner.graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_rank
+from tuner.graphs.problem import Problem, Step
+from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
+from tuner.graphs.workload import Item, in_direction
 from tuner.torch.flags import makes_gradients
 
 DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}

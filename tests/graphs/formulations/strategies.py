@@ -2,8 +2,8 @@
 
 from hypothesis import strategies as st
 
-from graphs.problem import Conv, Problem, Step
-from graphs.tensor import Tensor, channels_first, channels_last, packed, packed_strides
+from tuner.graphs.problem import Conv, Problem, Step
+from tuner.graphs.tensor import Tensor, channels_first, channels_last, packed, packed_strides
 
 CHANNELS = st.sampled_from([1, 2, 3, 4, 5, 8, 9, 16])
 EPILOGUES = [(), (), ("bias",), ("bias", "add", "relu"), ("scale", "mul", "relu"), ("add", "scale")]

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from graphs.formulations import formulations
-from graphs.formulations.folds import mixtures
-from graphs.formulations.rounding import rounding_fault
-from graphs.formulations.splitting import split_batch
-from graphs.formulations.views import simplified
-from graphs.stages import Ref
 from tests.graphs.formulations.strategies import convolutions, matmuls
 from tests.interpreter import run_stage, view
 from tests.oracle import evaluate
 from tests.problems import problem
-from tuner.runtime.memory_plan import memory_plan
+from tuner.graphs.formulations import formulations
+from tuner.graphs.formulations.folds import mixtures
+from tuner.graphs.formulations.rounding import rounding_fault
+from tuner.graphs.formulations.splitting import split_batch
+from tuner.graphs.formulations.views import simplified
+from tuner.graphs.stages import Ref
+from tuner.memory_plan import memory_plan
 
 EXAMPLES = settings(
     max_examples=300, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)

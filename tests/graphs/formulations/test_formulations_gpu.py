@@ -5,9 +5,9 @@ from itertools import islice
 import pytest
 from msgspec.structs import replace
 
-from knob_spaces.limits import Limits
-from knob_spaces.trials import Outcome
 from tests.problems import problem
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome
 from tuner.measure.data import Data
 from tuner.measure.gpu_runner import shared_runner
 from tuner.search.baseline import listed_candidates

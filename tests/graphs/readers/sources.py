@@ -1,6 +1,6 @@
-from graphs.describe import describe
-from graphs.readers import read_workloads
-from graphs.workload import Defaults
+from tuner.graphs.describe import describe
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import Defaults
 
 
 def read_and_warnings(*sources, **defaults):

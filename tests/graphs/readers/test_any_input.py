@@ -3,11 +3,11 @@ import re
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from graphs.errors import InputError
-from graphs.readers import workload_text
-from graphs.workload import FORMATS
 from tests.graphs.readers.samples import TOML, UNUSUAL
 from tests.graphs.readers.sources import labels, read
+from tuner.graphs.errors import InputError
+from tuner.graphs.readers import workload_text
+from tuner.graphs.workload import FORMATS
 
 TEXT_FORMATS = [format for format in FORMATS if format != "onnx"]
 SAMPLES = [

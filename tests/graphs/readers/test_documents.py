@@ -6,14 +6,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from graphs.errors import InputError
-from graphs.networks import NETWORKS
-from graphs.problem import Step
-from graphs.readers import workload_text, write_workload
-from graphs.tensor import Tensor
-from graphs.workload import Item
 from tests.graphs.readers.samples import CONV, TOML, UNUSUAL
 from tests.graphs.readers.sources import labels, read, read_and_warnings, rows
+from tuner.graphs.errors import InputError
+from tuner.graphs.networks import NETWORKS
+from tuner.graphs.problem import Step
+from tuner.graphs.readers import workload_text, write_workload
+from tuner.graphs.tensor import Tensor
+from tuner.graphs.workload import Item
 
 [MATMUL] = read("matmul m=2 n=3 k=4")
 

@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphs.builder import Graph
-from graphs.describe import describe
-from graphs.errors import InputError
-from graphs.readers.spellings import FIELDS, OPS
-from graphs.workload import Defaults
 from tests.graphs.readers.sources import labels, read
+from tuner.graphs.builder import Graph
+from tuner.graphs.describe import describe
+from tuner.graphs.errors import InputError
+from tuner.graphs.readers.spellings import FIELDS, OPS
+from tuner.graphs.workload import Defaults
 
 CONV = "conv n=2 c=4 h=8 w=9 k=6 r=3 s=3"
 TABLE = """n,c,h,w,k,r,s,pad_h,pad_w,stride_h,stride_w

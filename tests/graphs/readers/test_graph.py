@@ -1,9 +1,9 @@
 import pytest
 
-from graphs.builder import Graph
-from graphs.errors import InputError
-from graphs.schedule import schedule
 from tests.graphs.readers.sources import read, read_and_warnings, rows
+from tuner.graphs.builder import Graph
+from tuner.graphs.errors import InputError
+from tuner.graphs.model.schedule import schedule
 
 
 def mlp(layers, min_batch=None):

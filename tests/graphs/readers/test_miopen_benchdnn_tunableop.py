@@ -1,7 +1,7 @@
 import pytest
 
-from graphs.errors import InputError
 from tests.graphs.readers.sources import labels, read, read_and_warnings, rows
+from tuner.graphs.errors import InputError
 
 SIZES = "-n 2 -c 4 -H 8 -W 9 -k 6"
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from graphs.errors import InputError
 from tests.graphs.readers.sources import labels, read, read_and_warnings
+from tuner.graphs.errors import InputError
 
 onnx = pytest.importorskip("onnx")
 parser = pytest.importorskip("onnx.parser")

@@ -2,9 +2,9 @@ import gc
 
 import pytest
 
-from graphs.errors import InputError
-from graphs.readers import reading
 from tests.graphs.readers.sources import labels, read, read_and_warnings, rows
+from tuner.graphs.errors import InputError
+from tuner.graphs.readers import reading
 
 CONV = "conv 8x1024x14x12 k64 3x3 s2 p1 bf16 nhwc"
 

@@ -1,0 +1,52 @@
+"""Every kernel compiles for the architecture of every shipped device profile."""
+
+from functools import cache
+from importlib.resources import files
+
+import pytest
+
+from tests.cards import CARDS
+from tests.providers.kernels import depthwises, gathers
+from tuner.graphs.pooling import MaxPooling, window_for
+from tuner.graphs.tensor import packed
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.measure.launch import SOURCES
+from tuner.providers.kernels import compile_cubin, kernel_source
+from tuner.providers.kernels.compiler import read_code
+from tuner.providers.kernels.gather import DIRECT, TILED
+from tuner.providers.kernels.pool import max_pool_source
+
+
+@cache
+def sources():
+    """Between them, the generated ones read and write each dtype, singly and in vectors."""
+    direct = ("epilogue_nhwc", "epilogue_odd_nchw", "crop_255", "two_partials", "many_partials")
+    stages = [(gathers.CASES[name], DIRECT) for name in direct]
+    stages += [(gathers.CASES[name], TILED) for name in ("to_odd_nchw", "transpose_float32")]
+    for name in ("3x3_stride_2", "dgrad_5x5_stride_2", "wgrad_3x3_stride_2"):
+        stages.append((depthwises.stage_of(depthwises.CASES[name]), 0))
+    image = packed((2, 16, 8, 8), "bfloat16", gathers.NHWC)
+    pooling = MaxPooling(image, image, window_for(image.shape, 3, 1, 1, 1, False))
+    return [
+        *(kernel_source(stage, EngineConfig(engine)).code for stage, engine in stages),
+        max_pool_source(pooling).code,
+        read_code(*SOURCES),
+        read_code("common.cuh", "convert.cu"),
+        read_code("watch.cu"),
+    ]
+
+
+def test_no_file_is_left_out():
+    names = [
+        file.name
+        for file in files("tuner.providers.kernels").iterdir()
+        if file.name.endswith((".cu", ".cuh"))
+    ]
+    assert names
+    assert [name for name in names if not any(read_code(name) in code for code in sources())] == []
+
+
+@pytest.mark.parametrize("architecture", sorted({device.architecture for device in CARDS.values()}))
+def test_every_kernel_compiles(architecture):
+    for code in sources():
+        assert compile_cubin(code, architecture).startswith(b"\x7fELF")

@@ -1,0 +1,1 @@
+"""The CUDA driver: launches, streams, events and managed memory."""

@@ -1,0 +1,1 @@
+"""Programs made ready to launch: stored ones, rebuilt ones and untuned ones."""

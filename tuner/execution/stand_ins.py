@@ -1,0 +1,56 @@
+"""What runs in place of a stored winner that is known to be inaccurate."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from tuner.cache import Cache, Entry
+from tuner.cache.files import warn
+from tuner.cache.vetting import inaccuracy
+from tuner.errors import CudaError, NoCandidateError
+from tuner.execution.executable import Executable
+from tuner.execution.rebuilding import rebuilt
+from tuner.graphs.describe import describe
+from tuner.graphs.formulations.layout import as_given
+from tuner.graphs.formulations.views import simplified
+from tuner.graphs.stages import AS_GIVEN, CudnnStage
+from tuner.knob_spaces.deny import never_allowed
+from tuner.program import Program
+from tuner.providers.cudnn.planner import Planner
+
+Built = tuple[Entry, Executable]
+
+_warned: set[tuple[str, str]] = set()
+
+
+def why_withheld(entry: Entry, planner: Planner) -> str | None:
+    """Why a stored winner may not run. Those that passed the hard checks need no word from cuDNN."""
+    if (reason := inaccuracy(entry)) or entry.winner.hard_checked:
+        return reason
+    for stage, config in zip(entry.program.formulation.stages, entry.program.configs, strict=False):
+        engine = planner.engine(stage.problem, config.engine) if isinstance(stage, CudnnStage) else None
+        if engine and (reason := never_allowed(stage, engine)):
+            return reason
+    return None
+
+
+def stand_in(entry: Entry, reason: str, store: Cache, ordinal: int, untuned: Callable[[], Built]) -> Built:
+    """The entry's baseline if that is sound, else `untuned()`. The next `tune` replaces the entry."""
+    store.note_unbuildable(entry)
+    if (seen := (str(store.folder), entry.key.digest)) not in _warned:
+        _warned.add(seen)
+        warn(
+            f"the stored plan for {describe(entry.key.problem)} is not run, as {reason}; cuDNN's own choice "
+            "runs in its place until `cudnn-tuner tune --missed` has tuned it again"
+        )
+    problem, baseline, planner = entry.key.problem, entry.baseline, Planner.for_device(ordinal)
+    # Another formulation may go by the same name with other stages than when it was stored.
+    if baseline.candidate.formulation == AS_GIVEN and len(baseline.candidate.configs) == 1:
+        program = Program(as_given(simplified(problem)), baseline.candidate.configs, (None,))
+        plain = replace(entry, program=program, winner=baseline)
+        with suppress(CudaError, NoCandidateError):
+            if not inaccuracy(plain):
+                plain = rebuilt(plain, planner)
+                return plain, Executable(problem, plain.program, ordinal)
+    return untuned()

@@ -1,0 +1,1 @@
+"""The one table for what was worked out under the settings in force."""

@@ -1,0 +1,37 @@
+"""Where a formulation's scratch buffers lie, and which of its stages need to run only once."""
+
+from typing import NamedTuple
+
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Formulation
+
+_ALIGNMENT_BYTES = 256
+
+
+class MemoryPlan(NamedTuple):
+    """Scratch lies in the workspace, or in the block that holds repacked constants."""
+
+    once: tuple[bool, ...]  # for each stage: it reads only constants
+    placements: tuple[tuple[bool, int], ...]  # for each scratch buffer: with the constants?, and its offset
+    scratch_bytes: int
+    constant_bytes: int
+
+
+def memory_plan(problem: Problem, formulation: Formulation) -> MemoryPlan:
+    first_scratch = len(problem.tensors)
+    constant = {*problem.constants, *range(first_scratch, first_scratch + len(formulation.scratch_bytes))}
+    # Scratch is constant until a stage that writes it is seen to read something that varies.
+    while True:
+        once = tuple(all(ref.buffer in constant for ref in stage.refs) for stage in formulation.stages)
+        varying = {
+            stage.refs[-1].buffer for stage, fixed in zip(formulation.stages, once, strict=True) if not fixed
+        }
+        if not varying & constant:
+            break
+        constant -= varying
+    ends, placements = {False: 0, True: 0}, []
+    for buffer, size in enumerate(formulation.scratch_bytes, first_scratch):
+        kept = buffer in constant
+        placements.append((kept, ends[kept]))
+        ends[kept] += -(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+    return MemoryPlan(once, tuple(placements), ends[False], ends[True])

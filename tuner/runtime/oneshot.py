@@ -1,0 +1,193 @@
+"""From a one-shot call to its plan. A call like an earlier one costs a dictionary lookup."""
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from tuner import settings
+from tuner.cuda.driver import is_capturing, on_device
+from tuner.errors import CacheMissError, InputError
+from tuner.execution.executable import Executable
+from tuner.graphs.describe import describe as in_words
+from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Shape, Tensor, packed
+from tuner.runtime.allocators import Allocator, resolve_allocator
+from tuner.runtime.arguments import Arguments, usable
+from tuner.runtime.arrays import OTHER_KIND, library_of
+from tuner.runtime.launcher import Launcher
+from tuner.tuning.lookup import find
+
+_MOST_REMEMBERED = 2048
+
+# Takes the tensors by name, then the call's other arguments. Gives the problem, and the result as the
+# caller sees it, which may lack size-1 axes of the problem's.
+Describe = Callable[..., tuple[Problem, Tensor]]
+
+
+class _Memory:
+    """What was found under one set of settings."""
+
+    def __init__(self, in_force: settings.Settings | None) -> None:
+        self.settings = in_force
+        self.launchers: dict[Hashable, Launcher] = {}  # by the arguments of calls that need no copies
+        self.by_tensors: dict[Hashable, Launcher] = {}
+        self.executables: dict[tuple[Problem, int], Executable] = {}
+
+
+_memory = _Memory(None)
+_allocator: Allocator | None = None
+
+
+def set_allocator(allocator: Allocator | str | None) -> None:
+    """Choose where the one-shot functions get their workspaces. None means the arrays' own library."""
+    global _allocator
+    _allocator = None if allocator is None else resolve_allocator(allocator)
+    _memory.launchers.clear()
+    _memory.by_tensors.clear()
+
+
+def forget() -> None:
+    """Look every problem up again, because the cache has a new winner."""
+    global _memory
+    _memory = _Memory(None)
+
+
+def dispatch(
+    describe: Describe, names: tuple[str, ...], given: tuple[Any, ...], out: Any, options: tuple[Any, ...]
+) -> Any:
+    """Run an operation on the arrays `given` under `names`. Those that are None are left out."""
+    global _memory
+    memory = _memory
+    if memory.settings is not settings.current():
+        memory = _memory = _Memory(settings.current())
+    key: tuple[Any, ...] | None = None
+    if library := library_of(given[0]):
+        try:
+            signature = library.signature
+            # Written out, since a loop over the arrays shows in the call's time.
+            if len(given) == 2 or (given[2] is None and given[-1] is None):
+                inputs: Sequence[Any] = given[:2]
+                key = (describe, options, signature(given[0]), signature(given[1]))
+                if out is not None:
+                    key += (signature(out),)
+            else:
+                inputs = [array for array in given if array is not None]
+                key = (describe, options, *map(signature, given), signature(out))
+            try:
+                launcher = memory.launchers.get(key)
+            except TypeError:
+                key = (describe, _frozen(options), *key[2:])
+                launcher = memory.launchers.get(key)
+        except OTHER_KIND:
+            key = launcher = None  # an array of another kind, or an odd argument
+        if launcher:
+            return launcher.run(library, inputs, out)
+    named = {
+        n: array
+        for place, (n, array) in enumerate(zip(names, given, strict=True))
+        if place < 2 or array is not None
+    }
+    return _first_call(describe, named, out, options, memory, key)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _first_call(
+    describe: Describe,
+    named: dict[str, Any],
+    out: Any,
+    options: tuple[Any, ...],
+    memory: _Memory,
+    key: Hashable,
+) -> Any:
+    arguments = Arguments(named if out is None else named | {"out": out}, allocator=_allocator)
+    out_name = None if out is None else "out"
+    if out_name:
+        arguments.check_writable(out_name)
+    with on_device(arguments.ordinal):
+        if any(0 in view.shape for view in arguments.views.values()):
+            return arguments.delivered(_run_empty(describe, arguments, options), out_name)
+        tensors = {name: usable(view) for name, view in arguments.views.items()}
+        problem, result = describe(tensors, *options)
+        shown = (*(tensors[name] for name in named), result)
+        launcher = memory.by_tensors.get((problem, shown, arguments.ordinal))
+        if launcher is None:
+            launcher = Launcher(_executable(problem, arguments, memory), problem.constants, shown, _allocator)
+            _remember(memory.by_tensors, (problem, shown, arguments.ordinal), launcher)
+
+        inputs = [arguments.conformed(name, tensors[name]) for name in named]
+        target = arguments.target(out_name, result)
+        if (
+            key
+            and target is out
+            and all(used is given for used, given in zip(inputs, named.values(), strict=True))
+        ):
+            _remember(memory.launchers, key, launcher)
+        return arguments.delivered(launcher.run(arguments.library, inputs, target), out_name)
+
+
+def _executable(problem: Problem, arguments: Arguments, memory: _Memory) -> Executable:
+    ordinal = arguments.ordinal
+    if executable := memory.executables.get((problem, ordinal)):
+        return executable
+    in_force = memory.settings or settings.current()
+    capturing = is_capturing(arguments.library.stream(ordinal))
+    try:
+        _, executable = find(problem, replace(in_force, on_miss="error") if capturing else in_force, ordinal)
+    except CacheMissError as error:
+        if not capturing:
+            raise
+        raise CacheMissError(
+            f"no plan is cached for {in_words(problem)}, and none is searched for while the stream is "
+            "capturing; make the same call once before the capture, which is unharmed"
+        ) from error
+    _remember(memory.executables, (problem, ordinal), executable)
+    return executable
+
+
+def _remember(memo: dict[Any, Any], key: Hashable, value: object) -> None:
+    if len(memo) >= _MOST_REMEMBERED:
+        memo.pop(list(memo)[0], None)  # noqa: RUF015 (a copy, as other threads may be adding to it)
+    memo[key] = value
+
+
+def _run_empty(describe: Describe, arguments: Arguments, options: tuple[Any, ...]) -> Any:
+    """The result where an array has no elements: empty too, or the epilogue of a sum of nothing."""
+    views, library = arguments.views, arguments.library
+    # Shapes are checked with each 0 replaced by a size that occurs nowhere else.
+    marker = 1_000_003 + max(size for view in views.values() for size in view.shape)
+
+    def marked(shape: Shape) -> Shape:
+        return tuple(size or marker for size in shape)
+
+    tensors = {name: packed(marked(view.shape), view.dtype) for name, view in views.items()}
+    try:
+        problem, result = describe(tensors, *options, sizes=marked)
+    except InputError as error:
+        raise InputError(re.sub(rf"\b{marker}\b", "0", str(error))) from None
+    (first, a), (second, b), *_ = views.items()
+    if problem.conv and (0 in a.shape[1:] + b.shape[1:] or marker in problem.w.shape):
+        raise InputError(f"only the batch may be empty, but {first} is {a.shape} and {second} {b.shape}")
+    shape = tuple(0 if size == marker else size for size in result.shape)
+    if 0 not in shape and problem.epilogue:
+        return _epilogue_of_zero(describe, arguments, options, problem)
+    strides = packed([size or 1 for size in shape], result.dtype).strides
+    array = library.empty(shape, strides, result.dtype, arguments.ordinal)
+    library.zero(array)
+    return array
+
+
+def _epilogue_of_zero(
+    describe: Describe, arguments: Arguments, options: tuple[Any, ...], problem: Problem
+) -> Any:
+    """A matmul over k = 0 equals one of zeros over k = 1."""
+    arrays = {name: array for name, array in arguments.arrays.items() if name != "out"}
+    for name in list(arrays)[:2]:
+        tensor = packed([size or 1 for size in arguments.views[name].shape], problem.dtype)
+        arrays[name] = arguments.library.empty(tensor.shape, tensor.strides, tensor.dtype, arguments.ordinal)
+        arguments.library.zero(arrays[name])
+    return _first_call(describe, arrays, None, options, _memory, None)

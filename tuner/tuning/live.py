@@ -1,0 +1,162 @@
+"""Searching on a GPU. A replay must work without the GPU's libraries, so they are imported when called."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tuner.cache import Cache, Entry, Key
+from tuner.errors import UnavailableError
+from tuner.graphs.arguments import integer
+from tuner.graphs.describe import describe
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.trials import Trial
+from tuner.measure.recording import Recorder, Tape
+from tuner.measure.runner import Runner
+from tuner.program import Program
+from tuner.result import TuneResult
+from tuner.search.experience import Experience
+from tuner.search.request import Request, carry_out
+from tuner.tuning.hints import hints_for
+
+if TYPE_CHECKING:
+    from tuner.measure.gpu_runner import GpuRunner
+
+_NO_COMPILERS = "no compiler process worked"  # starts the `reason` of such a search's winner
+
+_experience: defaultdict[int, Experience] = defaultdict(Experience)  # by ordinal, used under its runner
+
+
+def ordinal_of(device: int | None) -> int:
+    from tuner.providers.platform import current_ordinal
+
+    return current_ordinal() if device is None else integer("device", device, least=0)
+
+
+def platform_of(ordinal: int) -> Platform:
+    from tuner.providers.platform import live_platform
+
+    return live_platform(ordinal)
+
+
+@contextmanager
+def gpu_runner(ordinal: int) -> Iterator["GpuRunner"]:
+    """This process's runner for one problem."""
+    platform_of(ordinal)  # names what is missing, where an import would only fail
+    from tuner.cuda.driver import why_not_shared
+    from tuner.measure.gpu_runner import shared_runner
+    from tuner.measure.worker import WorkerStartError
+
+    # The mode alone does not decide: under MPS, or for a caller with no context, a worker starts even so.
+    obstacle = why_not_shared(ordinal)
+    try:
+        with shared_runner(ordinal) as runner:
+            try:
+                with closing(runner):
+                    yield runner
+            finally:
+                if obstacle:
+                    runner.stop()  # an idle worker would keep its own caller off the GPU
+    except WorkerStartError as error:
+        if obstacle:
+            raise UnavailableError(f"The worker process did not start: {obstacle}.") from error
+        raise
+
+
+def measure(
+    ordinal: int, item: Item, request: Request, cache: Cache, tape: Tape | None = None
+) -> tuple[TuneResult, Entry, dict[str, Program]]:
+    """The result, its entry, and the programs "tuned", "heuristic" and, if there is one, "knobs_only"."""
+    # A replay could not repeat a search that drew on anything outside its recording.
+    if not (tape or request.space):
+        key = Key(item.problem, platform_of(ordinal), request.limits)
+        request = replace(request, hints=hints_for(cache, key))
+    result, programs = search_on(ordinal, item, request, tape)
+    warn_if_noisy(result)
+    warn_if_partial(result)
+    return result, entry_of(result, programs["tuned"]), programs
+
+
+def search_on(
+    ordinal: int, item: Item, request: Request, tape: Tape | None = None
+) -> tuple[TuneResult, dict[str, Program]]:
+    """`measure`, for a process that has no cache."""
+    if not (tape or request.space):
+        request = replace(request, experience=_experience[ordinal])
+    with gpu_runner(ordinal) as runner:
+        result, as_given = (
+            _recorded(runner, ordinal, item, request, tape)
+            if tape
+            else _searched(runner, ordinal, item, request)
+        )
+        finalists = {"tuned": result.winner, "knobs_only": as_given, "heuristic": result.baseline}
+        return result, {name: runner.program(trial.candidate) for name, trial in finalists.items() if trial}
+
+
+def entry_of(result: TuneResult, program: Program) -> Entry:
+    return Entry(
+        Key(result.problem, result.platform, result.limits),
+        result.name,
+        result.count,
+        program,
+        result.winner,
+        result.baseline,
+        result.trials,
+        result.elapsed_s,
+    )
+
+
+def warn_if_noisy(result: TuneResult) -> None:
+    if result.noisy:
+        warnings.warn(
+            f"other work was using the GPU while {result.name or describe(result.problem)} was timed, so its "
+            "winner is marked noisy: it is correct, but may not be the fastest; tune again on an idle GPU",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def is_partial(winner: Trial) -> bool:
+    """Whether its search had to do without cuDNN's runtime-compiled engines."""
+    return winner.reason.startswith(_NO_COMPILERS)
+
+
+def warn_if_partial(result: TuneResult) -> None:
+    if is_partial(result.winner):
+        warnings.warn(
+            "cuDNN's runtime-compiled engines were left out of a search, so its winner is correct, but may "
+            f"not be the fastest; `cudnn-tuner tune --missed` searches again ({result.winner.reason})",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def store(cache: Cache, entry: Entry) -> None:
+    """The winner of a partial search serves until a full one replaces it, and is noted for that."""
+    if cache.put(entry) and is_partial(entry.winner):
+        cache.note_unbuildable(entry)
+
+
+def _searched(runner: Runner, ordinal: int, item: Item, request: Request) -> tuple[TuneResult, Trial | None]:
+    from tuner.measure.compiling import why_no_compilers
+
+    result, as_given = carry_out(runner, item, request, "searched")
+    if cause := why_no_compilers(ordinal):
+        result = replace(result, winner=replace(result.winner, reason=f"{_NO_COMPILERS}: {cause}"))
+    return result, as_given
+
+
+def _recorded(
+    runner: "GpuRunner", ordinal: int, item: Item, request: Request, tape: Tape
+) -> tuple[TuneResult, Trial | None]:
+    recorder, complete = Recorder(runner), False
+    try:
+        outcome = _searched(recorder, ordinal, item, request)
+        complete = not is_partial(outcome[0].winner)
+    finally:
+        tape.add(recorder, item, request.exhaustive and complete)
+    return outcome

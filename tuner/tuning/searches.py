@@ -1,0 +1,276 @@
+"""Tuning graphs and workloads: from the cache, a search on the GPU, or a recording."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tuner.cache import Cache, Entry, Key, open_cache
+from tuner.cache.vetting import inaccuracy
+from tuner.errors import InputError, TunerError, UnavailableError
+from tuner.graphs.arguments import integer
+from tuner.graphs.builder import Graph
+from tuner.graphs.describe import describe
+from tuner.graphs.problem import Problem
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.space import KnobSpace
+from tuner.measure.recording import Recording, Tape, read_recording
+from tuner.measure.replay import ReplayRunner
+from tuner.program import Program
+from tuner.result import TuneFailure, TuneResult, time_of
+from tuner.runtime import oneshot
+from tuner.search.baseline import first_that_verifies
+from tuner.search.budget import Budget
+from tuner.search.importing import import_optuna
+from tuner.search.ledger import Ledger
+from tuner.search.request import Request, carry_out
+from tuner.settings import Settings, resolve
+from tuner.tuning import live
+from tuner.tuning.pool import BudgetPool
+
+if TYPE_CHECKING:
+    from tuner.search.storage import StudyStorage
+
+FilePath = str | os.PathLike[str]
+
+
+def tune(
+    graph: Graph,
+    budget: float | None = None,
+    *,
+    trials: int | None = None,
+    space: KnobSpace | None = None,
+    config: EngineConfig | None = None,
+    seed: int = 0,
+    name: str = "",
+    store: bool | None = None,
+    replay: FilePath | None = None,
+    study_storage: str | None = None,
+    device: int | None = None,
+    cache: FilePath | None = None,
+    max_workspace: int | str | None = None,
+    max_shared_memory: int | str | None = None,
+    deterministic: bool | None = None,
+    allow_tf32: bool | None = None,
+    cold_l2: bool | None = None,
+) -> TuneResult:
+    """Search for the fastest way to compute `graph`, cached or not, and store the winner for `load`.
+
+    Args:
+        graph: What to compute.
+        budget: Seconds. The default is `configure`'s, or no limit if `trials` is given.
+        trials: The most candidates to run.
+        space: Search only this restriction of `knob_space(graph)`, and no other formulation.
+        config: Run only this config of the graph as given, and the baseline to compare it with.
+        seed: Seeds the search's choices.
+        name: What the cache and messages call the problem.
+        store: Whether to write the winner to the cache. By default it is written, except that a winner
+            from `space` or `config` does not replace a faster one.
+        replay: Search this recording instead of a GPU. Nothing is stored.
+        study_storage: A database URL, such as "sqlite:///studies.db". The study is kept there, and the
+            search goes on from the trials that it already holds.
+        device: The GPU's ordinal; by default the current one.
+        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, cold_l2: Override `configure`.
+
+    Raises:
+        NoCandidateError: Nothing builds, fits the limits and gives the right result.
+    """
+    for argument, value, kind, source in (
+        ("space", space, KnobSpace, "tuner.knob_space(graph)"),
+        ("config", config, EngineConfig, "tuner.knob_space(graph).config(...)"),
+    ):
+        if value is not None and not isinstance(value, kind):
+            raise InputError(f"{argument} must come from {source}, not be a {type(value).__name__}")
+    if not isinstance(graph, Graph):
+        raise InputError(f"graph must be a tuner.Graph, not a {type(graph).__name__}")
+    if space is not None and config is not None:
+        raise InputError("give space or config, not both: a config is already one point of a space")
+    if store and replay is not None:
+        raise InputError("a replayed winner cannot be stored, as it was not measured here; drop store=True")
+    settings = resolve(
+        cache=cache,
+        budget=budget,
+        max_workspace=max_workspace,
+        max_shared_memory=max_shared_memory,
+        deterministic=deterministic,
+        allow_tf32=allow_tf32,
+        cold_l2=cold_l2,
+    )
+    spend = _budget(settings, trials)
+    if budget is None and trials is not None:
+        spend = replace(spend, seconds=inf)
+    seed = integer("seed", seed, least=0)
+    request = Request(
+        settings.limits, spend, seed, space=space, config=config, storage=_storage(study_storage)
+    )
+    problem = graph.problem()
+    item = Item(name or describe(problem), problem)
+    if replay is not None:
+        return _replay(read_recording(replay), item, request)
+    folder = open_cache(settings)
+    result, entry, _ = live.measure(live.ordinal_of(device), item, request, folder)
+    if store is None:
+        # Noise only ever adds time, so a noisy rival that is faster is truly faster.
+        rival = folder.get(entry.key) if space or config else None
+        unfit = rival is None or inaccuracy(rival) or folder.is_unbuildable(entry.key)
+        store = bool(unfit or (rival and result.time_us <= time_of(rival.winner)))
+    if store:
+        live.store(folder, entry)
+        oneshot.forget()
+    return result
+
+
+def tune_all(
+    items: Iterable[Item],
+    settings: Settings,
+    *,
+    trials: int | None = None,
+    seed: int = 0,
+    force: bool = False,
+    exhaustive: bool = False,
+    record: FilePath | None = None,
+    replay: FilePath | None = None,
+    ordinal: int | None = None,
+    study_storage: str | None = None,
+) -> Iterator[TuneResult | TuneFailure]:
+    """A result or a failure for each item. Each winner is stored, and `record` saved, before the next begins.
+
+    The problems that are searched pool their time budgets, unless they are recorded or replayed; `trials`
+    holds beside that. Cached problems are skipped, unless they are noisy, partial or did not build, or
+    `force`, `exhaustive`, `record` or `study_storage` asks for their trials. Having no usable GPU is raised,
+    not reported for each item.
+    """
+    if record is not None and replay is not None:
+        raise InputError("a replay cannot be recorded; give record or replay, not both")
+    if exhaustive and trials is not None:
+        raise InputError("an exhaustive run has no budget; give exhaustive or trials, not both")
+    if record is not None and study_storage is not None:
+        raise InputError(
+            "a recording would lack a stored study's trials; give record or study_storage, not both"
+        )
+    spend, seed = _budget(settings, trials), integer("seed", seed, least=0)
+    request = Request(settings.limits, spend, seed, exhaustive, storage=_storage(study_storage))
+    if replay is not None:
+        recording = read_recording(replay)
+        return _each(items, lambda item: _replay(recording, item, request))
+    tape = None if record is None else Tape(record)
+    device = live.ordinal_of(ordinal)
+    platform, cache = live.platform_of(device), open_cache(settings)
+
+    def cached(item: Item) -> TuneResult | None:
+        if force or exhaustive or tape or request.storage:
+            return None
+        return cached_result(cache, item, platform, settings.limits)
+
+    items = list(items)
+    known = {item: result for item in items if (result := cached(item))}
+    pool = BudgetPool(
+        (i for i in items if i not in known), settings.budget_s, platform.device, settings.limits
+    )
+
+    def tune_item(item: Item) -> TuneResult:
+        if item in known:
+            return known[item]
+        spent_s = None
+        try:
+            with cache.lock(Key(item.problem, platform, settings.limits)):
+                if result := cached(item):  # another process has tuned it meanwhile
+                    return result
+                pooled = request if tape else replace(request, allot_s=partial(pool.allot_s, item))
+                result, entry, _ = live.measure(device, item, pooled, cache, tape)
+                live.store(cache, entry)
+            spent_s = result.elapsed_s
+            return result
+        finally:
+            pool.settle(item, spent_s)
+
+    return _each(items, tune_item)
+
+
+def tune_problem(problem: Problem, settings: Settings, ordinal: int, name: str = "") -> Entry:
+    """Search for a problem that missed the cache at run time, and store the winner."""
+    cache, key = open_cache(settings), Key(problem, live.platform_of(ordinal), settings.limits)
+    with cache.lock(key):
+        # Another thread or process may have tuned the same problem while this one waited for the lock.
+        if cached := cache.get(key):
+            return cached
+        request = Request(settings.limits, Budget(settings.budget_s))
+        _, entry, _ = live.measure(ordinal, Item(name or describe(problem), problem), request, cache)
+        live.store(cache, entry)
+    return entry
+
+
+def tune_for_comparison(
+    item: Item, settings: Settings, ordinal: int, budget_s: float | None = None
+) -> tuple[TuneResult, dict[str, Program]]:
+    """Search once, cached or not, store the winner, and give the programs of three of the finalists.
+
+    "tuned" is the winner, "knobs_only" the fastest of the graph as given, and "heuristic" the baseline.
+    Where cuDNN has no engine for the graph as given, the baseline stands in for "knobs_only".
+    """
+    cache = open_cache(settings)
+    request = Request(settings.limits, Budget(settings.budget_s if budget_s is None else budget_s))
+    result, entry, programs = live.measure(ordinal, item, request, cache)
+    live.store(cache, entry)
+    return result, {"knobs_only": programs["heuristic"]} | programs
+
+
+def heuristic_entry(problem: Problem, settings: Settings, ordinal: int) -> Entry:
+    """The heuristics' first candidate that verifies. It is not stored, and optuna is not imported."""
+    with live.gpu_runner(ordinal) as runner:
+        ledger = Ledger(runner, problem, settings.limits)
+        trial = first_that_verifies(ledger)
+        key, program = Key(problem, runner.platform, settings.limits), runner.program(trial.candidate)
+        trials = tuple(ledger.trials.values())
+        return Entry(key, describe(problem), 1, program, trial, trial, trials, ledger.elapsed_s)
+
+
+def _each(
+    items: Iterable[Item], tune_item: Callable[[Item], TuneResult]
+) -> Iterator[TuneResult | TuneFailure]:
+    for item in items:
+        try:
+            yield tune_item(item)
+        except UnavailableError:
+            raise
+        except TunerError as error:
+            yield TuneFailure(item.name, item.problem, item.count, error)
+
+
+def _replay(recording: Recording, item: Item, request: Request) -> TuneResult:
+    with closing(ReplayRunner(recording)) as runner:
+        return carry_out(runner, item, request, "replayed")[0]
+
+
+def _storage(url: str | None) -> "StudyStorage | None":
+    if url is None:
+        return None
+    import_optuna()
+    from tuner.search.storage import StudyStorage
+
+    return StudyStorage(url)
+
+
+def _budget(settings: Settings, trials: int | None) -> Budget:
+    return Budget(settings.budget_s, inf if trials is None else integer("trials", trials, least=1))
+
+
+def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:
+    """None if the item is still to be tuned, as one is whose entry is noisy, partial or unfit to run."""
+    entry = cache.get(Key(item.problem, platform, limits))
+    if (
+        entry is None
+        or entry.winner.noisy
+        or live.is_partial(entry.winner)
+        or inaccuracy(entry)
+        or cache.is_unbuildable(entry.key)
+    ):
+        return None
+    return entry.result_for(item)
