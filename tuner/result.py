@@ -1,14 +1,19 @@
 """What tuning one problem gives back."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
+from xml.etree.ElementTree import Element
 
 from msgspec import Struct
 
+from tuner.graphs.describe import describe
 from tuner.graphs.errors import TunerError
 from tuner.graphs.problem import Problem
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
 from tuner.knob_spaces.trials import Trial
+from tuner.markup import duration, factor, html, table, tag
+from tuner.text import candidate_text, counted, format_bytes, limits_text, plain, platform_text
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -16,6 +21,9 @@ else:
     Study = Any  # for whatever reads the annotations at run time, since optuna is slow to import
 
 Source = Literal["searched", "cached", "replayed"]
+
+REPLAYED = "Replayed from a recording: these times were not measured in this run."
+_RUNNERS_UP = 3
 
 
 class TuneResult(Struct, frozen=True, kw_only=True):
@@ -56,8 +64,6 @@ class TuneResult(Struct, frozen=True, kw_only=True):
         return self.winner.noisy
 
     def __repr__(self) -> str:
-        from tuner.report.text import plain  # the report's modules import this one
-
         return (
             f"<TuneResult {plain(self.name)}: {self.time_us:.1f} us, {self.speedup:.2f}x the baseline, "
             f"{self.winner.candidate}, {len(self.trials)} trials, {self.source}{', noisy' * self.noisy}>"
@@ -65,9 +71,20 @@ class TuneResult(Struct, frozen=True, kw_only=True):
 
     def _repr_html_(self) -> str:
         """How a notebook shows it."""
-        from tuner.report.details import notebook_html
-
-        return notebook_html(self)
+        shown = (self.winner.candidate, self.baseline.candidate)
+        others = sorted((t for t in self.trials if t.time_us and t.candidate not in shown), key=time_of)
+        search = f"{counted(len(self.trials), 'trial')} in {self.elapsed_s:.1f} s"
+        facts = [describe(self.problem), platform_text(self.platform), f"limits: {limits_text(self.limits)}"]
+        facts.append("from the cache" if self.source == "cached" else search)
+        return html(
+            tag(
+                # The classes keep a notebook from typesetting a name that holds dollar signs.
+                "div.tex2jax_ignore.mathjax_ignore",
+                tag("p", tag("b", self.name or facts[0]), tag("br"), "; ".join(facts)),
+                tag("p", tag("b", REPLAYED)) if self.source == "replayed" else None,
+                comparison_table(self, others[:_RUNNERS_UP]),
+            )
+        )
 
 
 class TuneFailure(Struct, frozen=True):
@@ -84,3 +101,22 @@ def time_of(trial: Trial) -> float:
     if trial.time_us is None:
         raise ValueError(f"{trial.candidate} ended {trial.outcome}, so it has no time")
     return trial.time_us
+
+
+def comparison_table(result: TuneResult, others: Sequence[Trial] = ()) -> Element:
+    roles = [("winner", result.winner), ("baseline", result.baseline), *(("also timed", t) for t in others)]
+    header = ("", "time", "speed-up", "TFLOP/s", "workspace", "shared memory", "error", "candidate")
+    rows = (
+        (
+            tag("b", role),
+            duration(trial.time_us),
+            factor(time_of(result.baseline) / time_of(trial)),
+            f"{result.problem.flops / time_of(trial) / 1e6:.1f}",
+            format_bytes(trial.workspace_bytes),
+            format_bytes(trial.shared_memory_bytes),
+            "-" if trial.error is None else f"{trial.error:.1e}",
+            tag("code", candidate_text(trial.candidate)),
+        )
+        for role, trial in roles
+    )
+    return table(header, rows, figures=range(1, 7))

@@ -16,8 +16,8 @@ from tuner.measure.recording import read_recording
 from tuner.report import check_report
 from tuner.report.files import write_sections
 from tuner.report.sections import Section, sections_of_cache, sections_of_results
-from tuner.report.text import counted, format_time, label, limits_text, platform_text
 from tuner.settings import Settings, resolve
+from tuner.text import counted, format_time, label, limits_text, platform_text
 
 _MISSING_NAMED = 10
 

@@ -11,7 +11,8 @@ from tuner.cli.output import say, say_table, screen_width, table_width
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
 from tuner.report.records import result_json, status_of
-from tuner.report.text import (
+from tuner.result import TuneFailure, TuneResult, time_of
+from tuner.text import (
     candidate_text,
     counted,
     format_bytes,
@@ -20,7 +21,6 @@ from tuner.report.text import (
     noisy_mark,
     platform_text,
 )
-from tuner.result import TuneFailure, TuneResult, time_of
 
 _HEADER = ("problem", "baseline", "tuned", "speed-up", "TFLOP/s", "workspace", "shared memory", "winner")
 _NARROW_HEADER = (*_HEADER[:-2], "shared", "winner")

@@ -1,20 +1,16 @@
-"""One problem in depth: as the panel that opens in the page, and as a table in a notebook."""
+"""One problem in depth, as the panel that opens in the page."""
 
 from xml.etree.ElementTree import Element
 
-from tuner.graphs.describe import describe
 from tuner.graphs.stages import AS_GIVEN
-from tuner.knob_spaces.trials import Outcome, Trial
+from tuner.knob_spaces.trials import Outcome
+from tuner.markup import tag
 from tuner.report.analysis import rejections, timed
-from tuner.report.markup import duration, factor, html, table, tag
 from tuner.report.sections import Tuned
 from tuner.report.stages import stage_texts
-from tuner.report.text import candidate_text, counted, format_bytes, limits_text, platform_text
-from tuner.result import TuneResult, time_of
+from tuner.result import comparison_table
+from tuner.text import counted
 
-REPLAYED = "Replayed from a recording: these times were not measured in this run."
-
-_RUNNERS_UP = 3
 _REASONS_SHOWN = 4
 _MEANINGS = {
     Outcome.UNSUPPORTED: "The engine does not build with these knobs.",
@@ -44,7 +40,7 @@ def panel(tuned: Tuned) -> Element:
     return tag(
         "div.panel",
         tag("div.pair", tag("div", *_winner(tuned)), tag("div", *_rejected(tuned))),
-        tag("div.scroll", _comparison(tuned.result, [])),
+        tag("div.scroll", comparison_table(tuned.result)),
         tag("div.pair", *plots) if plots else tag("p.muted", "No trials of this search are at hand to plot."),
     )
 
@@ -53,47 +49,6 @@ def figure(kind: str, title: str, caption: str) -> Element:
     """The page's script draws into it."""
     heading = tag("figcaption", tag("h3", title), tag("p.muted", caption))
     return tag("figure", heading, tag("div.plot", data_plot=kind))
-
-
-def notebook_html(result: TuneResult) -> str:
-    shown = (result.winner.candidate, result.baseline.candidate)
-    others = sorted((trial for trial in timed(result.trials) if trial.candidate not in shown), key=time_of)
-    search = "from the cache"
-    if result.source != "cached":
-        search = f"{counted(len(result.trials), 'trial')} in {result.elapsed_s:.1f} s"
-    facts = [
-        describe(result.problem),
-        platform_text(result.platform),
-        f"limits: {limits_text(result.limits)}",
-    ]
-    return html(
-        tag(
-            # The classes keep a notebook from typesetting a name that holds dollar signs.
-            "div.tex2jax_ignore.mathjax_ignore",
-            tag("p", tag("b", result.name or facts[0]), tag("br"), "; ".join([*facts, search])),
-            tag("p", tag("b", REPLAYED)) if result.source == "replayed" else None,
-            _comparison(result, others[:_RUNNERS_UP]),
-        )
-    )
-
-
-def _comparison(result: TuneResult, others: list[Trial]) -> Element:
-    roles = [("winner", result.winner), ("baseline", result.baseline), *(("also timed", t) for t in others)]
-    header = ("", "time", "speed-up", "TFLOP/s", "workspace", "shared memory", "error", "candidate")
-    rows = (
-        (
-            tag("b", role),
-            duration(trial.time_us),
-            factor(time_of(result.baseline) / time_of(trial)),
-            f"{result.problem.flops / time_of(trial) / 1e6:.1f}",
-            format_bytes(trial.workspace_bytes),
-            format_bytes(trial.shared_memory_bytes),
-            "-" if trial.error is None else f"{trial.error:.1e}",
-            tag("code", candidate_text(trial.candidate)),
-        )
-        for role, trial in roles
-    )
-    return table(header, rows, figures=range(1, 7))
 
 
 def _winner(tuned: Tuned) -> list[Element]:

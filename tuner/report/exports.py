@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 from tuner.report.records import problem_json, result_json
 from tuner.report.sections import Section, Tuned
 from tuner.report.stages import stage_texts
-from tuner.report.text import candidate_text, limits_text, plain
+from tuner.text import candidate_text, limits_text, plain
 
 _VERSION = 1
 _COLUMNS = (

@@ -11,12 +11,12 @@ from tuner.graphs.describe import describe
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.graphs.workload import Item
-from tuner.report.details import REPLAYED, figure, panel
-from tuner.report.markup import Child, duration, factor, html, table, tag
+from tuner.markup import Child, duration, factor, html, table, tag
+from tuner.report.details import figure, panel
 from tuner.report.plots import section_numbers
 from tuner.report.sections import Conditions, Section, Tuned
-from tuner.report.text import candidate_text, counted, format_bytes, limits_text, noisy_mark, platform_text
-from tuner.result import TuneFailure, time_of
+from tuner.result import REPLAYED, TuneFailure, time_of
+from tuner.text import candidate_text, counted, format_bytes, limits_text, noisy_mark, platform_text
 
 _COLUMNS = {
     "problem": "Select a row to see its search",

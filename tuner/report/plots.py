@@ -6,8 +6,8 @@ from tuner.graphs.describe import describe
 from tuner.knob_spaces.floor import peak_bandwidth, peak_flops
 from tuner.report.analysis import by_engines, engines_text, knob_effects, timed
 from tuner.report.sections import Section, Tuned
-from tuner.report.text import candidate_text, plain
 from tuner.result import time_of
+from tuner.text import candidate_text, plain
 
 _ENGINES_SHOWN = 8
 _ENGINES_WITH_KNOBS = 3  # a knob of a slow engine did not matter, however much it moved that engine

@@ -37,7 +37,7 @@ class Summary(tuple[Row, ...]):
     """Rows, which print as a table."""
 
     def __repr__(self) -> str:
-        from tuner.report.text import column_widths  # running a model does without the report's modules
+        from tuner.text import column_widths  # running a model does without the report's modules
 
         def times(gpu_us: float | None, host_us: float | None) -> str:
             return "-" if gpu_us is None else f"{gpu_us:.1f} + {host_us:.0f}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
-from tuner.report.text import format_time, plain
+from tuner.text import format_time, plain
 
 Child = Element | str | None
 
