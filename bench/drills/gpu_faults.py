@@ -11,7 +11,7 @@ import cupy
 import torch
 
 import tuner
-from bench.gpu_drills_cases import TOLERANCES, Case, relative_error
+from bench.drills.cases import TOLERANCES, Case, relative_error
 from tuner.cache import open_cache
 from tuner.graphs.workload import Item
 from tuner.measure.gpu_runner import shared_runner

@@ -1,4 +1,4 @@
-"""The fault drills that need a GPU: `python -m bench.gpu_drills`. See docs/fleet.md."""
+"""The fault drills that need a GPU: `python -m bench.drills.gpu`. See docs/fleet.md."""
 
 import argparse
 import json
@@ -58,7 +58,7 @@ def _drills(options: argparse.Namespace, exits: ExitStack) -> dict[str, Callable
     index, count = options.slice
     numbers = options.only or range(index - 1, options.count, count)
     if options.dry_run:
-        from bench.gpu_drills_random import dry_run
+        from bench.drills.gpu_random import dry_run
 
         return {"dry_run": lambda: dry_run(numbers, options.seed)}
     if "faults" in names:
@@ -66,8 +66,8 @@ def _drills(options: argparse.Namespace, exits: ExitStack) -> dict[str, Callable
     live_platform(0)
     with ThreadPoolExecutor() as threads:  # the worker starts while PyTorch is imported
         starting = threads.submit(_start_worker)
-        from bench import gpu_drills_faults as faults
-        from bench.gpu_drills_random import large, random_problems
+        from bench.drills import gpu_faults as faults
+        from bench.drills.gpu_random import large, random_problems
 
         if "neighbour" in names:
             process = exits.enter_context(faults.start_neighbour())

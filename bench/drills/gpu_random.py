@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import tuner
-from bench.gpu_drills_cases import HARD_DATA, LARGE_CASES, TOLERANCES, Case, random_case, relative_error
+from bench.drills.cases import HARD_DATA, LARGE_CASES, TOLERANCES, Case, random_case, relative_error
 from tuner.cache import open_cache
 from tuner.errors import CudaError
 from tuner.graphs.formulations import formulations
