@@ -9,9 +9,10 @@ import tuner
 from tests.cache.samples import INACCURATE_BUNDLE, entry, inaccurate_entries, on, running
 from tests.problems import problem
 from tuner.cache import Cache, missed_items
-from tuner.cache.bundle import import_bundle
+from tuner.cache.bundle import import_bundle, write_bundle
 from tuner.cache.checking import check_files
 from tuner.cache.format import encode
+from tuner.cache.vetting import NO_COMPILERS
 from tuner.graphs.stages import AS_GIVEN
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
@@ -79,7 +80,7 @@ def test_the_baseline_runs_for_an_engine_that_cuts_float32_to_16_bits(planner, p
 
 def test_a_stored_error_tells_of_an_engine_that_rounds_partial_sums(planner, private_cache):
     stored = here(planner, entry(problem(f"{LAYER} direction=wgrad")))
-    stored = running(stored, configs=stored.baseline.candidate.configs)
+    stored = running(stored, configs=planner.space(stored.key.problem).heuristics[:1])
     # Measured on an H100: one rounding, and a weight gradient in parts that were each rounded.
     for error, checked in ((2.1e-4, False), (7.9e-4, True)):
         sound = replace(stored, winner=replace(stored.winner, error=error, hard_checked=checked))
@@ -87,6 +88,32 @@ def test_a_stored_error_tells_of_an_engine_that_rounds_partial_sums(planner, pri
         with warnings.catch_warnings(action="error"):
             assert found(sound) == sound
     assert_stands_in(replace(stored, winner=replace(stored.winner, error=7.9e-4)), private_cache, "7.9e-04")
+
+
+def rounding(planner):
+    """An entry whose winner is its baseline and the heuristics' first choice, and rounds partial sums."""
+    stored = here(planner, entry(problem(f"{LAYER} direction=wgrad")))
+    untuned = lookup._untuned(stored.key, settings_for(stored), 0)[0].winner.candidate
+    bad = replace(stored.winner, candidate=untuned, error=7.9e-4)
+    sound = replace(stored.baseline, error=2.1e-4)
+    assert sound.candidate != untuned
+    return replace(running(stored, configs=untuned.configs), winner=bad, baseline=bad, trials=(bad,)), sound
+
+
+def test_another_trial_runs_where_the_baseline_rounds_too(planner, private_cache):
+    stored, sound = rounding(planner)
+    Cache(private_cache).put(replace(stored, trials=(*stored.trials, sound)))
+    with pytest.warns(tuner.CacheWarning):
+        assert found(stored).program.configs == sound.candidate.configs
+
+
+def test_the_heuristics_may_not_choose_the_withheld_winner(planner, private_cache, monkeypatch):
+    stored, sound = rounding(planner)
+    verified = running(stored, configs=sound.candidate.configs)
+    monkeypatch.setattr("tuner.tuning.searches.heuristic_entry", lambda *_: verified)  # needs a GPU
+    Cache(private_cache).put(stored)
+    with pytest.warns(tuner.CacheWarning):
+        assert found(stored).program.configs == sound.candidate.configs
 
 
 def test_without_a_sound_baseline_the_heuristics_choose(planner, private_cache):
@@ -133,3 +160,27 @@ def test_tune_does_not_count_one_as_cached(private_cache):
     Cache(private_cache).put(stored)
     key = stored.key
     assert cached_result(Cache(private_cache), Item("", key.problem), key.platform, key.limits) is None
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_tune_counts_a_tf32_winner_only_if_it_was_checked_on_hard_data(checked, private_cache):
+    stored = entry(problem(f"{LAYER} dtype=float32"), limits=Limits(allow_tf32=True))
+    key, cache = stored.key, Cache(private_cache)
+    cache.put(replace(stored, winner=replace(stored.winner, hard_checked=checked)))
+    assert bool(cached_result(cache, Item("", key.problem), key.platform, key.limits)) == checked
+
+
+@pytest.mark.parametrize("flaw", [{"hard_checked": False}, {"reason": f"{NO_COMPILERS}: no room"}])
+def test_an_import_mends_an_unchecked_or_partial_winner_and_never_brings_one_back(flaw, tmp_path):
+    sound = replace(entry(), winner=replace(entry().winner, hard_checked=True))
+    flawed = replace(sound, winner=replace(sound.winner, **flaw))
+    cache, path = Cache(tmp_path / "cache"), tmp_path / "plans.zip"
+
+    def imported(each):
+        write_bundle(path, [each])
+        return next(import_bundle(path, cache, trust=True)).status
+
+    assert imported(flawed) == "added"
+    assert len(cache.missed()) == ("reason" in flaw)
+    assert (imported(sound), imported(flawed)) == ("added", "kept")
+    assert (cache.get(sound.key).winner, cache.missed()) == (sound.winner, [])

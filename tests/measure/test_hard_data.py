@@ -135,3 +135,15 @@ def test_a_saturated_activation_may_flip_where_its_input_is_within_the_error(kin
     verifier = Verifier(matmul(80, 80, 64, "float32", (Step(kind),)), allow_tf32=True, data=Data.TOP)
     shaken = 1 + 1e-3 * np.random.default_rng(0).standard_normal((80, 64))
     assert judged(verifier, lambda x: evaluate(verifier.problem, [x[0] * shaken, x[1]])) == ""
+
+
+@pytest.mark.parametrize("strides", [(0, 1), (1, 1)])
+def test_an_honest_sum_passes_where_its_terms_share_elements_and_cannot_cancel(strides):
+    given = matmul(8, 8, 20_000, "float32")
+    verifier = Verifier(replace(given, b=replace(given.b, strides=strides)), data=Data.CANCELLING)
+
+    def in_order(x):
+        return np.cumsum((x[0][:, :, None] * x[1]).astype(np.float32), axis=1)[:, -1]
+
+    assert judged(verifier, in_order) == ""
+    assert judged(verifier, lambda x: rounded(in_order(x), "bfloat16")) != ""

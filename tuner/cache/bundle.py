@@ -17,7 +17,7 @@ from tuner.cache.entry import Entry
 from tuner.cache.files import replacing
 from tuner.cache.format import DamagedEntryError, NewerEntryError, encode, read_entry
 from tuner.cache.store import Cache
-from tuner.cache.vetting import UNKNOWN_STAGES, inaccuracy, objection, without_code
+from tuner.cache.vetting import UNKNOWN_STAGES, flaws, inaccuracy, is_partial, objection, without_code
 from tuner.errors import InputError, TunerError
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.platform import Device, Libraries
@@ -136,12 +136,15 @@ def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool, for_here: boo
     if for_here and (fault := inaccuracy(entry)):
         cache.note_unbuildable(entry)
         return "added", f"its winner is not run, as {fault}; `cudnn-tuner tune --missed` replaces it"
+    if for_here and is_partial(entry.winner):
+        cache.note_unbuildable(entry)
+        return "added", "its search was partial; `cudnn-tuner tune --missed` searches again"
     return "added", ""
 
 
-def _flaws(entry: Entry) -> tuple[bool, bool, bool]:
-    """The worst comes first. Noise takes a search to mend, and missing code only a compile."""
-    return bool(inaccuracy(entry)), entry.winner.noisy, entry.needs_rebuild
+def _flaws(entry: Entry) -> tuple[bool, ...]:
+    """The worst comes first. Missing code takes only a compile to mend."""
+    return *flaws(entry), not entry.winner.hard_checked, entry.needs_rebuild
 
 
 def _open(path: Path, most_bytes: int) -> zipfile.ZipFile:

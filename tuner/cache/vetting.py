@@ -10,11 +10,12 @@ from tuner.graphs.formulations.rounding import rounding_fault
 from tuner.graphs.stages import CudnnStage
 from tuner.knob_spaces.deny import rules
 from tuner.knob_spaces.tolerance import rounds_partial_sums
-from tuner.knob_spaces.trials import Candidate
+from tuner.knob_spaces.trials import Candidate, Trial
 
 _LATEST_S = 2**35  # about the year 3000; later dates cannot be shown
 _KNOB_VALUES = range(-(2**31), 2**31)
 
+NO_COMPILERS = "no compiler process worked"  # starts the `reason` of such a search's winner
 UNKNOWN_STAGES = "its stages are not ones that this release makes for the problem, so they run only on trust"
 
 
@@ -59,6 +60,19 @@ def inaccuracy(entry: Entry) -> str | None:
     if not winner.hard_checked and rounds_partial_sums(problem, winner.error or 0.0):
         return f"its error of {winner.error:.1e} shows that it rounds partial sums"
     return None
+
+
+def is_partial(winner: Trial) -> bool:
+    """Whether its search had to do without what compiles in a process of its own."""
+    return winner.reason.startswith(NO_COMPILERS)
+
+
+def flaws(entry: Entry) -> tuple[bool, ...]:
+    """What a new search would mend, the worst first."""
+    winner, key = entry.winner, entry.key
+    # Only cuDNN can say whether such a winner's engine cuts its operands to 16 bits.
+    unchecked = key.limits.allow_tf32 and key.problem.dtype == "float32" and not winner.hard_checked
+    return bool(inaccuracy(entry)), unchecked, is_partial(winner), winner.noisy
 
 
 def without_code(entry: Entry) -> Entry:

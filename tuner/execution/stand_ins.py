@@ -16,8 +16,10 @@ from tuner.graphs.formulations.layout import as_given
 from tuner.graphs.formulations.views import simplified
 from tuner.graphs.stages import AS_GIVEN, CudnnStage
 from tuner.knob_spaces.deny import never_allowed
+from tuner.knob_spaces.trials import Candidate
 from tuner.program import Program
 from tuner.providers.cudnn.planner import Planner
+from tuner.result import time_of
 
 Built = tuple[Entry, Executable]
 
@@ -35,22 +37,33 @@ def why_withheld(entry: Entry, planner: Planner) -> str | None:
     return None
 
 
-def stand_in(entry: Entry, reason: str, store: Cache, ordinal: int, untuned: Callable[[], Built]) -> Built:
-    """The entry's baseline if that is sound, else `untuned()`. The next `tune` replaces the entry."""
+def stand_in(
+    entry: Entry, reason: str, store: Cache, ordinal: int, untuned: Callable[[set[Candidate]], Built]
+) -> Built:
+    """The entry's baseline or another sound trial of the graph as given, else `untuned(those that are not)`.
+
+    The next `tune` replaces the entry.
+    """
     store.note_unbuildable(entry)
     if (seen := (str(store.folder), entry.key.digest)) not in _warned:
         _warned.add(seen)
         warn(
-            f"the stored plan for {describe(entry.key.problem)} is not run, as {reason}; cuDNN's own choice "
+            f"the stored plan for {describe(entry.key.problem)} is not run, as {reason}; a plain cuDNN plan "
             "runs in its place until `cudnn-tuner tune --missed` has tuned it again"
         )
-    problem, baseline, planner = entry.key.problem, entry.baseline, Planner.for_device(ordinal)
-    # Another formulation may go by the same name with other stages than when it was stored.
-    if baseline.candidate.formulation == AS_GIVEN and len(baseline.candidate.configs) == 1:
-        program = Program(as_given(simplified(problem)), baseline.candidate.configs, (None,))
-        plain = replace(entry, program=program, winner=baseline)
+    problem, planner = entry.key.problem, Planner.for_device(ordinal)
+    others = sorted((t for t in entry.trials if t.time_us and t.error is not None), key=time_of)
+    inaccurate = {entry.winner.candidate}
+    for trial in (entry.baseline, *others):
+        # Another formulation may go by the same name with other stages than when it was stored.
+        if trial.candidate.formulation != AS_GIVEN or len(trial.candidate.configs) != 1:
+            continue
+        program = Program(as_given(simplified(problem)), trial.candidate.configs, (None,))
+        plain = replace(entry, program=program, winner=trial)
+        if trial.candidate in inaccurate or why_withheld(plain, planner):
+            inaccurate.add(trial.candidate)
+            continue
         with suppress(CudaError, NoCandidateError):
-            if not inaccuracy(plain):
-                plain = rebuilt(plain, planner)
-                return plain, Executable(problem, plain.program, ordinal)
-    return untuned()
+            plain = rebuilt(plain, planner)
+            return plain, Executable(problem, plain.program, ordinal)
+    return untuned(inaccurate)

@@ -86,7 +86,7 @@ def fill_inputs(problem: Problem, buffers: list[GuardedBuffer], seed: int, data:
             scales.append(_TOP_FACTOR if data is Data.TOP else 1.0)
     for position, (buffer, tensor, scale) in enumerate(zip(buffers, problem.inputs, scales, strict=True)):
         fill_random(buffer.pointer, tensor, seed * len(buffers) + position, scale)
-    if data is Data.CANCELLING:
+    if data is Data.CANCELLING and can_cancel(problem):
         _fill_cancelling(problem, buffers[0].pointer, buffers[1].pointer, seed)
     elif data is Data.NAN:
         buffers[0].poison()
@@ -107,6 +107,13 @@ def product_size(problem: Problem, data: Data) -> float:
         return 2.0**-16
     # Where a scale follows, a third of the products overflow float16 and must not be rounded to it.
     return 2.0**16 if any(step.kind in ("scale", "mul") for step in problem.epilogue) else 2.0**12
+
+
+def can_cancel(problem: Problem) -> bool:
+    """Not where the terms of a sum may share an element of `b`, as two partners then could."""
+    b, summed = problem.b, _summed(problem)
+    shape = tuple(size if b.strides[axis] or axis in summed else 1 for axis, size in enumerate(b.shape))
+    return not Tensor(shape, b.strides, b.dtype).overlaps
 
 
 def _fill_cancelling(problem: Problem, a: int, b: int, seed: int) -> None:

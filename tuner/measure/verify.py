@@ -12,6 +12,7 @@ from tuner.measure.data import (
     GUARD_BYTES,
     Data,
     GuardedBuffer,
+    can_cancel,
     fill_inputs,
     guarded_bytes,
     product_size,
@@ -122,7 +123,7 @@ class Verifier:
         problem, out, reference = self.problem, self.problem.out, self._reference
         fill_inputs(problem, self._inputs, self._seed, self.data)
         bound, unit = ELEMENT_TOLERANCES * self.tolerance, None
-        if self.data is Data.CANCELLING:
+        if self.data is Data.CANCELLING and can_cancel(problem):
             bound, of_parts = exact_bounds(problem, self._allow_tf32)
             unit = CANCELLATION * of_parts / bound
         reference.compute(self.pointers[:-1], bound, product_size(problem, self.data), unit)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from tuner.cache import Cache, Entry, Key
+from tuner.cache.vetting import NO_COMPILERS, is_partial
 from tuner.errors import UnavailableError
 from tuner.graphs.arguments import integer
 from tuner.graphs.describe import describe
@@ -25,8 +26,6 @@ from tuner.tuning.hints import hints_for
 
 if TYPE_CHECKING:
     from tuner.measure.gpu_runner import GpuRunner
-
-_NO_COMPILERS = "no compiler process worked"  # starts the `reason` of such a search's winner
 
 _experience: defaultdict[int, Experience] = defaultdict(Experience)  # by ordinal, used under its runner
 
@@ -120,11 +119,6 @@ def warn_if_noisy(result: TuneResult) -> None:
         )
 
 
-def is_partial(winner: Trial) -> bool:
-    """Whether its search had to do without cuDNN's runtime-compiled engines."""
-    return winner.reason.startswith(_NO_COMPILERS)
-
-
 def warn_if_partial(result: TuneResult) -> None:
     if is_partial(result.winner):
         warnings.warn(
@@ -146,7 +140,7 @@ def _searched(runner: Runner, ordinal: int, item: Item, request: Request) -> tup
 
     result, as_given = carry_out(runner, item, request, "searched")
     if cause := why_no_compilers(ordinal):
-        result = replace(result, winner=replace(result.winner, reason=f"{_NO_COMPILERS}: {cause}"))
+        result = replace(result, winner=replace(result.winner, reason=f"{NO_COMPILERS}: {cause}"))
     return result, as_given
 
 

@@ -1,6 +1,7 @@
 """Finding the winner for a problem: in the cache, or as `on_miss` says."""
 
 import warnings
+from collections.abc import Container
 from functools import cache, partial
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from tuner.execution.stand_ins import stand_in, why_withheld
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import Problem
 from tuner.graphs.workload import Item
+from tuner.knob_spaces.trials import Candidate
 from tuner.providers.cudnn.planner import Planner
 from tuner.providers.platform import live_platform
 from tuner.settings import Settings
@@ -83,7 +85,9 @@ def miss_error(store: Cache, key: Key) -> CacheMissError:
     return CacheMissError(f"{store} holds no plan for {where}: {miss.reason}; {remedy}")
 
 
-def _untuned(key: Key, settings: Settings, ordinal: int) -> tuple[Entry, Executable]:
+def _untuned(
+    key: Key, settings: Settings, ordinal: int, inaccurate: Container[Candidate] = ()
+) -> tuple[Entry, Executable]:
     from tuner.execution.untuned import untuned_choice  # a warm start does without it
 
     @cache
@@ -92,7 +96,8 @@ def _untuned(key: Key, settings: Settings, ordinal: int) -> tuple[Entry, Executa
             return int(call("cuMemGetInfo")[0] * _WORKSPACE_SHARE)
 
     planner = Planner.for_device(ordinal)
-    if choice := untuned_choice(key.problem, key.limits, planner, share_bytes):
+    choice = untuned_choice(key.problem, key.limits, planner, share_bytes)
+    if choice and choice.entry.winner.candidate not in inaccurate:
         return choice.entry, Executable(
             key.problem, choice.entry.program, ordinal, choice.stages(planner, ordinal)
         )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from tuner.cache import Cache, Entry, Key, open_cache
-from tuner.cache.vetting import inaccuracy
+from tuner.cache.vetting import flaws, inaccuracy
 from tuner.errors import InputError, TunerError, UnavailableError
 from tuner.graphs.arguments import integer
 from tuner.graphs.builder import Graph
@@ -265,12 +265,6 @@ def _budget(settings: Settings, trials: int | None) -> Budget:
 def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:
     """None if the item is still to be tuned, as one is whose entry is noisy, partial or unfit to run."""
     entry = cache.get(Key(item.problem, platform, limits))
-    if (
-        entry is None
-        or entry.winner.noisy
-        or live.is_partial(entry.winner)
-        or inaccuracy(entry)
-        or cache.is_unbuildable(entry.key)
-    ):
+    if entry is None or any(flaws(entry)) or cache.is_unbuildable(entry.key):
         return None
     return entry.result_for(item)
