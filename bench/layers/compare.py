@@ -12,7 +12,10 @@ from typing import Any
 
 import msgspec
 
+from bench.layers.other_release import OtherRelease
 from bench.layers.summary import HEADER, RIVALS, Row, line, plot, summary
+from tuner.cache import Key
+from tuner.cache.vetting import inaccuracy
 from tuner.errors import InputError, TunerError
 from tuner.graphs.describe import describe
 from tuner.graphs.readers import read_workloads
@@ -41,6 +44,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     }
     results = {"conditions": msgspec.to_builtins(conditions), "rows": []}
     bench = Bench(settings.limits.allow_tf32)
+    other = arguments.against and OtherRelease(
+        arguments.against, settings.budget_s, settings.limits.allow_tf32
+    )
     print(HEADER)
     for workload, item in items[arguments.slice]:
         row = {
@@ -50,23 +56,34 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             "key": item.problem.key[:16],
         }
         try:
-            row |= _measured(bench, item, settings)
+            row |= _measured(bench, item, settings, other)
         except TunerError as error:
             row["failure"] = str(error)
         print(line(row), flush=True)
         results["rows"].append(row)
         _write(results, arguments.output)  # so that a run which is cut short keeps what it measured
+    if other:
+        other.close()
     return results
 
 
-def _measured(bench: Any, item: Item, settings: Settings) -> Row:
+def _measured(bench: Any, item: Item, settings: Settings, other: OtherRelease | None) -> Row:
     from tuner.measure.gpu_runner import shared_runner
     from tuner.tuning.searches import tune_for_comparison
 
     result, programs = tune_for_comparison(item, settings, 0)
+    if other:
+        theirs = other.tune(Key(item.problem, result.platform, result.limits))
+        programs["other_release"] = theirs.program
     # Slices may run side by side on one GPU: they take turns on it.
     with shared_runner(0) as runner, runner.turns.take():
         measured = bench.measure(item.problem, programs, result.baseline.time_us)
+    if other:
+        measured["other_release"] |= {
+            "formulation": theirs.winner.candidate.formulation,
+            "search_s": round(theirs.elapsed_s, 2),
+            "inaccuracy": inaccuracy(theirs) or "",
+        }
     return measured | {
         "floor_us": round(floor_us(item.problem, result.platform.device, settings.limits.allow_tf32), 3),
         "formulation": result.winner.candidate.formulation,
@@ -109,6 +126,7 @@ def main() -> int:
     running.add_argument("--direction", default="fprop")
     running.add_argument("--budget", type=float, metavar="SECONDS")
     running.add_argument("--allow-tf32", action="store_true")
+    running.add_argument("--against", type=Path, metavar="CHECKOUT", help="time its winners too")
     running.add_argument(
         "--slice", type=_slice, default="1/1", metavar="I/N", help="every Nth problem, from the Ith"
     )

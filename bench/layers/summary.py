@@ -1,6 +1,7 @@
 """Tables and a plot of what bench.layers.compare measured."""
 
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -55,7 +56,24 @@ def summary(rows: list[Row]) -> str:
             f"  below {LOSS}x: {len(losses)}",
             *(f"    {line(row)}" for row in losses),
         ]
+        if "other_release" in group[0]:
+            lines += _against_other_release(group)
     return "\n".join([*lines, *(line(row) for row in rows if "failure" in row)])
+
+
+def _against_other_release(rows: list[Row]) -> list[str]:
+    """A winner that is known to be inaccurate is not one that this release may choose."""
+    gain = partial(speedup, rival="other_release")
+    accurate = [row for row in rows if not row["other_release"]["inaccuracy"]]
+    mean, fair = (geometric_mean(map(gain, each or rows)) for each in (rows, accurate))
+    return [
+        f"  against the other release: {mean:.3f}x; {fair:.3f}x on its {len(accurate)} accurate winners",
+        *(
+            f"    {row['problem']:58}{gain(row):6.2f}x  {row['formulation']}; {row['other_release']}"
+            for row in sorted(rows, key=gain)
+            if gain(row) < LOSS
+        ),
+    ]
 
 
 def plot(rows: list[Row], card: str, path: Path) -> None:
