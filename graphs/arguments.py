@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tuner.graphs.dtypes import DTYPES, dtype_choices
 from tuner.graphs.errors import InputError
 from tuner.graphs.tensor import Shape, channels_first, channels_last, packed_strides
 
 # cuDNN holds sizes and strides as signed 64-bit integers.
 MAX_INTEGER = 2**63 - 1
 
-_DTYPES = {
-    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16", "bfp16"), "bfloat16"),
-    **dict.fromkeys(("float32", "fp32", "f32", "float", "single"), "float32"),
-}
 _LAYOUTS = {
     **dict.fromkeys(("nhwc", "nwc", "ndhwc", "channels_last"), "channels_last"),
     **dict.fromkeys(("nchw", "ncw", "ncdhw", "channels_first", "row_major"), "channels_first"),
@@ -43,10 +39,11 @@ def dtype_name(dtype: Any) -> str:
     """The name of a dtype given by an alias or as a NumPy, CuPy or PyTorch object."""
     # NumPy reads the builtin `float` as float64, which must not pass for the alias "float".
     text = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype)
-    name = _DTYPES.get(text.strip().lower().rpartition(".")[2])
-    if name is None:
-        raise InputError(f"dtype {text!r} is not supported; use float16, bfloat16 or float32")
-    return name
+    word = text.strip().lower().rpartition(".")[2]
+    for name, row in DTYPES.items():
+        if word == name or word in row.spellings:
+            return name
+    raise InputError(f"dtype {text!r} is not supported; use {dtype_choices()}")
 
 
 def layout_name(layout: object) -> str:

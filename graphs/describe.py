@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.operations import bias_axis
 from tuner.graphs.problem import Conv, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_first
 
-_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 _OPS = {"conv_fprop": "conv", "conv_dgrad": "dgrad", "conv_wgrad": "wgrad"}
 _SPATIAL_AXES = {3: "w", 4: "hw", 5: "dhw"}
 
@@ -34,13 +34,13 @@ def _conv_words(problem: Problem, conv: Conv) -> list[str]:
         layout = f"nc{spatial}" if order == channels_first(x.rank) else f"n{spatial}c"
     else:
         layout = "mixed" if all(tensor.is_dense for tensor in (x, w, problem.y)) else "strided"
-    return [*words, _DTYPES[problem.dtype], layout]
+    return [*words, DTYPES[problem.dtype].spellings[0], layout]
 
 
 def _matmul_words(problem: Problem) -> list[str]:
     *batch, m, n = problem.out.shape
     words = ["matmul", *([f"b{_joined(batch)}"] if batch else []), f"m{m}", f"n{n}", f"k{problem.sum_length}"]
-    words += [_transpose_letter(problem.a) + _transpose_letter(problem.b), _DTYPES[problem.dtype]]
+    words += [_transpose_letter(problem.a) + _transpose_letter(problem.b), DTYPES[problem.dtype].spellings[0]]
     if problem.a.shape[:-2] != problem.b.shape[:-2]:
         words.append("broadcast")
     if not all(tensor.is_dense for tensor in (problem.a, problem.b, problem.out)):

@@ -5,9 +5,10 @@ from math import prod
 
 from msgspec import Struct
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.errors import InputError
 
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+ITEM_BYTES = {name: row.item_bytes for name, row in DTYPES.items()}
 
 Shape = tuple[int, ...]
 
@@ -20,8 +21,8 @@ class Tensor(Struct, frozen=True):
     dtype: str
 
     def __post_init__(self) -> None:
-        if self.dtype not in ITEM_BYTES:
-            raise InputError(f"dtype {self.dtype!r} is not supported; use one of {', '.join(ITEM_BYTES)}")
+        if self.dtype not in DTYPES:
+            raise InputError(f"dtype {self.dtype!r} is not supported; use one of {', '.join(DTYPES)}")
         if len(self.shape) != len(self.strides):
             raise InputError(f"strides {self.strides} need one entry for each size in shape {self.shape}")
         if min(self.shape, default=1) < 1:
@@ -39,7 +40,7 @@ class Tensor(Struct, frozen=True):
 
     @property
     def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
+        return DTYPES[self.dtype].item_bytes
 
     @property
     def size_bytes(self) -> int:

@@ -19,7 +19,7 @@ Rule = Callable[[Problem], Iterable[Formulation]]
 
 
 def _widens(problem: Problem) -> bool:
-    """Whether it is a plain convolution from 16 bits to float32, for which cuDNN has no engine."""
+    """Whether it is a plain convolution from a narrower dtype to float32, for which cuDNN has no engine."""
     return bool(problem.conv) and not problem.epilogue and problem.dtype != problem.out.dtype == "float32"
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.rounding import unrounded_steps
 from tuner.graphs.formulations.sketch import Sketch, sketches
 from tuner.graphs.problem import Conv, Problem
@@ -42,7 +43,7 @@ def relayout(problem: Problem) -> Iterator[Formulation]:
     rank = problem.out.rank
     orders = {"channels_last": channels_last(rank)}
     # Tensor cores work channels-last, so only layers that do without them can gain from leaving it.
-    if problem.dtype == "float32" or problem.conv.groups > 1 or problem.layout == channels_first(rank):
+    if DTYPES[problem.dtype].needs_tf32 or problem.conv.groups > 1 or problem.layout == channels_first(rank):
         orders["channels_first"] = channels_first(rank)
     for name, order in orders.items():
         for sketch in sketches(problem):
@@ -51,12 +52,12 @@ def relayout(problem: Problem) -> Iterator[Formulation]:
 
 
 def widened(problem: Problem) -> Iterator[Formulation]:
-    """A convolution on float32 copies, where a 16-bit one may not round its result to its own dtype.
+    """A convolution on float32 copies, where a narrower one may not round its result to its own dtype.
 
     Few engines write another dtype than they read. Between this and `relayout`, cuDNN serves every layer.
     """
     needed = unrounded_steps(problem) or problem.out.dtype != problem.dtype
-    if problem.conv and problem.dtype != "float32" and needed:
+    if problem.conv and DTYPES[problem.dtype].rounds_sums and needed:
         sketch = Sketch(problem)
         _add_relaid(sketch, problem.conv, problem.layout, "float32")
         yield sketch.formulation("widened")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import Indices, Place, Sketch, aligned, sketches
 from tuner.graphs.problem import Conv, Problem
 from tuner.graphs.stages import Formulation
@@ -16,7 +17,7 @@ def as_convolution(problem: Problem) -> Iterator[Formulation]:
     Convolutions have precompiled engines of their own, and the only ones that compute in true float32.
     """
     groups = prod(problem.out.shape[:-2])
-    if not problem.conv and (groups == 1 or problem.dtype == "float32"):
+    if not problem.conv and (groups == 1 or DTYPES[problem.dtype].needs_tf32):
         # The operands of a batch's epilogue have no form as images.
         yield from map(_as_convolution, sketches(problem) if groups == 1 else [Sketch(problem)])
 

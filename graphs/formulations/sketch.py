@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.rounding import unrounded_steps
 from tuner.graphs.formulations.views import viewed_epilogue
 from tuner.graphs.problem import Conv, Op, Problem, Step
 from tuner.graphs.stages import ALIGNMENT_BYTES, Axis, Coordinate, CudnnStage, Formulation, Gather, Ref, Stage
-from tuner.graphs.tensor import ITEM_BYTES, Tensor, packed
+from tuner.graphs.tensor import Tensor, packed, packed_strides
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -19,7 +20,7 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def aligned(size: int, dtype: str) -> int:
     """`size` rounded up to a whole number of the 16-byte vectors that tensor cores are fed with."""
-    vector = ALIGNMENT_BYTES // ITEM_BYTES[dtype]
+    vector = ALIGNMENT_BYTES // DTYPES[dtype].item_bytes
     return ceil_div(size, vector) * vector
 
 
@@ -99,7 +100,7 @@ class Place(NamedTuple):
         """View one axis as several, outermost first."""
         shape, strides = list(self.shape), list(self.tensor.strides)
         shape[axis : axis + 1] = sizes
-        strides[axis : axis + 1] = [strides[axis] * step for step in packed(sizes, "float32").strides]
+        strides[axis : axis + 1] = [strides[axis] * step for step in packed_strides(sizes, range(len(sizes)))]
         return Place(Tensor(tuple(shape), tuple(strides), self.tensor.dtype), self.ref)
 
     def unfolded(self, axis: int, *sizes: int) -> "Place":
@@ -169,7 +170,7 @@ class Sketch:
 
     def result(self, shape: Sequence[int], order: Sequence[int], summed: bool = False) -> Place:
         """Scratch for a contraction's result: float32, unless rounding it now loses nothing."""
-        rounds = self.may_round and not summed and self.problem.dtype != "float32"
+        rounds = self.may_round and not summed and DTYPES[self.problem.dtype].rounds_sums
         return self.scratch(shape, order, self.out.tensor.dtype if rounds else "float32")
 
     def target(self, order: Sequence[int], shape: Sequence[int] = ()) -> Place:

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 from msgspec import Struct
 
+from tuner.graphs.dtypes import numpy_dtype
 from tuner.graphs.errors import InputError
 from tuner.graphs.tensor import Shape, Tensor
 
@@ -115,10 +116,7 @@ Weight = Plain | Folded | Scale | Shift | Shares
 
 def memory_image(weight: Weight, constants: Constants) -> np.ndarray:
     """The bytes of a weight as they lie on the device."""
-    import ml_dtypes
-
-    tensor = weight.tensor
-    dtype = ml_dtypes.bfloat16 if tensor.dtype == "bfloat16" else np.dtype(tensor.dtype)
+    tensor, dtype = weight.tensor, numpy_dtype(weight.tensor.dtype)
     try:
         with np.errstate(over="raise", invalid="ignore", under="ignore"):
             image = np.asarray(weight.values(constants).transpose(tensor.order), dtype, order="C")

@@ -6,6 +6,7 @@ from decimal import Decimal
 from difflib import SequenceMatcher
 from functools import lru_cache
 
+from tuner.graphs.dtypes import dtype_choices
 from tuner.graphs.arguments import dtype_name, integer, suggestion
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Unsupported
@@ -189,7 +190,7 @@ def listed_dtype(text: str) -> str:
     """A dtype that exists but cannot be tuned is `Unsupported`; any other word may be a slip."""
     word = re.sub(r"^.*(\.|::)|^cudnn_data_|[ -]", "", text[:80].lower())
     if _OTHER_DTYPES.fullmatch(word) or "complex" in text:
-        message = f"dtype {text[:40]!r} is not supported; use float16, bfloat16 or float32"
+        message = f"dtype {text[:40]!r} is not supported; use {dtype_choices()}"
         raise Unsupported(message, BAD_DTYPE, text)
     return "float32" if word == "tf32" else dtype_name(word)
 

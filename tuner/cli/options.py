@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from tuner.graphs.dtypes import dtype_choices
+
 from tuner.settings import Settings, parse_bytes, resolve
 
 WORKLOAD_HELP = 'A built-in network such as resnet50, a file, or a problem such as "matmul m=64 n=64 k=64".'
@@ -11,7 +13,7 @@ _UNSAID = "What a workload leaves unsaid"
 _LIMITS = "Limits (part of the cache key)"
 
 Workloads = Annotated[list[str], typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
-Dtype = Annotated[str, typer.Option(help="float16, bfloat16 or float32.", rich_help_panel=_UNSAID)]
+Dtype = Annotated[str, typer.Option(help=f"{dtype_choices()}.", rich_help_panel=_UNSAID)]
 Layout = Annotated[str, typer.Option(help="nhwc or nchw.", rich_help_panel=_UNSAID)]
 Batch = Annotated[int | None, typer.Option(help="The batch size.", rich_help_panel=_UNSAID)]
 Direction = Annotated[str, typer.Option(help="fprop, dgrad, wgrad or all.", rich_help_panel=_UNSAID)]

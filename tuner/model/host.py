@@ -11,7 +11,7 @@ from tuner.cuda.streams import import_cupy
 from tuner.errors import InputError
 from tuner.graphs.tensor import Tensor, packed
 from tuner.runtime.arguments import Arguments
-from tuner.runtime.arrays import checked_dtype, numpy_dtype
+from tuner.graphs.dtypes import checked_dtype, numpy_dtype
 
 
 def host_view(name: str, array: Any) -> np.ndarray | None:

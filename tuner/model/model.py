@@ -28,7 +28,7 @@ from tuner.model.server import Server
 from tuner.model.transfer import leading_library
 from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, resolve_allocator
-from tuner.runtime.arrays import numpy_dtype
+from tuner.graphs.dtypes import numpy_dtype
 from tuner.runtime.captures import tidy
 from tuner.settings import Settings, resolve
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from tuner.graphs.dtypes import checked_dtype, numpy_dtype
 from tuner.cuda.driver import call, driver, is_capturing, on_device
 from tuner.cuda.failures import translating
 from tuner.cuda.managed_memory import mapped_address
@@ -16,11 +17,9 @@ from tuner.runtime.allocators import Allocator, note_copy
 from tuner.runtime.arrays import (
     Library,
     View,
-    checked_dtype,
     cupy_library,
     library_of,
     note_written,
-    numpy_dtype,
     temporary,
 )
 from tuner.runtime.holds import Hold

@@ -7,11 +7,12 @@ from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
+from tuner.graphs.dtypes import DTYPES, checked_dtype, numpy_dtype
 from tuner.cuda.driver import is_capturing
 from tuner.cuda.failures import translating
 from tuner.cuda.streams import LEGACY, cupy_stream, import_cupy
 from tuner.errors import InputError
-from tuner.graphs.tensor import ITEM_BYTES, Shape, Tensor
+from tuner.graphs.tensor import Shape, Tensor
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.captures import capture_on
 
@@ -71,7 +72,7 @@ class Library(Protocol):
 class _Torch:
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
-        self._dtypes = {name: getattr(torch, name) for name in ITEM_BYTES}
+        self._dtypes = {name: getattr(torch, name) for name in DTYPES}
         self._device = cache(lambda ordinal: torch.device("cuda", ordinal))
         self.pointer = torch.Tensor.data_ptr
         # What `torch.autograd.graph.increment_version` calls. It passes over inference tensors.
@@ -101,7 +102,7 @@ class _Torch:
         dtype = checked_dtype(name, str(array.dtype).removeprefix("torch."))
         view = View(tuple(array.shape), array.stride(), dtype, array.get_device())
         last = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-        needed_bytes = (array.storage_offset() + last + 1) * ITEM_BYTES[dtype]
+        needed_bytes = (array.storage_offset() + last + 1) * DTYPES[dtype].item_bytes
         if 0 not in view.shape and (held_bytes := array.untyped_storage().nbytes()) < needed_bytes:
             raise InputError(
                 f"{name} needs {needed_bytes} bytes, but its storage was resized to {held_bytes}; "
@@ -238,21 +239,7 @@ def _bits(array: Any) -> Any:
 @lru_cache(maxsize=4096)
 def _extent(shape: Shape, strides: Shape, dtype: str) -> tuple[int, Shape]:
     size_bytes = 0 if 0 in shape else Tensor(shape, strides, dtype).span_bytes
-    return size_bytes, tuple([stride * ITEM_BYTES[dtype] for stride in strides])
-
-
-def checked_dtype(name: str, dtype: str) -> str:
-    if dtype not in ITEM_BYTES:
-        raise InputError(f"{name} has dtype {dtype}; convert it to one of {', '.join(ITEM_BYTES)}")
-    return dtype
-
-
-@cache
-def numpy_dtype(name: str) -> Any:
-    import ml_dtypes
-    import numpy
-
-    return numpy.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return size_bytes, tuple([stride * DTYPES[dtype].item_bytes for stride in strides])
 
 
 @cache

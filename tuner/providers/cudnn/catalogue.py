@@ -7,6 +7,7 @@ operations are described to the backend once more here. Plans are still built by
 from collections.abc import Iterable
 from functools import cache
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.errors import UnsupportedError
 from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
 from tuner.providers.cudnn.descriptors import Attribute, Descriptor, Kind, Type
@@ -28,7 +29,7 @@ _BEHAVIOR_NOTES = """
     RUNTIME_COMPILATION REQUIRES_FILTER_INT8x32_REORDER REQUIRES_BIAS_INT8x32_REORDER
     SUPPORTS_CUDA_GRAPH_NATIVE_API CUBLASLT_DEPENDENCY
 """.split()  # noqa: SIM905
-_DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 9}
+_COMPUTE_TYPE = DTYPES["float32"].cudnn_code
 _MODES = {
     "add": 0,
     "mul": 1,
@@ -97,7 +98,7 @@ class Catalogue:
         if operand.uid not in self._tensors:
             self._tensors[operand.uid] = Descriptor(
                 Kind.TENSOR,
-                (901, Type.DATA_TYPE, _DATA_TYPES[operand.tensor.dtype]),
+                (901, Type.DATA_TYPE, DTYPES[operand.tensor.dtype].cudnn_code),
                 (902, Type.INT64, operand.tensor.shape),
                 (903, Type.INT64, operand.tensor.strides),
                 (906, Type.INT64, operand.uid),
@@ -116,11 +117,11 @@ class Catalogue:
         )
         conv = lowered.problem.conv
         if conv is None:
-            matmul = Descriptor(Kind.MATMUL, (1500, Type.DATA_TYPE, _DATA_TYPES["float32"]))
+            matmul = Descriptor(Kind.MATMUL, (1500, Type.DATA_TYPE, _COMPUTE_TYPE))
             return Descriptor(kind, *operands, (geometry, Type.DESCRIPTOR, matmul))
         convolution = Descriptor(
             Kind.CONVOLUTION,
-            (100, Type.DATA_TYPE, _DATA_TYPES["float32"]),
+            (100, Type.DATA_TYPE, _COMPUTE_TYPE),
             (101, Type.CONVOLUTION_MODE, 1),  # cross-correlation
             (106, Type.INT64, len(conv.stride)),
             (105, Type.INT64, conv.pre_padding),
@@ -136,7 +137,7 @@ class Catalogue:
         mode = Descriptor(
             Kind.POINTWISE,
             (0, Type.POINTWISE_MODE, _MODES[step.method]),
-            (1, Type.DATA_TYPE, _DATA_TYPES["float32"]),
+            (1, Type.DATA_TYPE, _COMPUTE_TYPE),
             *slope,
         )
         second = [self._tensor(752, step.operand)] if step.operand else []

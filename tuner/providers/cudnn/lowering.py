@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.views import simplified
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Tensor, packed
 from tuner.providers.cudnn.library import calling, frontend
 
-_DATA_TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
 _METHODS = {"scale": "mul", "silu": "swish", "gelu_tanh": "gelu_approx_tanh"}
 
 
@@ -80,7 +80,7 @@ def frontend_graph(lowered: Lowered, **target: Any) -> Any:
     """A validated operation graph for a `handle`, or for a `device_property` and `sm_version`."""
 
     def data_type(tensor: Tensor) -> Any:
-        return getattr(frontend().data_type, _DATA_TYPES[tensor.dtype])
+        return getattr(frontend().data_type, DTYPES[tensor.dtype].cudnn_name)
 
     def given(operand: Operand) -> Any:
         tensor = operand.tensor
