@@ -21,6 +21,8 @@ class Dtype(Struct, frozen=True):
     cudnn_name: str  # in the frontend's `data_type`
     cudnn_code: int  # in cudnnDataType_t
     kernel_code: int | None = None  # in the enum of verify.cu; None until that can read and write it
+    onnx_code: int | None = None  # in TensorProto.DataType
+    miopen_verb: str | None = None  # of MIOpenDriver's convolutions
     needs_tf32: bool = False  # tensor cores take it only by dropping bits
 
     @property
@@ -35,11 +37,17 @@ class Dtype(Struct, frozen=True):
 
 
 DTYPES = {
-    "float16": Dtype(2, 2**-11, 2**-25, 65504.0, 1, 70, ("fp16", "f16", "half"), "HALF", 2, 0),
-    "bfloat16": Dtype(2, 2**-8, 2**-126, (2 - 2**-7) * 2**127, 1, 80, ("bf16", "bfp16"), "BFLOAT16", 9, 1),
+    "float16": Dtype(
+        2, 2**-11, 2**-25, 65504.0, 1, 70, ("fp16", "f16", "half"),
+        cudnn_name="HALF", cudnn_code=2, kernel_code=0, onnx_code=10, miopen_verb="convfp16",
+    ),
+    "bfloat16": Dtype(
+        2, 2**-8, 2**-126, (2 - 2**-7) * 2**127, 1, 80, ("bf16", "bfp16"),
+        cudnn_name="BFLOAT16", cudnn_code=9, kernel_code=1, onnx_code=16, miopen_verb="convbfp16",
+    ),
     "float32": Dtype(
-        4, 2**-24, 2**-126, (2 - 2**-23) * 2**127, 0.5, 80, ("fp32", "f32", "float", "single"), "FLOAT", 0, 2,
-        needs_tf32=True,
+        4, 2**-24, 2**-126, (2 - 2**-23) * 2**127, 0.5, 80, ("fp32", "f32", "float", "single"),
+        cudnn_name="FLOAT", cudnn_code=0, kernel_code=2, onnx_code=1, miopen_verb="conv", needs_tf32=True,
     ),
 }  # fmt: skip
 

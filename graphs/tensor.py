@@ -8,8 +8,6 @@ from msgspec import Struct
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.errors import InputError
 
-ITEM_BYTES = {name: row.item_bytes for name, row in DTYPES.items()}
-
 Shape = tuple[int, ...]
 
 

@@ -6,6 +6,7 @@ from importlib.resources import files
 import msgspec
 from msgspec import Struct
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Op, Problem
 from tuner.graphs.stages import CudnnStage, Stage
 from tuner.knob_spaces.engines import Engine, EngineConfig
@@ -100,7 +101,7 @@ def never_allowed(stage: Stage, engine: Engine) -> str | None:
     problem = stage.problem
     for note, applies, effect in (
         ("DOWN_CONVERT_INPUTS", True, "its operands lose their range"),
-        ("REDUCED_PRECISION_REDUCTION", problem.out.dtype != "float32", "it rounds partial sums"),
+        ("REDUCED_PRECISION_REDUCTION", DTYPES[problem.out.dtype].rounds_sums, "it rounds partial sums"),
         # Engine 4 ran for over 15 s on a depthwise data gradient that others finish in 51 us.
         ("FFT", problem.conv and problem.conv.groups > 1, "it takes each group by itself, for seconds"),
     ):
@@ -114,7 +115,7 @@ def _note_denial(stage: Stage, engine: Engine, limits: Limits) -> str | None:
         return reason
     if limits.deterministic and "NONDETERMINISTIC" in engine.numerical_notes:
         return f"engine {engine.id} is noted NONDETERMINISTIC, and deterministic is set"
-    if isinstance(stage, CudnnStage) and stage.problem.dtype == "float32" and not limits.allow_tf32:
+    if isinstance(stage, CudnnStage) and DTYPES[stage.problem.dtype].needs_tf32 and not limits.allow_tf32:
         for note in _BELOW_FLOAT32:
             if note in engine.numerical_notes + engine.behavior_notes:
                 return f"engine {engine.id} is noted {note}, which float32 accepts only with allow_tf32"

@@ -1,8 +1,8 @@
 """The hardware's floor: the least time that arithmetic, memory traffic and a launch allow."""
 
 from math import prod
-from typing import NamedTuple
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import CudnnStage, Gather, Stage
 from tuner.knob_spaces.platform import Device
@@ -10,26 +10,17 @@ from tuner.knob_spaces.platform import Device
 LAUNCH_US = 2.0
 
 
-class _Rates(NamedTuple):
-    """Dense FLOPs of one multiprocessor in one cycle. None where it has no tensor cores for the format."""
-
-    float32: int
-    float16: int
-    bfloat16: int | None
-    tf32: int | None
-
-
+# Dense FLOPs of one multiprocessor in one cycle: in float32 without tensor cores, and in float16 with them.
 # By the data sheets of each architecture's fastest cards. GeForce cards sum in float32 at half the rate.
 _RATES = {
-    70: _Rates(128, 1024, None, None),
-    75: _Rates(128, 1024, None, None),
-    80: _Rates(128, 2048, 2048, 1024),
-    86: _Rates(256, 1024, 1024, 512),
-    87: _Rates(256, 2048, 2048, 1024),
-    89: _Rates(256, 1024, 1024, 512),
-    90: _Rates(256, 4096, 4096, 2048),
-    100: _Rates(256, 8192, 8192, 4096),
-    120: _Rates(256, 1024, 1024, 512),
+    70: (128, 1024),
+    80: (128, 2048),
+    86: (256, 1024),
+    87: (256, 2048),
+    89: (256, 1024),
+    90: (256, 4096),
+    100: (256, 8192),
+    120: (256, 1024),
 }
 
 # The cards on which the floor has been held against real times, as (architecture, multiprocessors,
@@ -59,11 +50,11 @@ def trusted_us(estimate_us: float, device: Device) -> float:
 def peak_flops(device: Device, dtype: str, allow_tf32: bool = False) -> float:
     """FLOPs a second."""
     cycles = device.multiprocessors * device.clock_khz * 1e3
-    rates = _RATES[max((each for each in _RATES if each <= device.architecture), default=min(_RATES))]
-    on_tensor_cores = (rates.tf32 if allow_tf32 else None) if dtype == "float32" else getattr(rates, dtype)
-    if on_tensor_cores is None:
-        return cycles * rates.float32
-    return cycles * on_tensor_cores * (_SUSTAINED_FLOPS if _is_measured(device) else 1)
+    architecture = max((each for each in _RATES if each <= device.architecture), default=min(_RATES))
+    (plain, float16), row = _RATES[architecture], DTYPES[dtype]
+    if architecture < row.tensor_cores_since or (row.needs_tf32 and not allow_tf32):
+        return cycles * plain
+    return cycles * float16 * row.tensor_core_rate * (_SUSTAINED_FLOPS if _is_measured(device) else 1)
 
 
 def peak_bandwidth(device: Device) -> float:

@@ -1,26 +1,14 @@
 """How far from the reference an honest engine can be."""
 
 from math import hypot, sqrt
-from typing import NamedTuple
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
 
 # One element may be this many tolerances off, measured against its value plus its scale.
 ELEMENT_TOLERANCES = 8
 
-
-class Range(NamedTuple):
-    smallest: float  # what underflow may lose. Engines flush the subnormals of the wide dtypes
-    largest: float
-
-
-RANGES = {
-    "float16": Range(2.0**-25, 65504.0),
-    "bfloat16": Range(2.0**-126, (2 - 2.0**-7) * 2.0**127),
-    "float32": Range(2.0**-126, (2 - 2.0**-23) * 2.0**127),
-}
-
-_ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24}
+_SUM_ROUNDOFF = DTYPES["float32"].roundoff
 _TF32_ROUNDOFF = 2.0**-11
 
 _TRANSFORM_ERROR = 3e-5  # Winograd and FFT engines in float32
@@ -34,16 +22,16 @@ _APPROXIMATED = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 def tolerance(problem: Problem, allow_tf32: bool = False) -> float:
     """The bound on the relative L2 error of the output."""
     # One rounding costs about 0.4 units. Serial split-K and unfused epilogues round several times.
-    rounding = 2.5 * _ROUNDOFF[problem.out.dtype]
+    rounding = 2.5 * DTYPES[problem.out.dtype].roundoff
     length = problem.sum_length
-    if problem.dtype == "float32" and not allow_tf32:
+    if DTYPES[problem.dtype].needs_tf32 and not allow_tf32:
         # Rounding to nearest is unbiased, so its errors add up as a random walk.
-        return rounding + min(_TRANSFORM_ERROR + _ROUNDOFF["float32"] * sqrt(length), _TRUE_FLOAT32_LIMIT)
+        return rounding + min(_TRANSFORM_ERROR + _SUM_ROUNDOFF * sqrt(length), _TRUE_FLOAT32_LIMIT)
 
     # Tensor cores truncate their float32 sums. That is a bias, which grows with the length.
     truncation = _TRUNCATION_PER_TERM * length
     total = rounding + _TRANSFORM_ERROR
-    if problem.dtype == "float32":
+    if DTYPES[problem.dtype].needs_tf32:
         # TF32 may truncate both operands too, and takes half as many terms in an instruction.
         total += 4 * _TF32_ROUNDOFF
         truncation *= 2
@@ -58,19 +46,19 @@ def exact_bounds(problem: Problem, allow_tf32: bool = False) -> tuple[float, flo
     The second is for engines that transform their operands. It is a few times what a plain float32 sum
     loses on other data, and always well below one rounding to 16 bits.
     """
-    relative = (2 + len(problem.epilogue)) * _ROUNDOFF[problem.out.dtype] + 16 * _ROUNDOFF["float32"]
+    relative = (2 + len(problem.epilogue)) * DTYPES[problem.out.dtype].roundoff + 16 * _SUM_ROUNDOFF
     if any(step.kind in _APPROXIMATED for step in problem.epilogue):
-        is_true_float32 = problem.dtype == "float32" and not allow_tf32
+        is_true_float32 = DTYPES[problem.dtype].needs_tf32 and not allow_tf32
         relative += _TRANSFORM_ERROR if is_true_float32 else 4 * _FAST_ACTIVATION_ERROR
-    return relative, min(16 + 4 * sqrt(problem.sum_length), 256) * _ROUNDOFF["float32"]
+    return relative, min(16 + 4 * sqrt(problem.sum_length), 256) * _SUM_ROUNDOFF
 
 
 def rounds_partial_sums(problem: Problem, error: float) -> bool:
-    """Whether a 16-bit result's error on the usual data is more than its own rounding explains.
+    """Whether a narrow result's error on the usual data is more than its own rounding explains.
 
     One rounding costs 0.425 units, and each rounded partial sum adds to that.
     An epilogue may round once more.
     """
     units = (0.7 if problem.epilogue else 0.48) * (1 + 3 / sqrt(problem.out.elements))
-    explained = hypot(units * _ROUNDOFF[problem.out.dtype], _TRUNCATION_PER_TERM * problem.sum_length)
-    return problem.out.dtype == problem.dtype != "float32" and error > explained
+    explained = hypot(units * DTYPES[problem.out.dtype].roundoff, _TRUNCATION_PER_TERM * problem.sum_length)
+    return problem.out.dtype == problem.dtype and DTYPES[problem.dtype].rounds_sums and error > explained

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.convolutions import as_forward, as_matmul, shift_add
 from tuner.graphs.formulations.depthwise import depthwise
 from tuner.graphs.formulations.folds import folded, padded_channels, patches, phases
@@ -20,7 +21,8 @@ Rule = Callable[[Problem], Iterable[Formulation]]
 
 def _widens(problem: Problem) -> bool:
     """Whether it is a plain convolution from a narrower dtype to float32, for which cuDNN has no engine."""
-    return bool(problem.conv) and not problem.epilogue and problem.dtype != problem.out.dtype == "float32"
+    keeps_sums = problem.dtype != problem.out.dtype and not DTYPES[problem.out.dtype].rounds_sums
+    return bool(problem.conv) and not problem.epilogue and keeps_sums
 
 
 def _widening_as_matmul(problem: Problem) -> Iterable[Formulation]:

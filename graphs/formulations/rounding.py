@@ -1,7 +1,8 @@
-"""Where a formulation may round a result to 16 bits, and still be as accurate as PyTorch's own operators."""
+"""Where a formulation may round a float32 result, and still be as accurate as PyTorch's own operators."""
 
 from math import prod
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Formulation, Gather
 
@@ -11,13 +12,14 @@ _SCALING = ("scale", "mul")
 def unrounded_steps(problem: Problem) -> int:
     """How many steps of the epilogue must run before the product is rounded to the output's dtype.
 
-    A scale can bring a product back into float16's range. A matmul's first addend can cancel it, and
+    A scale can bring a product back into a narrow range. A matmul's first addend can cancel it, and
     `torch.addmm` adds that in float32. PyTorch rounds before every other step too.
     """
-    if problem.out.dtype == "float32":
+    dtype = DTYPES[problem.out.dtype]
+    if not dtype.rounds_sums:
         return 0
     kinds = [step.kind for step in problem.epilogue]
-    counts = [n for n, kind in enumerate(kinds, 1) if kind in _SCALING and problem.out.dtype == "float16"]
+    counts = [n for n, kind in enumerate(kinds, 1) if kind in _SCALING and dtype.has_narrow_range]
     if not problem.conv:
         counts += [n for n, kind in enumerate(kinds, 1) if kind == "add" and {*kinds[: n - 1]} <= {*_SCALING}]
     return max(counts, default=0)
@@ -31,11 +33,12 @@ def rounding_fault(problem: Problem, formulation: Formulation) -> str | None:
             if not stage.refs or stage.refs[0].buffer not in results:
                 continue
             dtype = stage.source.dtype
-            if dtype != "float32" and prod(stage.sums) > 1:
+            rounded = DTYPES[dtype].rounds_sums
+            if rounded and prod(stage.sums) > 1:
                 return f"it rounds partial sums to {dtype}"
-            if dtype not in ("float32", problem.out.dtype):
+            if rounded and dtype != problem.out.dtype:
                 return f"it rounds a {problem.out.dtype} result to {dtype}"
-            if dtype != "float32" and len(problem.epilogue) - len(stage.epilogue) < unrounded_steps(problem):
+            if rounded and len(problem.epilogue) - len(stage.epilogue) < unrounded_steps(problem):
                 return f"it rounds to {dtype} before a scale or a bias"
         results.update(ref.buffer for ref in stage.refs[-1:])
     return None

@@ -6,8 +6,8 @@ from decimal import Decimal
 from difflib import SequenceMatcher
 from functools import lru_cache
 
-from tuner.graphs.dtypes import dtype_choices
 from tuner.graphs.arguments import dtype_name, integer, suggestion
+from tuner.graphs.dtypes import dtype_choices
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Unsupported
 

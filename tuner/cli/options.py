@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from tuner.graphs.dtypes import dtype_choices
-
 from tuner.settings import Settings, parse_bytes, resolve
 
 WORKLOAD_HELP = 'A built-in network such as resnet50, a file, or a problem such as "matmul m=64 n=64 k=64".'

@@ -1,16 +1,16 @@
 """Random inputs on the device, in buffers that show a stray read or write."""
 
 from enum import Enum
-from math import log2, prod, sqrt
+from math import ceil, log2, prod, sqrt
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import ACTIVATIONS, Problem
 from tuner.graphs.tensor import Tensor
-from tuner.knob_spaces.tolerance import RANGES
 from tuner.measure.launch import (
-    DTYPE_CODES,
     MAX_RANK,
     allocate,
     blocks_for,
+    dtype_code,
     launch,
     pack,
     pack_layout,
@@ -70,7 +70,7 @@ def guarded_bytes(size_bytes: int) -> int:
 def fill_random(pointer: int, tensor: Tensor, seed: int, scale: float) -> None:
     """Write uniform values of mean 0 and standard deviation `scale`, leaving any gaps alone."""
     shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
-    job = pack(pointer, DTYPE_CODES[tensor.dtype], prod(shape), seed % 2**63, scale * sqrt(3))
+    job = pack(pointer, dtype_code(tensor.dtype), prod(shape), seed % 2**63, scale * sqrt(3))
     launch("fill_random", blocks_for(prod(shape)), job + pack_layout(shape, tensor.strides, tensor.order))
 
 
@@ -81,7 +81,7 @@ def fill_inputs(problem: Problem, buffers: list[GuardedBuffer], seed: int, data:
     scales = [sqrt(size) * problem.sum_length**-0.25] * 2
     for step in problem.epilogue:
         if step.operand and step.kind == "add":
-            scales.append(min(_ADDEND_SCALE * size, RANGES[step.operand.dtype].largest / 4))
+            scales.append(min(_ADDEND_SCALE * size, DTYPES[step.operand.dtype].largest / 4))
         elif step.operand:
             scales.append(_TOP_FACTOR if data is Data.TOP else 1.0)
     for position, (buffer, tensor, scale) in enumerate(zip(buffers, problem.inputs, scales, strict=True)):
@@ -100,13 +100,15 @@ def product_size(problem: Problem, data: Data) -> float:
     for step in problem.epilogue:
         if step.kind == "scale" and step.value:
             gains.append(gains[-1] * abs(step.value))
-    if "float16" not in (problem.dtype, problem.out.dtype):
+    dtype = min(DTYPES[problem.dtype], DTYPES[problem.out.dtype], key=lambda row: row.largest)
+    if not dtype.has_narrow_range:
         # Room is left for long sums, and for the scales to stay within float32.
         return max(2.0**112 / max(gains), 1.0) if data is Data.TOP else min(2.0**-96 / min(gains), 1.0)
     if data is Data.BOTTOM:
-        return 2.0**-16
-    # Where a scale follows, a third of the products overflow float16 and must not be rounded to it.
-    return 2.0**16 if any(step.kind in ("scale", "mul") for step in problem.epilogue) else 2.0**12
+        return dtype.smallest / dtype.roundoff / 4  # among the subnormals
+    # Where a scale follows, a third of the products overflow the dtype and must not be rounded to it.
+    top = 2.0 ** ceil(log2(dtype.largest))
+    return top if any(step.kind in ("scale", "mul") for step in problem.epilogue) else top / 16
 
 
 def can_cancel(problem: Problem) -> bool:
@@ -161,7 +163,7 @@ def _fill_integers(
     count = prod(axis[0] for axis in axes)
     paired = any(length > period for _, _, length, period in axes)  # else every weight would be zero
     job = pack(
-        pointer, DTYPE_CODES[tensor.dtype], count, seed % 2**63, choices, least, paired, step, len(axes)
+        pointer, dtype_code(tensor.dtype), count, seed % 2**63, choices, least, paired, step, len(axes)
     )
     job += pack(*(number for axis in axes for number in axis), *[0] * (4 * (MAX_RANK - len(axes))))
     launch("fill_integers", blocks_for(count), job)

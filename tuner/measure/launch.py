@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.errors import InputError
 from tuner.providers.kernels.compiler import compile_cubin, read_code
 
@@ -18,7 +19,7 @@ SOURCES = ("common.cuh", "verify.cu", "reference.cu")
 # As in verify.cu.
 THREADS = 256
 MAX_RANK = 8
-DTYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2, "float64": 3}
+FLOAT64_CODE = 3
 
 _ITEMS_PER_THREAD = 8
 _MAX_BLOCKS = 2048
@@ -46,6 +47,12 @@ def download(pointer: int, count: int, dtype: type) -> np.ndarray:
     runtime.memcpyAsync(values.ctypes.data, pointer, values.nbytes, runtime.memcpyDeviceToHost, stream.ptr)
     stream.synchronize()
     return values
+
+
+def dtype_code(dtype: str) -> int:
+    if (code := DTYPES[dtype].kernel_code) is None:
+        raise InputError(f"results in {dtype} cannot be verified; use another dtype")
+    return code
 
 
 def pack(*fields: float) -> bytes:

@@ -11,10 +11,11 @@ from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Shape, packed_strides
 from tuner.measure.data import GuardedBuffer
 from tuner.measure.launch import (
-    DTYPE_CODES,
+    FLOAT64_CODE,
     THREADS,
     blocks_for,
     download,
+    dtype_code,
     launch,
     pack,
     pack_layout,
@@ -64,13 +65,13 @@ class Reference:
         problem, out = self._problem, self._problem.out
         set_bytes(self.values, 0, out.elements * 8)
         _contract(problem, inputs[0], inputs[1], self.values)
-        squares, nonzero = self._measure(self.values, "float64")
+        squares, nonzero = self._measure(self.values, FLOAT64_CODE)
         self.unit = unit or sqrt((squares + _EXTRA_ELEMENTS * size**2) / (nonzero + _EXTRA_ELEMENTS))
         typical = self.unit**2
         if problem.epilogue:
             self._apply_epilogue(inputs[2:], bound)
-            scale_squares, nonzero = self._measure(self.scales, "float32")
-            squares = max(self._measure(self.values, "float64")[0], scale_squares)
+            scale_squares, nonzero = self._measure(self.scales, dtype_code("float32"))
+            squares = max(self._measure(self.values, FLOAT64_CODE)[0], scale_squares)
             typical = scale_squares / max(nonzero, 1)
         self.norm = sqrt(squares + _EXTRA_ELEMENTS * typical)
 
@@ -80,17 +81,17 @@ class Reference:
             job = pack(self.values, self.scales, out.elements, 0.0 if position else self.unit, bound)
             job += pack(_KINDS.index(step.kind), step.value or 0.0)
             if step.operand:
-                job += pack(next(pointers), DTYPE_CODES[step.operand.dtype])
+                job += pack(next(pointers), dtype_code(step.operand.dtype))
                 job += pack_layout(out.shape, _broadcast(step.operand.shape, step.operand.strides), out.order)
             else:
                 job += pack(0, 0) + pack_layout((), (), ())
             launch("apply_step", blocks_for(out.elements), job)
 
-    def _measure(self, pointer: int, dtype: str) -> list[float]:
+    def _measure(self, pointer: int, code: int) -> list[float]:
         """The sum of squares, and how many values are not zero."""
         count, totals = self._problem.out.elements, self._totals.pointer
         set_bytes(totals, 0, 16)
-        launch("measure", blocks_for(count), pack(totals, pointer, DTYPE_CODES[dtype], count))
+        launch("measure", blocks_for(count), pack(totals, pointer, code, count))
         return download(totals, 2, np.float64).tolist()
 
 
@@ -197,7 +198,7 @@ def _contract(problem: Problem, a: int, b: int, c: int) -> None:
     chunk = -(-_count(terms) // (max(_ENOUGH_TASKS // tiles, 1) * THREADS)) * THREADS
     tasks = tiles * -(-_count(terms) // chunk)
 
-    job = pack(a, DTYPE_CODES[problem.dtype], b, DTYPE_CODES[problem.dtype], c)
+    job = pack(a, dtype_code(problem.dtype), b, dtype_code(problem.dtype), c)
     job += _pack_space(groups, _IN_A) + _pack_space(rows, _IN_A)
     job += _pack_space(columns, _IN_B) + _pack_space(terms, _IN_A)
     job += pack(_IN_C if problem.op == "conv_dgrad" else _IN_A, *corner, *extent)

@@ -5,8 +5,9 @@ from math import inf, sqrt
 import numpy as np
 from msgspec import Struct
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
-from tuner.knob_spaces.tolerance import ELEMENT_TOLERANCES, RANGES, exact_bounds, tolerance
+from tuner.knob_spaces.tolerance import ELEMENT_TOLERANCES, exact_bounds, tolerance
 from tuner.measure.data import (
     CANCELLATION,
     GUARD_BYTES,
@@ -17,7 +18,7 @@ from tuner.measure.data import (
     guarded_bytes,
     product_size,
 )
-from tuner.measure.launch import DTYPE_CODES, blocks_for, download, launch, pack, pack_layout, set_bytes
+from tuner.measure.launch import blocks_for, download, dtype_code, launch, pack, pack_layout, set_bytes
 from tuner.measure.reference import Reference
 
 _FINDINGS = 7  # the doubles of `Findings` in verify.cu
@@ -127,14 +128,14 @@ class Verifier:
             bound, of_parts = exact_bounds(problem, self._allow_tf32)
             unit = CANCELLATION * of_parts / bound
         reference.compute(self.pointers[:-1], bound, product_size(problem, self.data), unit)
-        smallest, largest = RANGES[out.dtype]
-        smallest *= 1 + len(problem.epilogue)  # the steps may each round
+        largest = DTYPES[out.dtype].largest
+        smallest = DTYPES[out.dtype].smallest * (1 + len(problem.epilogue))  # the steps may each round
         self._inputs_digest = self._hash(self._inputs + reference.buffers)
         span = out.span_bytes // out.item_bytes
         self._blocks = blocks_for(max(span, GUARD_BYTES))
         # All of `Compare` but the workspace, packed once because `check` runs for every trial.
         self._comparison = (
-            pack(self._results.pointer, self._output.pointer, DTYPE_CODES[out.dtype], span)
+            pack(self._results.pointer, self._output.pointer, dtype_code(out.dtype), span)
             + pack(reference.values, reference.scales, reference.unit, bound, smallest, largest)
             + pack_layout(out.shape, out.strides, out.order)
             + pack(GUARD_BYTES, self._output.pointer, out.span_bytes)

@@ -9,9 +9,9 @@ from tuner.cuda.driver import call, is_capturing, on_device
 from tuner.cuda.failures import translating
 from tuner.cuda.streams import import_cupy
 from tuner.errors import InputError
+from tuner.graphs.dtypes import checked_dtype, numpy_dtype
 from tuner.graphs.tensor import Tensor, packed
 from tuner.runtime.arguments import Arguments
-from tuner.graphs.dtypes import checked_dtype, numpy_dtype
 
 
 def host_view(name: str, array: Any) -> np.ndarray | None:

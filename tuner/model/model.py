@@ -15,6 +15,7 @@ from tuner.graphs.arguments import flag, integer
 from tuner.graphs.batches import bucket_sizes
 from tuner.graphs.builder import Graph
 from tuner.graphs.describe import describe
+from tuner.graphs.dtypes import numpy_dtype
 from tuner.graphs.model.schedule import schedule
 from tuner.graphs.tensor import Shape
 from tuner.knob_spaces.trials import Trial
@@ -28,7 +29,6 @@ from tuner.model.server import Server
 from tuner.model.transfer import leading_library
 from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, resolve_allocator
-from tuner.graphs.dtypes import numpy_dtype
 from tuner.runtime.captures import tidy
 from tuner.settings import Settings, resolve
 

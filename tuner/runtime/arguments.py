@@ -4,13 +4,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from tuner.graphs.dtypes import checked_dtype, numpy_dtype
 from tuner.cuda.driver import call, driver, is_capturing, on_device
 from tuner.cuda.failures import translating
 from tuner.cuda.managed_memory import mapped_address
 from tuner.cuda.streams import order
 from tuner.cuda.successions import entered
 from tuner.errors import InputError
+from tuner.graphs.dtypes import checked_dtype, numpy_dtype
 from tuner.graphs.tensor import Tensor, packed
 from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, note_copy

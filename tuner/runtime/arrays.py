@@ -7,11 +7,11 @@ from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from tuner.graphs.dtypes import DTYPES, checked_dtype, numpy_dtype
 from tuner.cuda.driver import is_capturing
 from tuner.cuda.failures import translating
 from tuner.cuda.streams import LEGACY, cupy_stream, import_cupy
 from tuner.errors import InputError
+from tuner.graphs.dtypes import DTYPES, checked_dtype, numpy_dtype
 from tuner.graphs.tensor import Shape, Tensor
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.captures import capture_on
@@ -211,7 +211,8 @@ class _CuPy:
             _bits(target).fill(0)
 
     def adopt(self, array: Any) -> Any:
-        numpy_dtype("bfloat16")  # CuPy knows it only once ml_dtypes is imported
+        import ml_dtypes  # noqa: F401 (CuPy knows its dtypes only once it is imported)
+
         with translating("cupy.from_dlpack"):
             return self._cupy.from_dlpack(array)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import chain, islice, zip_longest
 from math import inf
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.stages import CudnnStage, Gather
 from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.floor import peak_flops, trusted_us
@@ -68,7 +69,7 @@ class StageLead(Lead):
     def _least_without_us(self) -> float:
         """What the arithmetic takes without tensor cores. In float32, Winograd and FFT engines do less."""
         work = self.stage.stage
-        if not isinstance(work, CudnnStage) or work.problem.dtype == "float32":
+        if not isinstance(work, CudnnStage) or DTYPES[work.problem.dtype].needs_tf32:
             return 0.0
         device = self.outlook.ledger.runner.platform.device
         return trusted_us(work.problem.flops / peak_flops(device, "float32") * 1e6, device)

@@ -14,6 +14,7 @@ from tuner.cache import Cache, Entry, Key, open_cache
 from tuner.errors import CacheMissError, InputError, NoCandidateError, UnavailableError, WorkerError
 from tuner.execution.executable import Executable
 from tuner.graphs.describe import describe
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
 from tuner.graphs.workload import Item
 from tuner.measure.worker import WorkerStartError
@@ -104,7 +105,7 @@ def choose(task: Task, device: torch.device, benchmark: bool) -> Choice:
 def cached(cache: Cache, key: Key) -> Entry | None:
     """TF32 concerns float32 alone, but `tune --allow-tf32` puts it in the keys of a whole mixed workload."""
     entry = cache.get(key)
-    if entry is None and key.problem.dtype != "float32":
+    if entry is None and not DTYPES[key.problem.dtype].needs_tf32:
         return cache.get(replace(key, limits=replace(key.limits, allow_tf32=not key.limits.allow_tf32)))
     return entry
 

@@ -9,7 +9,7 @@ import torch
 from tuner.cuda.driver import is_capturing, on_device
 from tuner.execution.executable import Executable
 from tuner.graphs.stages import ALIGNMENT_BYTES
-from tuner.graphs.tensor import ITEM_BYTES, Tensor, packed
+from tuner.graphs.tensor import Tensor, packed
 from tuner.runtime.arrays import torch_library
 from tuner.runtime.captures import capture_on
 from tuner.runtime.launcher import Launcher
@@ -57,7 +57,7 @@ def single(task: Task, plan: Executable) -> "Pass":
     count = len(inputs)
     if not plan.workspace_bytes:
         return Pass([plan_step(task, plan, range(count), count)], [out], plan.ordinal)
-    workspace = packed((ceil(plan.workspace_bytes / ITEM_BYTES["float32"]),), "float32")
+    workspace = packed((ceil(plan.workspace_bytes / 4),), "float32")
     slots = (*plan_step(task, plan, range(count), count + 1).slots, count)
     return Pass([Step(_WorkspaceLast(plan), slots)], [workspace, out], plan.ordinal)
 

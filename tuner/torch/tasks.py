@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
+from tuner.graphs import dtypes
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_rank
 from tuner.graphs.problem import Problem, Step
@@ -17,7 +18,7 @@ from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, pa
 from tuner.graphs.workload import Item, in_direction
 from tuner.torch.flags import makes_gradients
 
-DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
+DTYPES = {getattr(torch, name): name for name in dtypes.DTYPES}
 
 ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "relu": torch.relu,

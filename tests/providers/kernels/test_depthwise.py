@@ -18,9 +18,10 @@ from tests.providers.kernels.depthwises import (
     valid_configs,
 )
 from tests.providers.kernels.gathers import NHWC
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.depthwise import depthwise
 from tuner.graphs.stages import Depthwise
-from tuner.graphs.tensor import ITEM_BYTES, Tensor, packed, packed_strides
+from tuner.graphs.tensor import Tensor, packed, packed_strides
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.providers.kernels import compile_kernel, kernel_source, kernel_space
 
@@ -54,7 +55,7 @@ def problems(draw):
         return Tensor(tensor.shape, packed_strides(roomy, NHWC), dtype)
 
     taps, stride, dilation = pair(3, 1, 2, 5, 7, 12), pair(1, 1, 2, 3), pair(1, 1, 2, 3)
-    padding, dtype = (pair(1, 0, 2, 7), pair(1, 0, 2, 7)), draw(st.sampled_from(list(ITEM_BYTES)))
+    padding, dtype = (pair(1, 0, 2, 7), pair(1, 0, 2, 7)), draw(st.sampled_from(list(DTYPES)))
     axes = zip(taps, dilation, *padding, pair(9, 0, 1, 4, 18), strict=True)
     sizes = (max(1, (t - 1) * d + 1 - before - after) + more for t, d, before, after, more in axes)
     x = (draw(st.integers(1, 3)), draw(st.sampled_from([8, 2, 3, 12, 70, 88])), *sizes)

@@ -20,9 +20,10 @@ from tests.providers.kernels.gathers import (
     random_buffers,
 )
 from tuner.errors import CudaError
+from tuner.graphs import dtypes
 from tuner.graphs.problem import Step
 from tuner.graphs.stages import Axis, Coordinate, Gather, Ref
-from tuner.graphs.tensor import ITEM_BYTES, Tensor
+from tuner.graphs.tensor import Tensor
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.providers.kernels import compile_cubin, compile_kernel, kernel_source, kernel_space
 from tuner.providers.kernels.gather import DIRECT, KNOB_RANGES, TILED
@@ -66,7 +67,7 @@ def test_activations_keep_nan_and_survive_extremes(kind):
 
 
 SIZES = st.sampled_from([1, 2, 3, 4, 5, 8, 12, 16])
-DTYPES = st.sampled_from(list(ITEM_BYTES))
+DTYPES = st.sampled_from(list(dtypes.DTYPES))
 
 
 @st.composite

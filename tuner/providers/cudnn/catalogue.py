@@ -7,8 +7,8 @@ operations are described to the backend once more here. Plans are still built by
 from collections.abc import Iterable
 from functools import cache
 
-from tuner.graphs.dtypes import DTYPES
 from tuner.errors import UnsupportedError
+from tuner.graphs.dtypes import DTYPES
 from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
 from tuner.providers.cudnn.descriptors import Attribute, Descriptor, Kind, Type
 from tuner.providers.cudnn.lowering import Lowered, Operand, Pointwise
