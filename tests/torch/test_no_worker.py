@@ -25,7 +25,7 @@ def device(request, monkeypatch):
         torch.zeros(1, device="cuda")
     else:
         platform = Planner.for_profile("h200").platform
-        for module in ("torch.choices", "runtime.finding", "backend.platform", "measure.gpu_runner"):
+        for module in ("torch.choices", "tuning.lookup", "providers.platform", "measure.gpu_runner"):
             monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: platform)
 
         def choose(task, device, benchmark):

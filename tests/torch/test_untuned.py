@@ -33,7 +33,7 @@ def test_the_plans_of_old_sizes_are_freed(monkeypatch):
 
     monkeypatch.setattr(Planner, "for_device", lambda ordinal: planner)
     monkeypatch.setattr(Planner, "build", watched)
-    for module in ("torch.choices", "runtime.finding"):
+    for module in ("torch.choices", "tuning.lookup"):
         monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: planner.platform)
     monkeypatch.setattr("tuner.torch.modules.choose", choose)
     monkeypatch.setattr(choices, "_choices", choices.Memo(9))

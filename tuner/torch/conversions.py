@@ -47,7 +47,7 @@ def blocks(counts: Sequence[int]) -> int:
 
 def source_code() -> str:
     # Importing the package of kernels would cost a warm start more than reading its files does.
-    folder = files("tuner") / "kernels"
+    folder = files("tuner.providers") / "kernels"
     return "\n".join((folder / name).read_text(encoding="utf-8") for name in ("common.cuh", "convert.cu"))
 
 
