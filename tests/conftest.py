@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 import tuner
@@ -17,3 +19,16 @@ def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CUDNN_TUNER_CACHE", str(folder))
     tuner.configure(reset=True)
     return folder
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Only where there is no GPU, whose live objects would be handed to the simulated driver."""
+    pytest.importorskip("torch")
+    from tests.runtime.simulated import Machine
+
+    if not why_no_gpu():
+        pytest.skip("the real driver is in use")
+    yield Machine(monkeypatch)
+    gc.collect()
+    Machine.forget()

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec
 import platformdirs
 from msgspec import Struct
 
+from tuner import memo
 from tuner.errors import InputError
 from tuner.knob_spaces.limits import Limits
 
@@ -115,10 +116,11 @@ def configure(
         read_only_caches=read_only_caches,
         shared_cache=shared_cache,
     )
+    memo.forget()
 
 
 def current() -> Settings:
-    """The settings in force. Each `configure` makes a new object, so identity shows a change."""
+    """The settings in force."""
     if _current is None:
         configure()
     assert _current is not None

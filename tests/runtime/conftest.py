@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 import tuner
@@ -34,17 +32,3 @@ def direct_launches(monkeypatch):
     monkeypatch.setattr(Executable, "launch", counted)
     monkeypatch.setattr(replays, "may_capture_unasked", lambda: True)
     return streams
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    """Only where there is no GPU, whose live objects would be handed to the simulated driver."""
-    pytest.importorskip("torch")
-    from tests.gpu import why_no_gpu
-    from tests.runtime.simulated import Machine
-
-    if not why_no_gpu():
-        pytest.skip("the real driver is in use")
-    yield Machine(monkeypatch)
-    gc.collect()
-    Machine.forget()

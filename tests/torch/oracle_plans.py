@@ -4,8 +4,8 @@ import numpy
 import torch
 
 from tests.oracle import evaluate
-from tuner.torch.choices import Choice
 from tuner.torch.comparisons import Comparison, Cost, LayerComparison
+from tuner.torch.decisions import Choice
 from tuner.torch.passes import Pass, single
 
 

@@ -20,7 +20,7 @@ from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary
 from tuner.torch.attention import open_attention
 from tuner.torch.backend import replace_patterns
-from tuner.torch.choices import Choice
+from tuner.torch.decisions import Choice
 from tuner.torch.matching import find_patterns
 from tuner.torch.passes import single
 from tuner.torch.rewriting import rewrite

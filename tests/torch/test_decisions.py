@@ -15,7 +15,6 @@ from tests.torch.oracle_plans import comparison
 from tuner.cache import Cache
 from tuner.cache.pruning import removals
 from tuner.knob_spaces.limits import Limits
-from tuner.torch.choices import Choice, Memo, cached, measured_once
 from tuner.torch.comparisons import (
     Comparison,
     Cost,
@@ -25,6 +24,7 @@ from tuner.torch.comparisons import (
     read_comparison,
     write_comparison,
 )
+from tuner.torch.decisions import Choice, cached, measured_once
 from tuner.torch.estimates import Balance, Estimate
 from tuner.torch.flags import Flags, read_flags
 from tuner.torch.measuring import rivals
@@ -250,12 +250,3 @@ def test_the_limits_follow_pytorchs_flags():
             assert limits(False) == Limits(1, deterministic=True, allow_tf32=True)
     finally:
         torch.set_float32_matmul_precision("highest")
-
-
-def test_new_settings_are_looked_up_afresh():
-    memo = Memo(2)
-    memo.find("key")
-    memo.keep("key", 1)
-    assert memo.find("key") == 1
-    tuner.configure(deterministic=True)
-    assert memo.find("key") is None

@@ -14,7 +14,7 @@ from tuner.cache import Cache
 from tuner.measure import gpu_runner
 from tuner.measure.worker import Worker
 from tuner.providers.cudnn.planner import Planner
-from tuner.torch import choices, optimize, summary
+from tuner.torch import decisions, optimize, summary
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -25,14 +25,14 @@ def device(request, monkeypatch):
         torch.zeros(1, device="cuda")
     else:
         platform = Planner.for_profile("h200").platform
-        for module in ("torch.choices", "tuning.lookup", "providers.platform", "measure.gpu_runner"):
+        for module in ("torch.decisions", "tuning.lookup", "providers.platform", "measure.gpu_runner"):
             monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: platform)
 
         def choose(task, device, benchmark):
             with monkeypatch.context() as patch:
                 patch.setattr(torch.version, "cuda", "13.0")
                 patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-                return choices.choose(task, torch.device("cuda", 0), benchmark)
+                return decisions.choose(task, torch.device("cuda", 0), benchmark)
 
         for module in ("modules", "backend"):
             monkeypatch.setattr(f"tuner.torch.{module}.choose", choose)

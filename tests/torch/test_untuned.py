@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 import tuner
+from tuner.memo import Memo
 from tuner.providers.cudnn.planner import Planner
-from tuner.torch import choices, optimize
+from tuner.torch import decisions, optimize
 from tuner.torch.modules import ROUTES
 from tuner.torch.passes import Pass
 
@@ -29,14 +30,14 @@ def test_the_plans_of_old_sizes_are_freed(monkeypatch):
         return plan
 
     def choose(task, device, benchmark):
-        return choices.choose(task, torch.device("cuda", 0), benchmark)
+        return decisions.choose(task, torch.device("cuda", 0), benchmark)
 
     monkeypatch.setattr(Planner, "for_device", lambda ordinal: planner)
     monkeypatch.setattr(Planner, "build", watched)
-    for module in ("torch.choices", "tuning.lookup"):
+    for module in ("torch.decisions", "tuning.lookup"):
         monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: planner.platform)
     monkeypatch.setattr("tuner.torch.modules.choose", choose)
-    monkeypatch.setattr(choices, "_choices", choices.Memo(9))
+    monkeypatch.setattr(decisions, "_choices", Memo(9))
     monkeypatch.setattr(Pass, "run", allocate_only)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

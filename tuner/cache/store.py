@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
+from tuner import memo
 from tuner.cache import misses
 from tuner.cache.entry import Entry, Key, Summary
 from tuner.cache.files import names_in, publish, warn, warn_if_closed_to_group
@@ -103,6 +104,7 @@ class Cache:
         publish(path, encode(entry), self.shared)
         if for_here:
             misses.clear(self.folder, entry.key)
+            memo.forget(entry.key.problem)
 
     def discard(self, key: Key) -> None:
         with contextlib.suppress(OSError):

@@ -1,7 +1,7 @@
 """A model's inputs and outputs: their names, and their tensors at each batch size."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,13 +12,13 @@ from tuner.graphs.batches import resized
 from tuner.graphs.builder import Graph
 from tuner.graphs.model.schedule import Schedule
 from tuner.graphs.tensor import Tensor
+from tuner.memo import Memo
 from tuner.runtime.arguments import Arguments
 
 # By name, or in the order of declaration. One array stands for a list of one.
 Arrays = Mapping[str, Any] | Sequence[Any] | Any
 
 FIXED = 0  # the batch size, and the one bucket, of a graph without a range
-_MOST_SIGNATURES = 1024
 
 
 class Ports:
@@ -29,12 +29,7 @@ class Ports:
         self.inputs, self.outputs = largest.inputs, largest.outputs
         self._by_batch: dict[int, tuple[int, dict[str, Tensor], dict[str, int]]] = {}
         # The batch size for each signature of device arrays that have proved usable as they are.
-        self.usable: dict[Hashable, int] = {}
-
-    def note_usable(self, signature: Hashable, batch: int) -> None:
-        if len(self.usable) >= _MOST_SIGNATURES:
-            self.usable.clear()
-        self.usable[signature] = batch
+        self.usable = Memo(1024)
 
     def batch_of(self, inputs: Mapping[str, Any]) -> int:
         sizes = self.batch_sizes

@@ -61,7 +61,7 @@ class Transfer:
             self.bucket, self._tensors, self._sizes_bytes = ports.at(batch)
             arrays = self._place(ports, given, to_host)
             if signature and not self.on_host and all(self.dense[name] is given[name] for name in given):
-                ports.note_usable(signature, batch)
+                ports.usable.keep(signature, batch)
         self.outputs = {name: arrays[name] for name in ports.outputs}
         self.pointers = {
             name: array.ctypes.data if name in self.on_host else library.pointer(array)

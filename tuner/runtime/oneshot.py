@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tuner import settings
+from tuner import memo, settings
 from tuner.cuda.driver import is_capturing, on_device
 from tuner.errors import CacheMissError, InputError
 from tuner.execution.executable import Executable
@@ -19,24 +19,14 @@ from tuner.runtime.arrays import OTHER_KIND, library_of
 from tuner.runtime.launcher import Launcher
 from tuner.tuning.lookup import find
 
-_MOST_REMEMBERED = 2048
-
 # Takes the tensors by name, then the call's other arguments. Gives the problem, and the result as the
 # caller sees it, which may lack size-1 axes of the problem's.
 Describe = Callable[..., tuple[Problem, Tensor]]
 
-
-class _Memory:
-    """What was found under one set of settings."""
-
-    def __init__(self, in_force: settings.Settings | None) -> None:
-        self.settings = in_force
-        self.launchers: dict[Hashable, Launcher] = {}  # by the arguments of calls that need no copies
-        self.by_tensors: dict[Hashable, Launcher] = {}
-        self.executables: dict[tuple[Problem, int], Executable] = {}
-
-
-_memory = _Memory(None)
+_launchers = memo.Memo(2048)  # by the arguments of calls that need no copies
+_by_tensors = memo.Memo(2048)
+_executables = memo.Memo(2048)
+_known_launcher = _launchers.get
 _allocator: Allocator | None = None
 
 
@@ -44,24 +34,14 @@ def set_allocator(allocator: Allocator | str | None) -> None:
     """Choose where the one-shot functions get their workspaces. None means the arrays' own library."""
     global _allocator
     _allocator = None if allocator is None else resolve_allocator(allocator)
-    _memory.launchers.clear()
-    _memory.by_tensors.clear()
-
-
-def forget() -> None:
-    """Look every problem up again, because the cache has a new winner."""
-    global _memory
-    _memory = _Memory(None)
+    _launchers.clear()
+    _by_tensors.clear()
 
 
 def dispatch(
     describe: Describe, names: tuple[str, ...], given: tuple[Any, ...], out: Any, options: tuple[Any, ...]
 ) -> Any:
     """Run an operation on the arrays `given` under `names`. Those that are None are left out."""
-    global _memory
-    memory = _memory
-    if memory.settings is not settings.current():
-        memory = _memory = _Memory(settings.current())
     key: tuple[Any, ...] | None = None
     if library := library_of(given[0]):
         try:
@@ -76,10 +56,10 @@ def dispatch(
                 inputs = [array for array in given if array is not None]
                 key = (describe, options, *map(signature, given), signature(out))
             try:
-                launcher = memory.launchers.get(key)
+                launcher = _known_launcher(key)
             except TypeError:
                 key = (describe, _frozen(options), *key[2:])
-                launcher = memory.launchers.get(key)
+                launcher = _known_launcher(key)
         except OTHER_KIND:
             key = launcher = None  # an array of another kind, or an odd argument
         if launcher:
@@ -89,7 +69,7 @@ def dispatch(
         for place, (n, array) in enumerate(zip(names, given, strict=True))
         if place < 2 or array is not None
     }
-    return _first_call(describe, named, out, options, memory, key)
+    return _first_call(describe, named, out, options, key)
 
 
 def _frozen(value: Any) -> Any:
@@ -97,13 +77,9 @@ def _frozen(value: Any) -> Any:
 
 
 def _first_call(
-    describe: Describe,
-    named: dict[str, Any],
-    out: Any,
-    options: tuple[Any, ...],
-    memory: _Memory,
-    key: Hashable,
+    describe: Describe, named: dict[str, Any], out: Any, options: tuple[Any, ...], key: Hashable
 ) -> Any:
+    since = memo.now()
     arguments = Arguments(named if out is None else named | {"out": out}, allocator=_allocator)
     out_name = None if out is None else "out"
     if out_name:
@@ -114,10 +90,10 @@ def _first_call(
         tensors = {name: usable(view) for name, view in arguments.views.items()}
         problem, result = describe(tensors, *options)
         shown = (*(tensors[name] for name in named), result)
-        launcher = memory.by_tensors.get((problem, shown, arguments.ordinal))
+        launcher = _by_tensors.get((problem, shown, arguments.ordinal))
         if launcher is None:
-            launcher = Launcher(_executable(problem, arguments, memory), problem.constants, shown, _allocator)
-            _remember(memory.by_tensors, (problem, shown, arguments.ordinal), launcher)
+            launcher = Launcher(_executable(problem, arguments, since), problem.constants, shown, _allocator)
+            _by_tensors.keep((problem, shown, arguments.ordinal), launcher, since, [problem])
 
         inputs = [arguments.conformed(name, tensors[name]) for name in named]
         target = arguments.target(out_name, result)
@@ -126,15 +102,15 @@ def _first_call(
             and target is out
             and all(used is given for used, given in zip(inputs, named.values(), strict=True))
         ):
-            _remember(memory.launchers, key, launcher)
+            _launchers.keep(key, launcher, since, [problem])
         return arguments.delivered(launcher.run(arguments.library, inputs, target), out_name)
 
 
-def _executable(problem: Problem, arguments: Arguments, memory: _Memory) -> Executable:
+def _executable(problem: Problem, arguments: Arguments, since: int) -> Executable:
     ordinal = arguments.ordinal
-    if executable := memory.executables.get((problem, ordinal)):
+    if executable := _executables.get((problem, ordinal)):
         return executable
-    in_force = memory.settings or settings.current()
+    in_force = settings.current()
     capturing = is_capturing(arguments.library.stream(ordinal))
     try:
         _, executable = find(problem, replace(in_force, on_miss="error") if capturing else in_force, ordinal)
@@ -145,14 +121,8 @@ def _executable(problem: Problem, arguments: Arguments, memory: _Memory) -> Exec
             f"no plan is cached for {in_words(problem)}, and none is searched for while the stream is "
             "capturing; make the same call once before the capture, which is unharmed"
         ) from error
-    _remember(memory.executables, (problem, ordinal), executable)
+    _executables.keep((problem, ordinal), executable, since, [problem])
     return executable
-
-
-def _remember(memo: dict[Any, Any], key: Hashable, value: object) -> None:
-    if len(memo) >= _MOST_REMEMBERED:
-        memo.pop(list(memo)[0], None)  # noqa: RUF015 (a copy, as other threads may be adding to it)
-    memo[key] = value
 
 
 def _run_empty(describe: Describe, arguments: Arguments, options: tuple[Any, ...]) -> Any:
@@ -190,4 +160,4 @@ def _epilogue_of_zero(
         tensor = packed([size or 1 for size in arguments.views[name].shape], problem.dtype)
         arrays[name] = arguments.library.empty(tensor.shape, tensor.strides, tensor.dtype, arguments.ordinal)
         arguments.library.zero(arrays[name])
-    return _first_call(describe, arrays, None, options, _memory, None)
+    return _first_call(describe, arrays, None, options, None)

@@ -20,6 +20,7 @@ from tuner.graphs.describe import describe
 from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.graphs.tensor import Tensor
 from tuner.knob_spaces.trials import Trial
+from tuner.memo import Memo
 from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.arguments import Arguments
@@ -29,8 +30,6 @@ from tuner.runtime.holds import Hold
 from tuner.runtime.launcher import Launcher
 from tuner.settings import resolve
 from tuner.tuning.lookup import find
-
-_MOST_REMEMBERED = 64
 
 
 class BoundPlan:
@@ -99,7 +98,8 @@ class Plan:
         self._launcher = Launcher(executable, self._problem.constants, tensors, allocator)
         self._launchers = weakref.WeakSet([self._launcher])  # with those of its bound plans
         # For calls that need no copies: how to pick the inputs from their arrays, and where the output is.
-        self._routes: dict[Hashable, tuple[itemgetter[Any], int | None]] = {}
+        self._routes = Memo(64)
+        self._known_route = self._routes.get
 
     @property
     def winner(self) -> Trial:
@@ -122,7 +122,7 @@ class Plan:
         if values and (library := library_of(values[0])):
             try:
                 key = (*named, *map(library.signature, values))
-                route = self._routes.get(key)
+                route = self._known_route(key)
             except OTHER_KIND:
                 key = route = None
             if route:
@@ -167,10 +167,8 @@ class Plan:
             if out:
                 used[out] = arguments.target(out, self._output)
             if key and all(used[name] is array for name, array in given.items()):
-                if len(self._routes) >= _MOST_REMEMBERED:
-                    self._routes.clear()
                 place = [*list(self._inputs)[: len(arrays)], *named].index
-                self._routes[key] = (itemgetter(*map(place, self._order)), place(out) if out else None)
+                self._routes.keep(key, (itemgetter(*map(place, self._order)), place(out) if out else None))
             inputs = [used[name] for name in self._order]
             return arguments.delivered(self._launcher.run(library, inputs, used[out] if out else None), out)
 

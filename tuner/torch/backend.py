@@ -14,7 +14,7 @@ from tuner.providers.platform import live_platform
 from tuner.runtime.replays import will_replay
 from tuner.torch import recording
 from tuner.torch.attention import open_attention
-from tuner.torch.choices import Choice, choose
+from tuner.torch.decisions import Choice, choose
 from tuner.torch.estimates import Balance, Estimate
 from tuner.torch.matching import Pattern, find_patterns
 from tuner.torch.nodes import name_of, value_of

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from tuner.torch.choices import Choice
 from tuner.torch.comparisons import Cost
+from tuner.torch.decisions import Choice
 from tuner.torch.summaries import Verdict
 
 # Stored host times vary threefold with the machine's load, so they are counted in calls: the least time that

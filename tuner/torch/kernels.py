@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tuner import memo
 from tuner.torch import recording
-from tuner.torch.choices import Memo, choose
+from tuner.torch.decisions import choose
 from tuner.torch.flags import read_flags
 from tuner.torch.passes import Pass
 from tuner.torch.tasks import Geometry, Task
@@ -18,7 +19,7 @@ class _Call(NamedTuple):
     unpacked: bool  # whether an input must be copied into the task's layout
 
 
-_calls = Memo(1024)
+_calls = memo.Memo(1024)
 
 
 def fprop(
@@ -52,7 +53,7 @@ def _run(
         (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups, last),
         *[(each.shape, each.stride(), each.dtype, each.device) for each in inputs],
     )
-    call = None if recording.is_active() else _calls.find(key)
+    call = None if recording.is_active() else _calls.get(key)
     if call is None:
         task = Task(direction, Geometry.of(*fields), tuple(x_shape), tuple(w_shape), dtype, *steps)
         call = _new_call(key, task, inputs, benchmark)
@@ -70,10 +71,11 @@ def _new_call(key: Hashable, task: Task, inputs: Sequence[torch.Tensor], benchma
     if recording.is_active():
         recording.note_task(task)
         return _Call(task, None, unpacked)
+    since = memo.now()
     choice = choose(task, inputs[0].device, benchmark)
     call = _Call(task, choice.alone if choice.alone and _fits(task, inputs) else None, unpacked)
     if choice.lasting:
-        _calls.keep(key, call)
+        _calls.keep(key, call, since, task.problems())
     return call
 
 

@@ -10,9 +10,11 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from tuner import memo
 from tuner.errors import InputError
 from tuner.torch import recording
-from tuner.torch.choices import Memo, choose
+from tuner.torch.choices import Memo
+from tuner.torch.decisions import choose
 from tuner.torch.flags import intercepted, makes_gradients, read_flags
 from tuner.torch.routes import Route
 from tuner.torch.tasks import DTYPES, LINEAR, Signature, Task, conv_geometry
@@ -112,14 +114,18 @@ class Tuned:
                 and (self.stride, self.padding, self.dilation, self.output_padding, self.padding_mode),
                 (dtype, makes_gradients(), read_flags(is_conv, dtype or w.dtype)),
             )
-            route = self.__dict__[ROUTES].find(key)
+            route = self.__dict__[ROUTES].get(key)
         except (RuntimeError, TypeError, AttributeError, KeyError):
             # A nested tensor, a list for a tuple, no tensor, or a new layer made from this one's class.
             return original(self, input)
         if route is None:
+            since, table = memo.now(), self.__dict__[ROUTES]
+            table.last_expired = ()
             route = _route(self, input, w, bias, dtype)
-            if isinstance(route, str) or route.lasting:
-                self.__dict__[ROUTES].keep(key, route)
+            if isinstance(route, str):
+                table.keep(key, route, since)
+            elif route.lasting:
+                table.keep(key, route, since, [p for each in route.choices for p in each.task.problems()])
         if isinstance(route, str):
             return original(self, input)
         capturing = (route.captured or route.eager) and torch.cuda.is_current_stream_capturing()

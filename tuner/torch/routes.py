@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from tuner.errors import UnavailableError
-from tuner.torch.choices import Choice, compare_layer
 from tuner.torch.comparisons import LayerComparison
+from tuner.torch.decisions import Choice, compare_layer
 from tuner.torch.flags import cudnn_benchmark, has_saved_tensor_hooks
 from tuner.torch.rules import Rule
 from tuner.torch.tasks import Signature, Task

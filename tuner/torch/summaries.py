@@ -9,9 +9,10 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tuner.graphs.describe import describe
+from tuner.memo import Memo
 from tuner.runtime.replays import REPLAY_VARIABLE
-from tuner.torch.choices import Choice
 from tuner.torch.comparisons import Cost
+from tuner.torch.decisions import Choice
 from tuner.torch.modules import KINDS, ROUTES, Tuned, check_module, why_not_routed
 from tuner.torch.routes import Route
 
@@ -83,11 +84,9 @@ _compiled = WeakIdKeyDictionary()
 
 def note_compiled(weight: torch.Tensor, verdicts: Sequence[Verdict]) -> None:
     """Dynamo's graphs do not hold the modules, so a layer is known by its weight."""
-    noted = _compiled.setdefault(weight, {})
+    noted = _compiled.setdefault(weight, Memo(_MOST_COMPILED))
     for verdict in verdicts:
-        noted[verdict.fields["direction"], verdict.fields["problem"]] = verdict
-    while len(noted) > _MOST_COMPILED:
-        del noted[next(iter(noted))]
+        noted.keep((verdict.fields["direction"], verdict.fields["problem"]), verdict)
 
 
 def summary(model: nn.Module) -> Summary:
@@ -99,8 +98,8 @@ def summary(model: nn.Module) -> Summary:
         layer = name or type(module).__name__
         own = [_compiled.get(weight, {}).values() for weight in module.parameters(recurse=False)]
         found = [Row(layer, **verdict.fields) for verdicts in own for verdict in verdicts]
-        if isinstance(module, Tuned):
-            for route in list(module.__dict__.get(ROUTES, {}).values()):
+        if isinstance(module, Tuned) and (table := module.__dict__.get(ROUTES)) is not None:
+            for route in [*table.last_expired, *table.values()]:
                 found += _eager_rows(layer, route)
         if not found and isinstance(module, KINDS):
             idle = "no call has reached it that a plan could serve"

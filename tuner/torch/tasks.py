@@ -171,6 +171,13 @@ class Task(NamedTuple):
             steps.append(Step(self.activation, value=self.slope if self.activation == "leaky_relu" else None))
         return replace(forward, epilogue=tuple(steps))
 
+    def problems(self) -> list[Problem]:
+        """Its problem, if it has one."""
+        try:
+            return [self.problem()]
+        except InputError:
+            return []
+
     def in_pytorch(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         """The result from PyTorch's own differentiable operators."""
         a, b, *operands = inputs

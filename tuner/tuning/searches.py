@@ -25,7 +25,6 @@ from tuner.measure.recording import Recording, Tape, read_recording
 from tuner.measure.replay import ReplayRunner
 from tuner.program import Program
 from tuner.result import TuneFailure, TuneResult, time_of
-from tuner.runtime import oneshot
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
 from tuner.search.importing import import_optuna
@@ -123,7 +122,6 @@ def tune(
         store = bool(unfit or (rival and result.time_us <= time_of(rival.winner)))
     if store:
         live.store(folder, entry)
-        oneshot.forget()
     return result
 
 
