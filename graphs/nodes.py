@@ -15,7 +15,7 @@ from tuner.graphs.arguments import choice
 from tuner.graphs.errors import InputError
 from tuner.graphs.pooling import Window
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
-from tuner.graphs.tensor import Shape, Tensor, packed
+from tuner.graphs.tensor import Shape, Tensor, layout_of, packed
 
 FORMAT = "cudnn-tuner-graph"
 VERSION = 1
@@ -131,7 +131,7 @@ class Pool(_Record, frozen=True, tag_field="op"):
 
     def infer(self, operands: Sequence[Tensor]) -> Tensor:
         (x,) = operands
-        return packed(self.window.output_shape(x.shape), x.dtype, operations.layout_of(x))
+        return packed(self.window.output_shape(x.shape), x.dtype, layout_of(x))
 
 
 class MaxPool(Pool, frozen=True, tag="max_pool"):
@@ -176,7 +176,7 @@ class Concat(_Record, frozen=True, tag_field="op", tag="concat"):
                     f"shapes {first.shape} and {other.shape} may differ only on axis {self.axis}"
                 )
         shape = (*before, sum(other.shape[self.axis] for other in operands), *after)
-        return packed(shape, first.dtype, operations.layout_of(*operands) if first.rank > 2 else None)
+        return packed(shape, first.dtype, layout_of(*operands) if first.rank > 2 else None)
 
 
 class BatchNorm(_Record, frozen=True, tag_field="op", tag="batch_norm"):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tuner.graphs.arguments import choice, integer, integer_per_axis, integers, is_sequence, per_axis
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step, matmul_shape
-from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
+from tuner.graphs.tensor import Shape, Tensor, channels_first, layout_of, packed
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -233,15 +233,6 @@ def _transposed_axis(conv: Conv, axis: int, size: int, taps: int, extra: int) ->
             "no input reaches the elements beyond that, so use less and pad the result"
         )
     return result, after - surplus
-
-
-def layout_of(*tensors: Tensor) -> Shape:
-    """The layout of the first tensor that is clearly in one; channels-last, the faster, if none is."""
-    first, last = channels_first(tensors[0].rank), channels_last(tensors[0].rank)
-    for tensor in tensors:
-        if tensor.is_ordered(first) != tensor.is_ordered(last):
-            return first if tensor.is_ordered(first) else last
-    return last
 
 
 def _result(shape: Shape, dtype: str, order: Shape, out: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from tuner.graphs.errors import InputError
-from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last
+from tuner.graphs.tensor import Shape, Tensor, channels_first, layout_of
 
 Op = Literal["conv_fprop", "conv_dgrad", "conv_wgrad", "matmul"]
 
@@ -176,13 +176,7 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     @property
     def layout(self) -> Shape:
         """The order of axes that the tensors follow; channels-last where they fit both."""
-        first, last = channels_first(self.out.rank), channels_last(self.out.rank)
-        if not self.conv:
-            return first
-        for tensor in (self.x, self.y, self.w):
-            if tensor.is_ordered(first) != tensor.is_ordered(last):
-                return first if tensor.is_ordered(first) else last
-        return last
+        return layout_of(self.x, self.y, self.w) if self.conv else channels_first(self.out.rank)
 
     @property
     def sum_length(self) -> int:

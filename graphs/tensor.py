@@ -10,6 +10,8 @@ from tuner.graphs.errors import InputError
 
 Shape = tuple[int, ...]
 
+BLOCK_ALIGNMENT_BYTES = 256  # of what allocators give, and of the buffers that are placed within it
+
 
 class Tensor(Struct, frozen=True):
     """Sizes in logical order, with strides counted in elements."""
@@ -123,6 +125,20 @@ def channels_first(rank: int) -> Shape:
 
 def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
+
+
+def layout_of(*tensors: Tensor) -> Shape:
+    """The layout of the first tensor that is clearly in one; channels-last, the faster, if none is."""
+    first, last = channels_first(tensors[0].rank), channels_last(tensors[0].rank)
+    for tensor in tensors:
+        if tensor.is_ordered(first) != tensor.is_ordered(last):
+            return first if tensor.is_ordered(first) else last
+    return last
+
+
+def block_bytes(size_bytes: int) -> int:
+    """What a buffer takes up where the next one starts aligned."""
+    return -(-size_bytes // BLOCK_ALIGNMENT_BYTES) * BLOCK_ALIGNMENT_BYTES
 
 
 def packed_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Formulation
-
-_ALIGNMENT_BYTES = 256
+from tuner.graphs.tensor import block_bytes
 
 
 class MemoryPlan(NamedTuple):
@@ -33,5 +32,5 @@ def memory_plan(problem: Problem, formulation: Formulation) -> MemoryPlan:
     for buffer, size in enumerate(formulation.scratch_bytes, first_scratch):
         kept = buffer in constant
         placements.append((kept, ends[kept]))
-        ends[kept] += -(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        ends[kept] += block_bytes(size)
     return MemoryPlan(once, tuple(placements), ends[False], ends[True])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-ARENA_ALIGNMENT_BYTES = 256
+from tuner.graphs.tensor import block_bytes
 
 
 class Lifetime(NamedTuple):
@@ -12,10 +12,6 @@ class Lifetime(NamedTuple):
     size_bytes: int
     first: int
     last: int
-
-
-def aligned(size_bytes: int) -> int:
-    return -(-size_bytes // ARENA_ALIGNMENT_BYTES) * ARENA_ALIGNMENT_BYTES
 
 
 def arrange(buffers: Sequence[Lifetime]) -> tuple[tuple[int, ...], int]:
@@ -29,5 +25,5 @@ def arrange(buffers: Sequence[Lifetime]) -> tuple[tuple[int, ...], int]:
             if offset + size_bytes <= start:
                 break
             offset = max(offset, end)
-        spans[number] = (offset, offset + aligned(size_bytes))
+        spans[number] = (offset, offset + block_bytes(size_bytes))
     return tuple(spans[n][0] for n in range(len(buffers))), max((end for _, end in spans.values()), default=0)

@@ -1,10 +1,10 @@
 from msgspec.structs import replace
 
 from tests.cache.samples import trial
-from tuner.cache.checking import Check, judged
+from tuner.cache.checking import EntryCheck, judged
 from tuner.knob_spaces.trials import Outcome
 
-INTACT = Check("path", "intact", tuned_us=10.0)
+INTACT = EntryCheck("path", "intact", tuned_us=10.0)
 
 
 def test_a_rerun_is_judged_by_its_result_and_then_its_time():

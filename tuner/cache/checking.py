@@ -19,7 +19,7 @@ BAD: tuple[Status, ...] = ("slow", "failed", "damaged")
 _JITTER_US = 2.0  # so that the jitter of a very short kernel is not a slowdown
 
 
-class Check(Struct, frozen=True):
+class EntryCheck(Struct, frozen=True):
     """An intact entry has the right checksums. A verified one has also run, rightly and in its time."""
 
     path: str
@@ -30,7 +30,7 @@ class Check(Struct, frozen=True):
     time_us: float | None = None
 
 
-def check_files(cache: Cache) -> Iterator[tuple[Check, Entry | None]]:
+def check_files(cache: Cache) -> Iterator[tuple[EntryCheck, Entry | None]]:
     """Every entry of every layer, with its contents if it is intact."""
     for path in (path for layer in cache.layers for path in entry_paths(layer)):
         try:
@@ -39,20 +39,20 @@ def check_files(cache: Cache) -> Iterator[tuple[Check, Entry | None]]:
         except FileNotFoundError:
             continue
         except OSError as error:
-            yield Check(path, "damaged", error.strerror or str(error)), None
+            yield EntryCheck(path, "damaged", error.strerror or str(error)), None
         except DamagedEntryError as error:
-            yield Check(path, "damaged", str(error)), None
+            yield EntryCheck(path, "damaged", str(error)), None
         except NewerEntryError as error:
-            yield Check(path, "newer", str(error)), None
+            yield EntryCheck(path, "newer", str(error)), None
         else:
-            check = Check(path, "intact", name=entry.name, tuned_us=entry.winner.time_us)
+            check = EntryCheck(path, "intact", name=entry.name, tuned_us=entry.winner.time_us)
             if reason := objection(entry, trusted=True) or inaccuracy(entry):
                 yield replace(check, status="failed", reason=reason), None
             else:
                 yield check, entry
 
 
-def judged(check: Check, trial: Trial, most_slowdown: float) -> Check:
+def judged(check: EntryCheck, trial: Trial, most_slowdown: float) -> EntryCheck:
     """An intact entry's check, once its program has run again as `trial`."""
     if trial.outcome is not Outcome.TIMED or trial.time_us is None:
         return replace(check, status="failed", reason=f"{trial.outcome.replace('_', ' ')}: {trial.reason}")

@@ -5,6 +5,7 @@ from math import inf
 from msgspec.structs import replace
 
 from tuner.cache.entry import Entry
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.rounding import rounding_fault
 from tuner.graphs.stages import CudnnStage
@@ -71,7 +72,7 @@ def flaws(entry: Entry) -> tuple[bool, ...]:
     """What a new search would mend, the worst first."""
     winner, key = entry.winner, entry.key
     # Only cuDNN can say whether such a winner's engine cuts its operands to 16 bits.
-    unchecked = key.limits.allow_tf32 and key.problem.dtype == "float32" and not winner.hard_checked
+    unchecked = key.limits.allow_tf32 and DTYPES[key.problem.dtype].needs_tf32 and not winner.hard_checked
     return bool(inaccuracy(entry)), unchecked, is_partial(winner), winner.noisy
 
 

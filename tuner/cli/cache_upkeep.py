@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tuner.cache import Cache, open_cache
 from tuner.cache.changes import platform_changes
-from tuner.cache.checking import BAD, STATUSES, Check, check_files
+from tuner.cache.checking import BAD, STATUSES, EntryCheck, check_files
 from tuner.cache.pruning import removals, remove
 from tuner.cache.store import closed_folder
 from tuner.cli import options
@@ -137,7 +137,7 @@ def _check_readable(store: Cache) -> None:
             )
 
 
-def _checks(store: Cache, platform: Platform | None, most_slowdown: float) -> list[Check]:
+def _checks(store: Cache, platform: Platform | None, most_slowdown: float) -> list[EntryCheck]:
     checks = []
     runner: StoredRunner | None = None
     with ExitStack() as stack:
@@ -158,7 +158,7 @@ def _checks(store: Cache, platform: Platform | None, most_slowdown: float) -> li
     return checks
 
 
-def _check_row(check: Check) -> tuple[str, ...]:
+def _check_row(check: EntryCheck) -> tuple[str, ...]:
     status = f"{check.status}: {check.reason}" if check.reason else check.status
     return (check.name or check.path, format_time(check.time_us), format_time(check.tuned_us), status)
 

@@ -25,7 +25,7 @@ _GET_DRIVER = "install NVIDIA's driver (Ubuntu: sudo ubuntu-drivers install; Doc
 _T = TypeVar("_T")
 
 
-class Check(Struct, frozen=True):
+class Diagnosis(Struct, frozen=True):
     name: str
     ok: bool
     detail: str
@@ -38,7 +38,7 @@ class Gpu(Struct, frozen=True):
     compute_mode: str
 
 
-def machine_checks() -> tuple[list[Check], int]:
+def machine_checks() -> tuple[list[Diagnosis], int]:
     """The checks, and the CUDA major that their fixes install for."""
     _try(frontend)  # first, so that the copy of cuDNN under test is the one that the frontend picks
     driver_version = _try(_driver_version)
@@ -67,7 +67,7 @@ def machine_checks() -> tuple[list[Check], int]:
     return checks, major
 
 
-def gpu_checks(gpus: list[Gpu]) -> list[Check]:
+def gpu_checks(gpus: list[Gpu]) -> list[Diagnosis]:
     """Whether each visible GPU is new enough, and lets a search's processes share it."""
     if not gpus:
         return []
@@ -79,12 +79,12 @@ def gpu_checks(gpus: list[Gpu]) -> list[Check]:
     get_newer = f"use a GPU of compute capability {least} or later; hide others with CUDA_VISIBLE_DEVICES"
     share = f"{SHARE_GPU} (a search needs several processes on the GPU; cached plans need only one)"
     return [
-        Check("capability", new_enough, capabilities, "" if new_enough else get_newer),
-        Check("compute mode", shared, modes, "" if shared else share),
+        Diagnosis("capability", new_enough, capabilities, "" if new_enough else get_newer),
+        Diagnosis("compute mode", shared, modes, "" if shared else share),
     ]
 
 
-def majors_check(majors: dict[str, int], driver_major: int | None) -> Check:
+def majors_check(majors: dict[str, int], driver_major: int | None) -> Diagnosis:
     """The libraries must be built for one CUDA major, and the driver must be at least as new."""
     detail = ", ".join(f"{name} for CUDA {major}" for name, major in majors.items())
     if driver_major:
@@ -92,25 +92,25 @@ def majors_check(majors: dict[str, int], driver_major: int | None) -> Check:
     wanted = _wanted_major(majors, driver_major)
     packages = {"cuDNN": "nvidia-cudnn-cu{}", "CuPy": "cupy-cuda{}x"}
     if not (wrong := {name: major for name, major in majors.items() if major != wanted}):
-        return Check("CUDA majors", True, detail)
+        return Diagnosis("CUDA majors", True, detail)
     old = " ".join(packages[name].format(major) for name, major in wrong.items())
     new = " ".join(packages[name].format(wanted) for name in wrong)
-    return Check("CUDA majors", False, detail, f"pip uninstall -y {old} && pip install {new}")
+    return Diagnosis("CUDA majors", False, detail, f"pip uninstall -y {old} && pip install {new}")
 
 
-def cache_check(given: str | None) -> Check:
+def cache_check(given: str | None) -> Diagnosis:
     fix = f"name a writable folder with --cache or {CACHE_VARIABLE}"
     try:
         folder = resolve(cache=given).cache
     except InputError as error:
-        return Check("cache folder", False, str(error), fix)
+        return Diagnosis("cache folder", False, str(error), fix)
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
             file.write(b"\0")
     except OSError as error:
-        return Check("cache folder", False, f"{folder} cannot be written: {error.strerror}", fix)
-    return Check("cache folder", True, f"{folder}{'' if nearest == folder else ' (not made yet)'}")
+        return Diagnosis("cache folder", False, f"{folder} cannot be written: {error.strerror}", fix)
+    return Diagnosis("cache folder", True, f"{folder}{'' if nearest == folder else ' (not made yet)'}")
 
 
 def _wanted_major(majors: dict[str, int], driver_major: int | None) -> int:
@@ -119,12 +119,12 @@ def _wanted_major(majors: dict[str, int], driver_major: int | None) -> int:
 
 
 # Importing a broken native library can raise anything, and reporting it is this module's whole job.
-def _check(name: str, probe: Callable[[], str], fix: str) -> Check:
+def _check(name: str, probe: Callable[[], str], fix: str) -> Diagnosis:
     try:
-        return Check(name, True, probe())
+        return Diagnosis(name, True, probe())
     except Exception as error:
         lines = [line for line in str(error).removesuffix(DOCTOR).splitlines() if line.strip("= ")]
-        return Check(name, False, lines[0].strip() if lines else type(error).__name__, fix)
+        return Diagnosis(name, False, lines[0].strip() if lines else type(error).__name__, fix)
 
 
 def _try(probe: Callable[[], _T]) -> _T | None:

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from tuner.cache.checking import Check, judged
+from tuner.cache.checking import EntryCheck, judged
 from tuner.cache.entry import Entry
 from tuner.cuda.driver import why_not_shared
 from tuner.errors import TunerError, UnavailableError
@@ -29,7 +29,7 @@ class StoredRunner(GpuRunner):
     def program(self, candidate: Candidate) -> Program:
         return self._stored
 
-    def rerun(self, check: Check, entry: Entry, most_slowdown: float) -> Check:
+    def rerun(self, check: EntryCheck, entry: Entry, most_slowdown: float) -> EntryCheck:
         try:
             if entry.needs_rebuild:
                 entry = rebuilt(entry, Planner.for_device(self._stored_on))

@@ -24,7 +24,7 @@ from tuner.measure.reference import Reference
 _FINDINGS = 7  # the doubles of `Findings` in verify.cu
 
 
-class Verdict(Struct, frozen=True):
+class Verification(Struct, frozen=True):
     """The relative L2 error (infinite, never NaN), and what is wrong; `fault` is empty when nothing is."""
 
     error: float
@@ -74,7 +74,7 @@ class Verifier:
         self._output.poison()
         return self._workspace.pointer
 
-    def check(self) -> Verdict:
+    def check(self) -> Verification:
         """Wait for the stream, and judge every element, gap and guard."""
         set_bytes(self._results.pointer, 0, _FINDINGS * 8)
         launch(
@@ -103,7 +103,7 @@ class Verifier:
         if workspace_guards:
             faults.append(f"wrote outside the workspace, changing {workspace_guards:.0f} of its guard bytes")
         where = f"on {self.data.value}: " if faults and self.data is not Data.USUAL else ""
-        return Verdict(error, where + "; ".join(faults))
+        return Verification(error, where + "; ".join(faults))
 
     def digest(self) -> int:
         """A 64-bit hash of the output's bits and their positions."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from tuner.cuda.driver import call, private_stream
 from tuner.execution.executable import Executable
-from tuner.graphs.model.arena import aligned
 from tuner.graphs.model.schedule import Schedule, Task
 from tuner.graphs.model.weights import Constants, Weight, memory_image
+from tuner.graphs.tensor import block_bytes
 from tuner.model.parts import KernelExecutable, Parts
 from tuner.providers.cudnn.handles import Handle
 from tuner.runtime.allocators import Allocator, Block, note_copy
@@ -64,8 +64,8 @@ class Network:
         tasks = [task for schedule in schedules.values() for task in schedule.tasks]
         sizes = [weight.tensor.size_bytes for weight in weights]
         sizes += [parts.executables[task.work].constant_bytes for task in tasks]
-        self.block = Block(allocator, sum(map(aligned, sizes)), ordinal)
-        addresses = accumulate(map(aligned, sizes), initial=self.block.pointer)
+        self.block = Block(allocator, sum(map(block_bytes, sizes)), ordinal)
+        addresses = accumulate(map(block_bytes, sizes), initial=self.block.pointer)
         self._addresses = {weight: next(addresses) for weight in weights}
 
         def launch(task: Task) -> _Launch:

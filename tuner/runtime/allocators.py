@@ -13,8 +13,7 @@ from tuner.cuda.failures import translating
 from tuner.cuda.streams import cupy_stream, import_cupy
 from tuner.cuda.successions import Succession, succession_of
 from tuner.errors import InputError, TunerError, UnavailableError
-
-ALIGNMENT_BYTES = 256
+from tuner.graphs.tensor import BLOCK_ALIGNMENT_BYTES
 
 
 @runtime_checkable
@@ -179,9 +178,11 @@ class Block:
                 raise InputError(
                     f"{allocator!r} gave {pointer!r}; it must give an address or raise MemoryError"
                 )
-            if pointer % ALIGNMENT_BYTES:
+            if pointer % BLOCK_ALIGNMENT_BYTES:
                 allocator.free(pointer, ordinal)
-                raise InputError(f"{allocator!r} gave {pointer:#x}, not a multiple of {ALIGNMENT_BYTES}")
+                raise InputError(
+                    f"{allocator!r} gave {pointer:#x}, not a multiple of {BLOCK_ALIGNMENT_BYTES}"
+                )
         self.pointer = pointer
 
     def mark(self, stream: int) -> None:

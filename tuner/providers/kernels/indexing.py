@@ -88,7 +88,7 @@ def count(loops: Iterable[Loop]) -> int:
     return prod(loop.size for loop in loops)
 
 
-class Check(Struct, frozen=True):
+class Bound(Struct, frozen=True):
     """A term counts only where `field` is in `range(limit)`."""
 
     field: int
@@ -107,7 +107,7 @@ class Nest(Struct, frozen=True):
     loops: tuple[Loop, ...]
     sums: tuple[Loop, ...]
     origin: Shape
-    checks: tuple[tuple[Check, ...], ...]
+    checks: tuple[tuple[Bound, ...], ...]
 
     @property
     def fields(self) -> Shape:
@@ -141,7 +141,7 @@ class Nest(Struct, frozen=True):
         steps = (digit.factors[field] for digit in _digits(others))
         return gcd(self.origin[field] + form.offset, *jumps, *steps)
 
-    def _steady_run(self, check: Check, along: Sequence[Loop], others: Sequence[Loop]) -> int:
+    def _steady_run(self, check: Bound, along: Sequence[Loop], others: Sequence[Loop]) -> int:
         """The check gives one answer over aligned runs of this length; 0 for any length."""
         terms = field_form(along, check.field).terms
         if Quotient(1) in terms:
@@ -172,12 +172,12 @@ def simplify(stage: Gather) -> Nest:
     loops = [loop for number in reversed(stage.target.order) for loop in by_axis[number] if loop.size > 1]
     sums = [Loop(extent, factors_of(variable + n)) for n, extent in enumerate(stage.sums) if extent > 1][::-1]
 
-    def can_fail(check: Check) -> bool:
+    def can_fail(check: Bound) -> bool:
         spans = [digit.factors[check.field] * (digit.extent - 1) for digit in _digits((*loops, *sums))]
         low, high = (origin[check.field] + sum(pick(span, 0) for span in spans) for pick in (min, max))
         return low < 0 or high >= check.limit
 
-    every = [Check(len(tensors) + number, limit) for number, (_, limit) in enumerate(bounded)]
+    every = [Bound(len(tensors) + number, limit) for number, (_, limit) in enumerate(bounded)]
     checks = tuple(
         (every[number], *(every[both] for inner, both in pairs if not can_fail(every[inner])))
         for number, pairs in enumerate(joined)
