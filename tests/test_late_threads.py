@@ -75,7 +75,7 @@ def test_a_comparison_with_pytorch_still_leaves_the_callers_autocast():
         measuring._costs = lambda works: {name: work() for name, work in works.items()}
         works = {"autocast": lambda: torch.is_autocast_enabled("cpu")}
         with torch.autocast("cpu"):
-            print(measuring._measured(lambda device: works, 0, False)["autocast"])
+            print(measuring.measured(lambda device: works, 0, False)["autocast"])
     """
     result = run_late(code, first="import torch, tuner")
     assert result.stdout == "False\n", result.stderr

@@ -1,6 +1,6 @@
 """Driving a table of replays without a GPU."""
 
-from tuner.runtime.replays import Replay
+from tuner.runtime.cached_graphs import CachedGraph
 
 
 class Token:
@@ -16,6 +16,6 @@ def captures(table, keys):
         if key in table.ready:
             table.ready[key].used = True
         elif table.is_due(key):
-            table.add(key, Replay(Token(), []))
+            table.add(key, CachedGraph(Token(), []))
             count += 1
     return count

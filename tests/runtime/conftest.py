@@ -21,7 +21,7 @@ def xw():
 def direct_launches(monkeypatch):
     """The streams of the launches that were not replays. Threads left by other tests do not stop captures."""
     from tuner.execution.executable import Executable
-    from tuner.runtime import replays
+    from tuner.runtime import cached_graphs
 
     streams, launch = [], Executable.launch
 
@@ -30,5 +30,5 @@ def direct_launches(monkeypatch):
         launch(self, pointers, workspace, constants, stream)
 
     monkeypatch.setattr(Executable, "launch", counted)
-    monkeypatch.setattr(replays, "may_capture_unasked", lambda: True)
+    monkeypatch.setattr(cached_graphs, "may_capture_unasked", lambda: True)
     return streams

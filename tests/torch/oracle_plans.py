@@ -1,31 +1,31 @@
-"""Plans for CPU tensors, which read memory as a task's problem describes it and evaluate it in NumPy."""
+"""Plans for CPU tensors, which read memory as an op's problem describes it and evaluate it in NumPy."""
 
 import numpy
 import torch
 
 from tests.oracle import evaluate
 from tuner.torch.comparisons import Comparison, Cost, LayerComparison
-from tuner.torch.decisions import Choice
-from tuner.torch.passes import Pass, single
+from tuner.torch.decisions import OpDecision
+from tuner.torch.launches import LaunchSequence, single
 
 
 class OraclePlan:
     ordinal = workspace_bytes = 0
 
-    def __init__(self, task, log):
-        self.task, self.log = task, log
+    def __init__(self, op, log):
+        self.op, self.log = op, log
 
     def apply(self, *tensors):
         *inputs, out = tensors
-        problem, views = self.task.problem(), self.task.tensors()
-        for view, each in zip(views, [*inputs[:: -1 if self.task.swapped else 1], out], strict=True):
+        problem, views = self.op.problem(), self.op.tensors()
+        for view, each in zip(views, [*inputs[:: -1 if self.op.swapped else 1], out], strict=True):
             assert view.shape == each.shape and view.has_strides(each.stride())
-            assert each.dtype is self.task.dtype
+            assert each.dtype is self.op.dtype
         pairs = zip(inputs, problem.inputs, strict=True)
         arrays = [each.detach().as_strided(t.shape, t.strides).double().numpy() for each, t in pairs]
         values = torch.from_numpy(numpy.ascontiguousarray(evaluate(problem, arrays)))
         out.as_strided(problem.out.shape, problem.out.strides).copy_(values)
-        self.log.append(self.task.direction)
+        self.log.append(self.op.direction)
 
 
 class OracleConversion:
@@ -43,7 +43,7 @@ class OracleConversion:
 def run_on_cpu(self, inputs):
     made = [torch.empty_strided(t.shape, t.strides, dtype=getattr(torch, t.dtype)) for t in self.made]
     tensors = [*inputs, *made]
-    for code, slots in self._sequence.steps:
+    for code, slots in self._steps.steps:
         code.apply(*(tensors[slot] for slot in slots))
     return tensors
 
@@ -59,19 +59,19 @@ def use_oracle(
     """Have plans win in these directions. Gives the list to which each run of one is added."""
     log = []
 
-    def choose(task, device, benchmark):
-        if task.direction in directions:
-            plan = OraclePlan(task, log)
-            return Choice(task, plan, comparison(**costs), alone=single(task, plan))
-        return Choice(task, None, comparison(plan=(200, 10)))
+    def decide(op, device, benchmark):
+        if op.direction in directions:
+            plan = OraclePlan(op, log)
+            return OpDecision(op, plan, comparison(**costs), alone=single(op, plan))
+        return OpDecision(op, None, comparison(plan=(200, 10)))
 
-    for module in ("modules", "kernels"):
-        monkeypatch.setattr(f"tuner.torch.{module}.choose", choose)
+    for module in ("eager.modules", "compile.kernels"):
+        monkeypatch.setattr(f"tuner.torch.{module}.decide", decide)
     replayed, pytorch = layer
     measured = LayerComparison(Cost(*(direct or replayed)), Cost(*pytorch), replayed and Cost(*replayed))
-    monkeypatch.setattr("tuner.torch.routes.compare_layer", lambda *_: measured)
-    monkeypatch.setattr("tuner.torch.rules.Conversion", OracleConversion)
+    monkeypatch.setattr("tuner.torch.eager.policies.compare_layer", lambda *_: measured)
+    monkeypatch.setattr("tuner.torch.eager.autograd.Conversion", OracleConversion)
     for method in ("run", "run_pooled"):
-        monkeypatch.setattr(Pass, method, run_on_cpu)
+        monkeypatch.setattr(LaunchSequence, method, run_on_cpu)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return log

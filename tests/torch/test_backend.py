@@ -18,12 +18,12 @@ from tuner.graphs.describe import describe
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary
-from tuner.torch.attention import open_attention
 from tuner.torch.backend import replace_patterns
-from tuner.torch.decisions import Choice
-from tuner.torch.matching import find_patterns
-from tuner.torch.passes import single
-from tuner.torch.rewriting import rewrite
+from tuner.torch.compile.attention import open_attention
+from tuner.torch.compile.matching import find_patterns
+from tuner.torch.compile.rewriting import rewrite
+from tuner.torch.decisions import OpDecision
+from tuner.torch.launches import single
 
 
 def rewritten(function, **options):
@@ -35,7 +35,7 @@ def rewritten(function, **options):
             open_attention(module.graph, node)
         patterns = find_patterns(module.graph)
         for pattern in patterns:
-            words = describe(pattern.task.problem()).split()
+            words = describe(pattern.op.problem()).split()
             found.append(words[0] + "+norm" * bool(pattern.norm) + "".join(w for w in words if w[0] == "+"))
         rewrite(module.graph, patterns)
         module.recompile()
@@ -235,15 +235,15 @@ def planned_layers(model, x, times, host_counts, monkeypatch, dynamic=False, rep
     monkeypatch.setenv("CUDNN_TUNER_REPLAY", replay)
     log = use_oracle(monkeypatch)
 
-    def choose(task, device, benchmark):
-        plan = OraclePlan(task, log)
-        return Choice(task, plan, comparison(*times[task.w_shape]), alone=single(task, plan))
+    def decide(op, device, benchmark):
+        plan = OraclePlan(op, log)
+        return OpDecision(op, plan, comparison(*times[op.w_shape]), alone=single(op, plan))
 
     def backend(module, inputs):
         replace_patterns(module, inputs, host_counts)
         return module
 
-    monkeypatch.setattr("tuner.torch.backend.choose", choose)
+    monkeypatch.setattr("tuner.torch.compile.estimates.decide", decide)
     with torch.no_grad():
         assert_same([torch.compile(model, backend=backend, dynamic=dynamic)(x)], [model(x)])
     layers = [row.layer for row in summary(model) if row.runs == "tuned plan"]

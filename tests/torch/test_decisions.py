@@ -24,26 +24,26 @@ from tuner.torch.comparisons import (
     read_comparison,
     write_comparison,
 )
-from tuner.torch.decisions import Choice, cached, measured_once
-from tuner.torch.estimates import Balance, Estimate
+from tuner.torch.compile.estimates import Balance, Estimate
+from tuner.torch.decisions import OpDecision, cached, measured_once
+from tuner.torch.eager.policies import planned
 from tuner.torch.flags import Flags, read_flags
 from tuner.torch.measuring import rivals
-from tuner.torch.routes import planned
-from tuner.torch.tasks import LINEAR, Signature, Task, conv_geometry
+from tuner.torch.ops import LINEAR, LayerOp, Signature, conv_geometry
 
-TASK = Task("fprop", LINEAR, (4, 8), (2, 8), torch.float32)
+OP = LayerOp("fprop", LINEAR, (4, 8), (2, 8), torch.float32)
 PLAN = object()
 
 
-def choice(direction="fprop", **costs):
-    return Choice(TASK.bare(direction), PLAN, comparison(**costs), alone=PLAN)
+def decision(direction="fprop", **costs):
+    return OpDecision(OP.bare(direction), PLAN, comparison(**costs), alone=PLAN)
 
 
 def test_host_time_buys_a_little_gpu_time_except_in_a_cuda_graph():
     times_us = {"fprop": 101, "dgrad": 106, "wgrad": 110}
-    choices = [choice(name, plan=(us, 50), pytorch=(100, 60)) for name, us in times_us.items()]
-    assert planned(choices, host_counts=True) == {"fprop", "dgrad"}
-    assert planned(choices, host_counts=False) == {"fprop"}
+    decisions = [decision(name, plan=(us, 50), pytorch=(100, 60)) for name, us in times_us.items()]
+    assert planned(decisions, host_counts=True) == {"fprop", "dgrad"}
+    assert planned(decisions, host_counts=False) == {"fprop"}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_without_replays_a_plan_serves_only_a_layer_that_waits_for_the_gpu(plan,
 
 
 def test_a_layers_comparison_is_kept_for_one_way_of_running_it():
-    signature = Signature(TASK, (), (False, True), (True, True))
+    signature = Signature(OP, (), (False, True), (True, True))
     ways = [
         (["a"], signature, True),
         (["a"], signature, False),
@@ -82,79 +82,81 @@ def test_a_layers_comparison_is_kept_for_one_way_of_running_it():
 
 
 def test_an_untuned_plan_runs():
-    untuned = Choice(TASK, PLAN, alone=PLAN)
+    untuned = OpDecision(OP, PLAN, alone=PLAN)
     assert planned([untuned], host_counts=True) == {"fprop"}
-    (verdict,) = Estimate.of([untuned], absorbed=False, fold_us=9, replays=True).verdicts(Balance([]))
-    assert verdict.fields["runs"] == "untuned plan"
+    (row,) = Estimate.of([untuned], absorbed=False, fold_us=9, replays=True).rows(Balance([]))
+    assert row.runs == "untuned plan"
 
 
 @pytest.mark.parametrize(
     ("absorbed", "fold_us", "expected"), [(False, 0, True), (True, 0, False), (False, 20, False)]
 )
 def test_a_fused_plan_must_beat_what_inductor_would_run(absorbed, fold_us, expected):
-    fused = choice(plan=(130, 40), pytorch=(200, 60), product=(100, 20), compiled=(140, 30))
-    assert Estimate.of([fused], absorbed, fold_us, True).verdicts(None)[0].planned is expected
+    fused = decision(plan=(130, 40), pytorch=(200, 60), product=(100, 20), compiled=(140, 30))
+    assert Estimate.of([fused], absorbed, fold_us, True).rows(None)[0].runs == (
+        "tuned plan" if expected else "PyTorch"
+    )
 
 
-def replaced(choices, replays=True):
-    estimates = [Estimate.of([each], False, 0, replays) for each in choices]
+def replaced(decisions, replays=True):
+    estimates = [Estimate.of([each], False, 0, replays) for each in decisions]
     balance = Balance(estimates)
-    verdicts = [each.verdicts(balance)[0] for each in estimates]
-    waiting = [v for v, each in zip(verdicts, estimates, strict=True) if each.gain_us > 0 and not v.planned]
-    assert all("reduce-overhead" in each.fields["reason"] for each in waiting)
-    return [each.planned for each in verdicts]
+    rows = [each.rows(balance)[0] for each in estimates]
+    waiting = [v for v, each in zip(rows, estimates, strict=True) if each.gain_us > 0 and v.runs == "PyTorch"]
+    assert all("reduce-overhead" in each.reason for each in waiting)
+    return [each.runs != "PyTorch" for each in rows]
 
 
 @pytest.mark.parametrize(
     ("others_us", "replays", "count"), [(10, True, 0), (100, True, 2), (100, False, 1), (900, False, 4)]
 )
 def test_without_cuda_graphs_layers_are_replaced_while_the_graph_waits_for_the_gpu(others_us, replays, count):
-    gaining = choice(plan=(50, 40), pytorch=(100, 30))
-    level = choice(plan=(others_us, 30), pytorch=(others_us, 30))
+    gaining = decision(plan=(50, 40), pytorch=(100, 30))
+    level = decision(plan=(others_us, 30), pytorch=(others_us, 30))
     assert replaced([gaining] * 4 + [level] * 3, replays) == [True] * count + [False] * (7 - count)
 
 
 def test_layers_that_were_timed_on_a_busy_host_are_judged_by_the_quietest():
-    quiet, busy = (choice(plan=(90, 40 * load), pytorch=(100, 20 * load)) for load in (1, 3))
+    quiet, busy = (decision(plan=(90, 40 * load), pytorch=(100, 20 * load)) for load in (1, 3))
     assert replaced([busy, busy, quiet]) == [True] * 3
     assert replaced([busy] * 3) == [False] * 3
 
 
 def test_a_layer_without_a_plan_spends_no_host_time():
-    lost = Choice(TASK, None, comparison((200, 40), (100, 30)))
-    assert replaced([lost, choice(plan=(90, 40), pytorch=(100, 30))]) == [False, True]
+    lost = OpDecision(OP, None, comparison((200, 40), (100, 30)))
+    assert replaced([lost, decision(plan=(90, 40), pytorch=(100, 30))]) == [False, True]
 
 
 @pytest.mark.parametrize("replays", [False, True])
 def test_a_direction_that_stays_in_pytorch_costs_a_call_for_each_step(replays):
-    lost = Choice(TASK, None, comparison((200, 40), (100, 60), product=(80, 20)))
+    lost = OpDecision(OP, None, comparison((200, 40), (100, 60), product=(80, 20)))
     assert Estimate.of([lost], False, 0, replays).added_calls == 3
 
 
 def test_a_gain_so_large_that_the_host_becomes_the_limit_is_still_taken():
-    assert replaced([choice(plan=(20, 60), pytorch=(250, 30))]) == [True]
+    assert replaced([decision(plan=(20, 60), pytorch=(250, 30))]) == [True]
 
 
 @pytest.mark.parametrize(("pytorch_us", "expected"), [(200, False), (300, True)])
 def test_a_graph_that_seems_to_wait_for_the_host_takes_only_tenfold_gains(pytorch_us, expected):
-    small = choice(plan=(5, 20), pytorch=(5, 20))
-    assert replaced([choice(plan=(20, 40), pytorch=(pytorch_us, 20)), *[small] * 50])[0] is expected
+    small = decision(plan=(5, 20), pytorch=(5, 20))
+    assert replaced([decision(plan=(20, 40), pytorch=(pytorch_us, 20)), *[small] * 50])[0] is expected
 
 
 def test_inductors_rival_has_one_pointwise_kernel():
     geometry = conv_geometry((1,), 1, 0, 1, 1)
-    task = Task("fprop", geometry, (1, 2, 3), (2, 2, 1), torch.float32, True, False, True, "relu")
-    x, w, bias, residual = inputs = [each.normal_() for each in task.empty_inputs("cpu")]
-    got = {name: work() for name, work in rivals(task, inputs).items()}
+    op = LayerOp("fprop", geometry, (1, 2, 3), (2, 2, 1), torch.float32, True, False, True, "relu")
+    x, w, bias, residual = inputs = [each.normal_() for each in op.empty_inputs("cpu")]
+    got = {name: work() for name, work in rivals(op, inputs).items()}
     product = torch.conv1d(x, w)
     full = (product + bias[:, None] + residual).relu()
     torch.testing.assert_close(got, {"pytorch": full, "product": product, "compiled": product + residual})
-    assert list(rivals(task.bare("dgrad"), [])) == ["pytorch"]
+    assert list(rivals(op.bare("dgrad"), [])) == ["pytorch"]
 
 
 def test_a_comparison_is_kept_for_one_winner_and_one_pytorch(tmp_path, monkeypatch):
     stored, cache = entry(), Cache(tmp_path / "first")
-    name = file_name(stored, TASK, False)
+    name = file_name(stored, OP, False)
     assert read_comparison(cache, name, Comparison) is None
     write_comparison(cache, name, comparison())
     assert read_comparison(Cache(tmp_path / "other", [cache.folder]), name, Comparison) == comparison()
@@ -162,9 +164,9 @@ def test_a_comparison_is_kept_for_one_winner_and_one_pytorch(tmp_path, monkeypat
     assert read_comparison(cache, name, Comparison) is None
 
     winner = replace(stored.winner, candidate=replace(stored.winner.candidate, formulation="other"))
-    names = {name, file_name(stored, TASK, True), file_name(replace(stored, winner=winner), TASK, False)}
+    names = {name, file_name(stored, OP, True), file_name(replace(stored, winner=winner), OP, False)}
     monkeypatch.setattr(torch, "__version__", "3.0.0")
-    assert len(names | {file_name(stored, TASK, False)}) == 4
+    assert len(names | {file_name(stored, OP, False)}) == 4
     with pytest.warns(tuner.CacheWarning, match="not stored"):
         write_comparison(Cache(cache.folder / name), name, comparison())
 
@@ -198,14 +200,14 @@ def test_a_rank_that_waits_for_its_gpu_holds_up_no_other(tmp_path, monkeypatch):
 def test_comparisons_are_pruned_with_their_entries_or_else_by_themselves(tmp_path):
     cache, ours, baked = Cache(tmp_path), elsewhere(entry(), cudnn="9.1.0"), entry()
     cache.put(ours)
-    own, other = (tmp_path / file_name(each, TASK, False) for each in (ours, baked))
+    own, other = (tmp_path / file_name(each, OP, False) for each in (ours, baked))
     for path in (own, other):
         write_comparison(cache, f"torch/{path.name}", comparison())
     other.with_stem(f"{'a' * 32}-{'b' * 16}").write_text("named like ours, but not ours")
     with_entry = {cache.path(ours.key), own}
 
-    def chosen(**rules):
-        return {Path(removal.path) for removal in removals(tmp_path, **rules)}
+    def chosen(**autograds):
+        return {Path(removal.path) for removal in removals(tmp_path, **autograds)}
 
     size_bytes = sum(path.stat().st_size for path in (*with_entry, other))
     assert chosen(most_bytes=size_bytes, older_than_s=3600) == set()
@@ -219,7 +221,7 @@ def test_comparisons_are_pruned_with_their_entries_or_else_by_themselves(tmp_pat
 
 @pytest.mark.parametrize("times", [comparison(), LayerComparison(Cost(1, 2), Cost(3, 4), Cost(5, 6))])
 def test_prune_knows_every_kind_of_comparison(times, tmp_path):
-    name = file_name(entry(), TASK, False)
+    name = file_name(entry(), OP, False)
     write_comparison(Cache(tmp_path), name, times)
     assert [each.path for each in removals(tmp_path, most_bytes=0)] == [str(tmp_path / name)]
 
@@ -227,7 +229,7 @@ def test_prune_knows_every_kind_of_comparison(times, tmp_path):
 def test_tf32_in_a_key_matters_for_float32_alone(tmp_path):
     cache = Cache(tmp_path)
     half, single = (
-        entry(TASK._replace(dtype=dtype).problem(), limits=Limits(allow_tf32=True))
+        entry(OP._replace(dtype=dtype).problem(), limits=Limits(allow_tf32=True))
         for dtype in (torch.float16, torch.float32)
     )
     assert cache.put(half) and cache.put(single)

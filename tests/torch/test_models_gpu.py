@@ -15,12 +15,13 @@ import tuner
 from tests.torch.layers import LAYERS, pair
 from tests.torch.models import Encoder, Inverted, Residual, assert_same, randomised, step
 from tuner.cache import Cache
-from tuner.torch import kernels, optimize, summary
+from tuner.torch import optimize, summary
 from tuner.torch.comparisons import Comparison, LayerComparison
-from tuner.torch.modules import ROUTES
-from tuner.torch.operators import fprop
-from tuner.torch.routes import REVIEW_CALLS
-from tuner.torch.tasks import conv_geometry
+from tuner.torch.compile import kernels
+from tuner.torch.compile.operators import fprop
+from tuner.torch.eager.modules import POLICIES
+from tuner.torch.eager.policies import REVIEW_CALLS
+from tuner.torch.ops import conv_geometry
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")]
 
@@ -89,14 +90,14 @@ def test_replayed_training_steps_follow_the_weights_and_inputs(dtype):
             model[0].weight.data.neg_()
             model[-1].bias.data.add_(0.1)
         assert_same(run(ours), run(theirs), 5e-2)
-    (route,) = ours[0].__dict__[ROUTES].values()
-    assert any(lane.replays.ready for lane in route.eager.passes[0]._launcher._local.lanes.values())
+    (policy,) = ours[0].__dict__[POLICIES].values()
+    assert any(lane.graphs.ready for lane in policy.eager.sequences[0]._launcher._local.lanes.values())
     assert_same(penalty(ours), penalty(theirs), 5e-2)
 
 
 @pytest.mark.parametrize("kept_bytes", [-1, 1 << 28])
 def test_heavy_weights_and_gradients_without_memory_under_a_grad_scaler(kept_bytes, monkeypatch):
-    monkeypatch.setattr("tuner.torch.passes.MOST_KEPT_WORKSPACE_BYTES", kept_bytes)
+    monkeypatch.setattr("tuner.torch.launches.MOST_KEPT_WORKSPACE_BYTES", kept_bytes)
     tuner.configure(on_miss="heuristic")
     theirs, x = nn.Linear(64, 64).cuda(), torch.randn(8, 64, device="cuda", requires_grad=True)
     results = []
@@ -173,8 +174,8 @@ def test_worker_threads_get_replays_when_asked(monkeypatch):
     with ThreadPoolExecutor(threads) as pool:
         for results in pool.map(serve, range(threads)):
             assert_same(results, expected, 1e-2)
-    (route,) = ours.__dict__[ROUTES].values()
-    assert route.eager.passes[0].counts[0] < threads * calls / 2
+    (policy,) = ours.__dict__[POLICIES].values()
+    assert policy.eager.sequences[0].counts[0] < threads * calls / 2
 
 
 def test_the_backend_under_inductors_cuda_graphs_sees_changed_weights():

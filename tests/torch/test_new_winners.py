@@ -23,9 +23,9 @@ from tuner.knob_spaces.engines import EngineConfig
 from tuner.runtime.captures import tidy
 from tuner.torch import decisions, optimize, summary
 from tuner.torch.comparisons import Cost, LayerComparison
-from tuner.torch.operators import fprop
-from tuner.torch.passes import Pass
-from tuner.torch.tasks import LINEAR
+from tuner.torch.compile.operators import fprop
+from tuner.torch.launches import LaunchSequence
+from tuner.torch.ops import LINEAR
 from tuner.tuning import live
 
 LAYER_WINS = LayerComparison(Cost(10, 10), Cost(100, 10))
@@ -67,7 +67,7 @@ class Logged:
 @pytest.fixture
 def simulated(machine, monkeypatch, private_cache):
     """Calls by path, the engines that they launched, and the executables that were built."""
-    log, built, choose = [], [], decisions.choose
+    log, built, decide = [], [], decisions.decide
 
     def find(problem, settings, ordinal):
         found = open_cache(settings).get(Key(problem, PLATFORM, settings.limits))
@@ -75,19 +75,19 @@ def simulated(machine, monkeypatch, private_cache):
         return found, executable
 
     def run(self, inputs):
-        self._sequence.launch([0] * 3, 0, 0, 0)
+        self._steps.launch([0] * 3, 0, 0, 0)
         return [*inputs, torch.empty(4, 4)]
 
     for module in ("runtime.oneshot", "torch.decisions"):
         monkeypatch.setattr(f"tuner.{module}.find", find)
-    for module in ("modules", "kernels"):
+    for module in ("eager.modules", "compile.kernels"):
         monkeypatch.setattr(
-            f"tuner.torch.{module}.choose", lambda op, *_, **__: choose(op, torch.device("cuda", 0), False)
+            f"tuner.torch.{module}.decide", lambda op, *_, **__: decide(op, torch.device("cuda", 0), False)
         )
-    monkeypatch.setattr("tuner.torch.routes.compare_layer", lambda *_: LAYER_WINS)
+    monkeypatch.setattr("tuner.torch.eager.policies.compare_layer", lambda *_: LAYER_WINS)
     monkeypatch.setattr(decisions, "live_platform", lambda ordinal: PLATFORM)
     monkeypatch.setattr(decisions, "measured_once", lambda *_: comparison())
-    monkeypatch.setattr(Pass, "run", run)
+    monkeypatch.setattr(LaunchSequence, "run", run)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     Cache(private_cache).put(won_by(1))
@@ -164,7 +164,7 @@ def test_a_bound_plan_keeps_the_workspace_that_it_shared(simulated, machine, pri
 def test_tuning_replaces_untuned_plans_and_leaves_a_captured_graph_whole(monkeypatch):
     monkeypatch.setenv("CUDNN_TUNER_REPLAY", "0")  # so that every launch is seen
     monkeypatch.setattr(decisions, "measured_once", lambda *_: comparison())
-    monkeypatch.setattr("tuner.torch.routes.compare_layer", lambda *_: LAYER_WINS)
+    monkeypatch.setattr("tuner.torch.eager.policies.compare_layer", lambda *_: LAYER_WINS)
     launched, launch = [], Executable.launch
 
     def logged(self, *arguments):

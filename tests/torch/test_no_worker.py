@@ -28,14 +28,14 @@ def device(request, monkeypatch):
         for module in ("torch.decisions", "tuning.lookup", "providers.platform", "measure.gpu_runner"):
             monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: platform)
 
-        def choose(task, device, benchmark):
+        def decide(op, device, benchmark):
             with monkeypatch.context() as patch:
                 patch.setattr(torch.version, "cuda", "13.0")
                 patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-                return decisions.choose(task, torch.device("cuda", 0), benchmark)
+                return decisions.decide(op, torch.device("cuda", 0), benchmark)
 
-        for module in ("modules", "backend"):
-            monkeypatch.setattr(f"tuner.torch.{module}.choose", choose)
+        for module in ("eager.modules", "compile.estimates"):
+            monkeypatch.setattr(f"tuner.torch.{module}.decide", decide)
     return request.param
 
 

@@ -9,10 +9,10 @@ from torch._subclasses import FakeTensorMode
 
 from tests.torch.models import assert_same
 from tests.torch.oracle_plans import use_oracle
-from tuner.torch import kernels
-from tuner.torch.operators import dgrad, fprop, wgrad
-from tuner.torch.passes import single
-from tuner.torch.tasks import ACTIVATIONS, LINEAR, Task, conv_geometry
+from tuner.torch.compile import kernels
+from tuner.torch.compile.operators import dgrad, fprop, wgrad
+from tuner.torch.launches import single
+from tuner.torch.ops import ACTIVATIONS, LINEAR, LayerOp, conv_geometry
 
 CONV = conv_geometry((3, 3), 2, 1, 1, 2)._replace(channels_last=True)
 TRANSPOSED = conv_geometry((2,), 2, 0, 1, 1, True, 1)
@@ -21,8 +21,8 @@ SHAPES = {CONV: ((2, 4, 4, 3), (2, 2, 3, 3)), TRANSPOSED: ((2, 2, 3), (2, 3, 2))
 
 def operands(geometry, dtype=torch.float32):
     """x, w, bias, scale and residual, none of them channels-last."""
-    task = Task("fprop", geometry, *SHAPES[geometry], torch.float32, True, True, True)
-    return [torch.randn(tensor.shape, dtype=dtype, requires_grad=True) for tensor in task.tensors()[:-1]]
+    op = LayerOp("fprop", geometry, *SHAPES[geometry], torch.float32, True, True, True)
+    return [torch.randn(tensor.shape, dtype=dtype, requires_grad=True) for tensor in op.tensors()[:-1]]
 
 
 @pytest.mark.parametrize("geometry", SHAPES)
@@ -46,8 +46,8 @@ def test_first_and_second_derivatives_match_finite_differences(geometry):
 @pytest.mark.parametrize("geometry", SHAPES)
 def test_the_problems_compute_what_pytorch_does(geometry, activation, monkeypatch):
     log, tensors = use_oracle(monkeypatch), operands(geometry)
-    task = Task("fprop", geometry, *SHAPES[geometry], torch.float32, True, True, True, activation, 0.2)
-    results = fprop(*tensors, activation, 0.2, *geometry), task.in_pytorch(tensors)
+    op = LayerOp("fprop", geometry, *SHAPES[geometry], torch.float32, True, True, True, activation, 0.2)
+    results = fprop(*tensors, activation, 0.2, *geometry), op.in_pytorch(tensors)
     assert_same(*([y, *torch.autograd.grad(y.square().sum(), tensors)] for y in results))
     assert set(log) == {"fprop", "dgrad", "wgrad"}
 
@@ -75,9 +75,9 @@ def test_a_remembered_call_serves_only_operands_like_its_own(monkeypatch):
 @pytest.mark.parametrize("lasting", [True, False])
 def test_a_call_is_chosen_once_for_each_geometry_and_setting(lasting, monkeypatch):
     use_oracle(monkeypatch)
-    asked, choose = [], kernels.choose
+    asked, decide = [], kernels.decide
     monkeypatch.setattr(
-        kernels, "choose", lambda *given: asked.append(1) or choose(*given)._replace(lasting=lasting)
+        kernels, "decide", lambda *given: asked.append(1) or decide(*given)._replace(lasting=lasting)
     )
     x, w = torch.randn(1, 2, 7, 7), torch.randn(2, 2, 3, 3)
     calls = [(steps, {}) for steps in ((1, 0, 1), (2, 0, 1), (1, 1, 1), (1, 0, 2))]
@@ -108,7 +108,7 @@ def test_without_gradients_only_plain_tensors_skip_the_second_dispatch(monkeypat
 def test_a_workspace_is_a_tensor_of_each_run():
     launches = []
     plan = SimpleNamespace(ordinal=0, workspace_bytes=1001, launch=lambda *given: launches.append(given))
-    one = single(Task("wgrad", LINEAR, *SHAPES[LINEAR], torch.float32), plan)
-    one._sequence.launch(["x", "dy", "workspace", "dw"], 0, 0, "stream")
+    one = single(LayerOp("wgrad", LINEAR, *SHAPES[LINEAR], torch.float32), plan)
+    one._steps.launch(["x", "dy", "workspace", "dw"], 0, 0, "stream")
     assert launches == [(["dy", "x", "dw"], "workspace", 0, "stream")]
-    assert (one.made[0].size_bytes, one._sequence.workspace_bytes) == (1004, 0)
+    assert (one.made[0].size_bytes, one._steps.workspace_bytes) == (1004, 0)

@@ -14,7 +14,7 @@ from tests.torch.layers import LAYERS, pair
 from tests.torch.models import Residual, assert_same, randomised, step
 from tests.torch.oracle_plans import use_oracle
 from tuner.torch import optimize, summary, undo
-from tuner.torch.modules import ROUTES, Tuned
+from tuner.torch.eager.modules import POLICIES, Tuned
 
 
 @pytest.mark.parametrize("directions", [("fprop", "dgrad", "wgrad"), ("dgrad",), ("fprop", "wgrad")])
@@ -76,11 +76,11 @@ def test_a_layer_that_is_slower_with_its_host_time_takes_its_plans_only_in_a_gra
 
 def test_kernels_that_only_a_graph_leaves_to_pytorch_are_warmed_up(monkeypatch):
     log = use_oracle(monkeypatch, plan=(105, 10), pytorch=(100, 60))
-    calls, run = [], tuner.torch.tasks.Task.in_pytorch
+    calls, run = [], tuner.torch.ops.LayerOp.in_pytorch
     monkeypatch.setattr(
-        tuner.torch.tasks.Task,
+        tuner.torch.ops.LayerOp,
         "in_pytorch",
-        lambda task, inputs: calls.append(task.direction) or run(task, inputs),
+        lambda op, inputs: calls.append(op.direction) or run(op, inputs),
     )
     layer, x = optimize(nn.Linear(2, 2)), torch.randn(3, 2)
     for _ in range(2):
@@ -155,7 +155,7 @@ def test_the_model_stays_an_ordinary_one(monkeypatch):
     assert torch.equal(undo(model).float()(x), expected)
     assert not log
     assert type(model.conv1) is nn.Conv2d
-    assert ROUTES not in vars(model.conv1)
+    assert POLICIES not in vars(model.conv1)
 
 
 def test_a_layer_parametrized_afterwards_is_routed_and_can_be_undone(monkeypatch):
@@ -230,19 +230,19 @@ def test_random_sizes_do_not_grow_a_layers_memory():
     with torch.no_grad():
         for size in range(1, 100):
             layer(torch.zeros(1, 1, size))
-    assert len(vars(layer)[ROUTES]) == vars(layer)[ROUTES].most < 99
+    assert len(vars(layer)[POLICIES]) == vars(layer)[POLICIES].most < 99
 
 
 def test_directions_left_to_pytorch_first_run_without_its_search(monkeypatch):
     use_oracle(monkeypatch, ["dgrad"])
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    calls, run = [], tuner.torch.tasks.Task.in_pytorch
+    calls, run = [], tuner.torch.ops.LayerOp.in_pytorch
 
-    def watched(task, inputs):
-        calls.append((task.direction, torch.backends.cudnn.benchmark))
-        return run(task, inputs)
+    def watched(op, inputs):
+        calls.append((op.direction, torch.backends.cudnn.benchmark))
+        return run(op, inputs)
 
-    monkeypatch.setattr(tuner.torch.tasks.Task, "in_pytorch", watched)
+    monkeypatch.setattr(tuner.torch.ops.LayerOp, "in_pytorch", watched)
     layer = optimize(nn.Conv2d(2, 2, 1))
     for _ in range(2):
         step(layer, torch.randn(1, 2, 3, 3))

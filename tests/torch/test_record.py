@@ -35,8 +35,8 @@ def test_a_recording_holds_the_problems_that_optimize_asks_for(optimized, memory
         for _ in range(3):
             assert_same(step(optimize(model) if optimized else model, x), expected, 0)
     step(optimize(model), x)
-    routes = [route for layer in model for route in vars(layer).get("_cudnn_tuner_routes", {}).values()]
-    asked = {choice.task.problem(): 3 for route in routes for choice in route.choices}
+    policies = [policy for layer in model for policy in vars(layer).get("_cudnn_tuner_routes", {}).values()]
+    asked = {decision.op.problem(): 3 for policy in policies for decision in policy.decisions}
     assert len(asked) == len(summary(model)) == 12
     assert {item.problem: item.count for item in recorded(tmp_path / "shapes.json")} == asked
 
@@ -47,8 +47,8 @@ def test_a_strided_gradient_is_recorded_as_the_problems_that_optimize_asks_for(l
     with record(tmp_path / "shapes.json"):
         loss(layer(x)).backward()
     layer(x)
-    (route,) = layer._cudnn_tuner_routes.values()
-    asked = {choice.task.problem() for choice in route.choices}
+    (policy,) = layer._cudnn_tuner_routes.values()
+    asked = {decision.op.problem() for decision in policy.decisions}
     assert {item.problem for item in recorded(tmp_path / "shapes.json")} == asked
 
 

@@ -10,7 +10,7 @@ import torch
 
 from tests.torch.oracle_plans import use_oracle
 from tuner.torch import undo
-from tuner.torch.modules import KINDS, ROUTES
+from tuner.torch.eager.modules import KINDS, POLICIES
 
 
 def test_a_model_stored_by_the_first_release_loads_runs_its_plans_and_is_undone(monkeypatch):
@@ -24,4 +24,4 @@ def test_a_model_stored_by_the_first_release_loads_runs_its_plans_and_is_undone(
     torch.testing.assert_close(undo(model)(x), y)
     assert not log
     assert {type(layer) for layer in model} > set(KINDS)
-    assert not any(ROUTES in vars(layer) for layer in model)
+    assert not any(POLICIES in vars(layer) for layer in model)

@@ -16,10 +16,11 @@ from tests.torch.layers import pair
 from tests.torch.models import assert_same, step
 from tests.torch.oracle_plans import use_oracle
 from tuner.knob_spaces.limits import Limits
-from tuner.runtime.replays import Replays
-from tuner.torch import modules, summary
-from tuner.torch.passes import Pass
-from tuner.torch.routes import REVIEW_CALLS
+from tuner.runtime.cached_graphs import GraphCache
+from tuner.torch import summary
+from tuner.torch.eager import modules
+from tuner.torch.eager.policies import REVIEW_CALLS
+from tuner.torch.launches import LaunchSequence
 
 CALLS = 6
 HOST_BOUND = {"layer": ((90, 150), (100, 200)), "direct": (90, 250)}
@@ -29,8 +30,8 @@ GPU_BOUND = {"layer": ((500, 150), (900, 200)), "direct": (500, 250)}
 def prepared(monkeypatch, counts=None, costs=HOST_BOUND):
     """`counts` gives the direct launches and captures of a pass, from the number of its runs."""
     log, counts = use_oracle(monkeypatch, **costs), counts or (lambda runs: (runs, 0))
-    monkeypatch.setattr("tuner.torch.routes.REVIEW_CALLS", CALLS)
-    monkeypatch.setattr(Pass, "counts", property(lambda _: counts(log.count("fprop"))))
+    monkeypatch.setattr("tuner.torch.eager.policies.REVIEW_CALLS", CALLS)
+    monkeypatch.setattr(LaunchSequence, "counts", property(lambda _: counts(log.count("fprop"))))
     return log, *pair(lambda: nn.Conv2d(2, 2, 1)), torch.randn(1, 2, 3, 3)
 
 
@@ -47,7 +48,7 @@ def prepared(monkeypatch, counts=None, costs=HOST_BOUND):
 )
 def test_plans_that_are_seldom_replayed_must_win_without(counts, costs, planned_calls, monkeypatch):
     log, ours, theirs, x = prepared(monkeypatch, counts, costs)
-    monkeypatch.setattr("tuner.torch.routes.MOST_WAITS", 2)
+    monkeypatch.setattr("tuner.torch.eager.policies.MOST_WAITS", 2)
     for _ in range(4 * CALLS):
         assert_same(step(ours, x), step(theirs, x))
     assert log.count("fprop") == planned_calls
@@ -59,13 +60,13 @@ def test_plans_that_are_seldom_replayed_must_win_without(counts, costs, planned_
 @pytest.mark.parametrize("cycle", [1, 11, 64])
 def test_a_long_cycle_of_addresses_has_time_to_be_captured(cycle, monkeypatch):
     monkeypatch.setenv("CUDNN_TUNER_REPLAY", "always")
-    table, addresses, missed = Replays(), itertools.cycle(range(cycle)), []
+    table, addresses, missed = GraphCache(), itertools.cycle(range(cycle)), []
     _, ours, _, x = prepared(monkeypatch, lambda _: (len(missed), len(table.ready)))
-    monkeypatch.setattr("tuner.torch.routes.REVIEW_CALLS", REVIEW_CALLS)
+    monkeypatch.setattr("tuner.torch.eager.policies.REVIEW_CALLS", REVIEW_CALLS)
     ours(x)
-    (route,) = vars(ours)[modules.ROUTES].values()
+    (policy,) = vars(ours)[modules.POLICIES].values()
     for address in itertools.islice(addresses, 40 * cycle + 2 * REVIEW_CALLS):
-        assert route.rule_now()
+        assert policy.autograd_now()
         if address not in table.ready:
             missed.append(address)
             captures(table, [address])
@@ -82,7 +83,7 @@ def test_a_layer_that_could_not_be_compared_says_so(monkeypatch):
         raise torch.OutOfMemoryError("no room")
 
     log, ours, theirs, x = prepared(monkeypatch)
-    monkeypatch.setattr("tuner.torch.routes.compare_layer", no_room)
+    monkeypatch.setattr("tuner.torch.eager.policies.compare_layer", no_room)
     with pytest.warns(RuntimeWarning, match="no room"):
         assert_same(step(ours, x), step(theirs, x))
     assert not log and all("no room" in row.reason for row in summary(ours))
@@ -102,9 +103,9 @@ def test_a_checkpoint_that_spans_the_change_runs_the_same_way_twice(monkeypatch)
 
 def test_a_deterministic_layer_keeps_its_plans(monkeypatch):
     log, ours, _, x = prepared(monkeypatch)
-    choose, stored = modules.choose, (entry(limits=Limits(deterministic=True)).key, "")
+    decide, stored = modules.decide, (entry(limits=Limits(deterministic=True)).key, "")
     monkeypatch.setattr(
-        modules, "choose", lambda *given, **named: choose(*given, **named)._replace(stored=stored)
+        modules, "decide", lambda *given, **named: decide(*given, **named)._replace(stored=stored)
     )
     for _ in range(CALLS):
         ours(x)

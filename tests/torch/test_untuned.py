@@ -14,8 +14,8 @@ import tuner
 from tuner.memo import Memo
 from tuner.providers.cudnn.planner import Planner
 from tuner.torch import decisions, optimize
-from tuner.torch.modules import ROUTES
-from tuner.torch.passes import Pass
+from tuner.torch.eager.modules import POLICIES
+from tuner.torch.launches import LaunchSequence
 
 
 def allocate_only(self, inputs):
@@ -29,21 +29,21 @@ def test_the_plans_of_old_sizes_are_freed(monkeypatch):
         plans.append(weakref.ref(plan := build(*given)))
         return plan
 
-    def choose(task, device, benchmark):
-        return decisions.choose(task, torch.device("cuda", 0), benchmark)
+    def decide(op, device, benchmark):
+        return decisions.decide(op, torch.device("cuda", 0), benchmark)
 
     monkeypatch.setattr(Planner, "for_device", lambda ordinal: planner)
     monkeypatch.setattr(Planner, "build", watched)
     for module in ("torch.decisions", "tuning.lookup"):
         monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: planner.platform)
-    monkeypatch.setattr("tuner.torch.modules.choose", choose)
-    monkeypatch.setattr(decisions, "_choices", Memo(9))
-    monkeypatch.setattr(Pass, "run", allocate_only)
+    monkeypatch.setattr("tuner.torch.eager.modules.decide", decide)
+    monkeypatch.setattr(decisions, "_decisions", Memo(9))
+    monkeypatch.setattr(LaunchSequence, "run", allocate_only)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     tuner.configure(on_miss="heuristic", max_workspace="1GB")
     layer = optimize(nn.Conv2d(16, 16, 3, bias=False).to(torch.bfloat16, memory_format=torch.channels_last))
-    vars(layer)[ROUTES].most = 2
+    vars(layer)[POLICIES].most = 2
     for width in range(8, 18):
         x = torch.zeros(2, 8, width, 16, dtype=torch.bfloat16, requires_grad=True)
         layer(x.permute(0, 3, 1, 2)).sum().backward()

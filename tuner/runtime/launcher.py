@@ -14,9 +14,9 @@ from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.graphs.tensor import Tensor
 from tuner.runtime.allocators import Allocator, Block, is_stream_ordered, note_copy
 from tuner.runtime.arrays import SUSPECT_ADDRESS, Library, temporary
+from tuner.runtime.cached_graphs import CachedGraph, GraphCache
 from tuner.runtime.captures import capture_on, retire, tidy, unloading
 from tuner.runtime.holds import Hold
-from tuner.runtime.replays import Replay, Replays
 from tuner.runtime.workspace import shared_workspace
 
 _MOST_STREAMS = 64
@@ -49,7 +49,7 @@ class _Lane:
     def __init__(self, allocator: Allocator, ordinal: int, stream: int, eager: bool) -> None:
         self.workspace = shared_workspace(allocator, ordinal, stream)
         self.succession = succession_of(stream, ordinal)
-        self.replays = Replays(eager)
+        self.graphs = GraphCache(eager)
         self.repacked: _Repacked | None = None
         # PyTorch's pool takes the per-thread streams of all threads for one stream.
         self.marks = stream == PER_THREAD or not is_stream_ordered(allocator)
@@ -167,13 +167,13 @@ class Launcher:
         # A graph is found only through addresses that are live now, so it never runs on freed memory.
         key = (workspace, constants, *pointers)
         try:
-            if replay := lane.replays.ready.get(key):
-                replay.used = True
-                if replay.managed:
-                    prefetch(replay.managed, self._ordinal, stream)
-                replay.launch(stream)
+            if graph := lane.graphs.ready.get(key):
+                graph.used = True
+                if graph.managed:
+                    prefetch(graph.managed, self._ordinal, stream)
+                graph.launch(stream)
             else:
-                self._launch_directly(lane.replays, key, stream)
+                self._launch_directly(lane.graphs, key, stream)
         finally:
             if succession:
                 succession.leave()
@@ -202,25 +202,25 @@ class Launcher:
             del lanes[next(iter(lanes))]
         lane = lanes[stream] = _Lane(self._allocator(library), self._ordinal, stream, self._eager)
         if not self._replays:
-            lane.replays.give_up()
+            lane.graphs.give_up()
         return lane
 
-    def _launch_directly(self, replays: Replays, key: tuple[int, ...], stream: int) -> None:
+    def _launch_directly(self, graphs: GraphCache, key: tuple[int, ...], stream: int) -> None:
         self.direct_launches += 1
         workspace, constants, *pointers = key
         if managed := managed_ranges(pointers, self._spans) if self._spans else []:
             prefetch(managed, self._ordinal, stream)
         launch = self.executable.launch
         launch(pointers, workspace, constants, stream)
-        if replays.is_due(key):
+        if graphs.is_due(key):
             tidy()
             try:
                 with unloading, on_device(self._ordinal), private_stream(self._ordinal) as own:
                     graph = CapturedGraph(own, lambda: launch(pointers, workspace, constants, own))
-                    replays.add(key, Replay(graph.instantiate(stream), managed))
+                    graphs.add(key, CachedGraph(graph.instantiate(stream), managed))
                 self.captures += 1
             except CudaError:
-                replays.give_up()  # the work is queued, and a graph would only have saved time
+                graphs.give_up()  # the work is queued, and a graph would only have saved time
 
     def _launch_in_capture(self, library: Library, pointers: Sequence[int], stream: int) -> None:
         executable, allocator = self.executable, self._allocator(library)

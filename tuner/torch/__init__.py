@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
         "tuner.torch needs PyTorch; install it with: pip install 'cudnn-tuner[torch]'", name="torch"
     ) from None
 
-from tuner.torch.modules import optimize, undo
+from tuner.torch.eager.modules import optimize, undo
 from tuner.torch.recording import record
 from tuner.torch.summaries import summary
 

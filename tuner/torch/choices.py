@@ -1,15 +1,5 @@
-"""An optimized layer's table. Saved models name the class, so it keeps its name and place."""
+"""Saved models name `Memo` here."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from tuner.torch.eager.modules import Memo
 
-from tuner import memo
-
-
-class Memo(memo.Memo):
-    last_expired: Sequence[Any] = ()  # for `summary`, until the layer looks a plan up again
-
-    def expire(self, source: Hashable) -> list[Any]:
-        expired = super().expire(source)
-        self.last_expired = [*self.last_expired, *expired]
-        return expired
+__all__ = ["Memo"]

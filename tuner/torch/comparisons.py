@@ -12,7 +12,7 @@ from msgspec import Struct
 from tuner.cache import Cache, Entry, Key
 from tuner.cache.files import publish, warn
 from tuner.cache.store import COMPARISONS
-from tuner.torch.tasks import Signature, Task
+from tuner.torch.ops import LayerOp, Signature
 
 # GPU times within this share of each other are a tie.
 _MARGIN = 0.98
@@ -30,7 +30,7 @@ class Cost(Struct, frozen=True):
 
 class Comparison(Struct, frozen=True):
     plan: Cost
-    pytorch: Cost  # the whole task, as eager PyTorch runs it
+    pytorch: Cost  # the whole op, as eager PyTorch runs it
     product: Cost  # without the steps that PyTorch runs as kernels of their own
     compiled: Cost  # the product and one pointwise kernel, as Inductor runs it
 
@@ -83,15 +83,15 @@ class LayerComparison(Struct, frozen=True):
 Kind = TypeVar("Kind", Comparison, LayerComparison)
 
 
-def file_name(entry: Entry, task: Task, benchmark: bool) -> str:
+def file_name(entry: Entry, op: LayerOp, benchmark: bool) -> str:
     """It changes with the winner, so tuning a problem again has it compared again."""
-    rival = (str(torch.__version__), task.direction, task.geometry.transposed, benchmark)
+    rival = (str(torch.__version__), op.direction, op.geometry.transposed, benchmark)
     return _name(entry.key, (entry.winner.candidate, rival))
 
 
 def layer_file_name(key: Key, names: Sequence[str], signature: Signature, replays: bool) -> str:
     """`names` are the files of the directions that take a plan, and `key` is the first one's."""
-    return _name(key, (names, signature.task.bias, signature.wide, signature.needs, replays))
+    return _name(key, (names, signature.op.bias, signature.wide, signature.needs, replays))
 
 
 def _name(key: Key, rest: object) -> str:

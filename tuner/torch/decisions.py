@@ -1,7 +1,7 @@
-"""For each task: its plan, if there is one that can compete with PyTorch's kernels, and their times."""
+"""For each op: its plan, if there is one that can compete with PyTorch's kernels, and their times."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -18,62 +18,57 @@ from tuner.graphs.problem import Problem
 from tuner.graphs.workload import Item
 from tuner.measure.worker import WorkerStartError
 from tuner.providers.platform import live_platform
-from tuner.runtime.replays import will_replay
 from tuner.torch.comparisons import (
     Comparison,
     Kind,
-    LayerComparison,
     file_name,
-    layer_file_name,
     read_comparison,
     write_comparison,
 )
 from tuner.torch.flags import Flags, read_flags
-from tuner.torch.measuring import compare, compare_rule
-from tuner.torch.passes import Pass, single
-from tuner.torch.rules import Rule
-from tuner.torch.tasks import Signature, Task
+from tuner.torch.launches import LaunchSequence, single
+from tuner.torch.measuring import compare
+from tuner.torch.ops import LayerOp
 from tuner.tuning.lookup import find
 
 
-class Choice(NamedTuple):
+class OpDecision(NamedTuple):
     """A plan without a comparison is untuned. With neither, `reason` says why."""
 
-    task: Task
+    op: LayerOp
     plan: Executable | None = None
     comparison: Comparison | None = None
     winner: str = ""
     reason: str = ""
     lasting: bool = True  # False if it must be made again outside the capture in progress
-    alone: Pass | None = None  # the plan by itself, unless it is known to gain nothing on the GPU
+    alone: LaunchSequence | None = None  # the plan by itself, unless it is known to gain nothing on the GPU
     stored: tuple[Key, str] | None = None  # the entry's key and the comparison's file
 
 
-_choices = memo.Memo(1024)
-_layers = memo.Memo(1024)  # for a cache that cannot be written
+_decisions = memo.Memo(1024)
 _unsearchable = memo.Memo(1024)  # by ordinal, why no worker starts there
 
 
-def choose(task: Task, device: torch.device, benchmark: bool) -> Choice:
+def decide(op: LayerOp, device: torch.device, benchmark: bool) -> OpDecision:
     """`benchmark` is whether PyTorch, as the rival, may search for its kernel."""
     if device.type != "cuda" or torch.version.cuda is None:
-        return Choice(task, reason=f"its tensors are on {device.type}, not on an NVIDIA GPU")
-    is_conv = bool(task.geometry.stride)
-    flags = read_flags(is_conv, task.dtype)
-    key = (task, device.index, benchmark and is_conv, flags)
-    choice = _choices.get(key)
-    if choice is None:
+        return OpDecision(op, reason=f"its tensors are on {device.type}, not on an NVIDIA GPU")
+    is_conv = bool(op.geometry.stride)
+    flags = read_flags(is_conv, op.dtype)
+    key = (op, device.index, benchmark and is_conv, flags)
+    decision = _decisions.get(key)
+    if decision is None:
         since = memo.now()
         try:
-            choice = _chosen(task, device.index, benchmark and is_conv, Flags(*flags))
+            decision = _decided(op, device.index, benchmark and is_conv, Flags(*flags))
         except (InputError, NoCandidateError) as error:
-            choice = Choice(task, reason=str(error))
+            decision = OpDecision(op, reason=str(error))
         except (UnavailableError, WorkerError, MemoryError, torch.OutOfMemoryError) as error:
             warnings.warn(f"a layer is left to PyTorch: {error}", RuntimeWarning, stacklevel=2)
-            choice = Choice(task, reason=str(error))
-        if choice.lasting:
-            _choices.keep(key, choice, since, task.problems())
-    return choice
+            decision = OpDecision(op, reason=str(error))
+        if decision.lasting:
+            _decisions.keep(key, decision, since, op.problems())
+    return decision
 
 
 def cached(cache: Cache, key: Key) -> Entry | None:
@@ -84,35 +79,35 @@ def cached(cache: Cache, key: Key) -> Entry | None:
     return entry
 
 
-def _chosen(task: Task, ordinal: int, benchmark: bool, flags: Flags) -> Choice:
+def _decided(op: LayerOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDecision:
     if not flags.enabled:
-        return Choice(task, reason="torch.backends.cudnn.enabled is False")
-    problem = task.problem()
+        return OpDecision(op, reason="torch.backends.cudnn.enabled is False")
+    problem = op.problem()
     in_force = replace(settings.current(), limits=flags.applied(settings.current().limits))
     cache = open_cache(in_force)
     comparison = compared = None
     if entry := cached(cache, Key(problem, live_platform(ordinal), in_force.limits)):
         in_force = replace(in_force, limits=entry.key.limits)
-        comparison = read_comparison(cache, compared := file_name(entry, task, benchmark), Comparison)
+        comparison = read_comparison(cache, compared := file_name(entry, op, benchmark), Comparison)
         if comparison and not comparison.may_serve(host_counts=True):
-            return Choice(task, None, comparison, str(entry.winner.candidate))
+            return OpDecision(op, None, comparison, str(entry.winner.candidate))
     may_raise = entry is None and in_force.on_miss == "error"
     if not may_raise and torch.cuda.is_current_stream_capturing():
-        return Choice(task, reason="it first ran inside a CUDA graph capture; warm it up", lasting=False)
+        return OpDecision(op, reason="it first ran inside a CUDA graph capture; warm it up", lasting=False)
     found = _found(problem, in_force, ordinal)
     if isinstance(found, str):
         cache.note_missed(Item(describe(problem), problem), in_force.limits)
-        return Choice(task, reason=found)
+        return OpDecision(op, reason=found)
     entry, executable = found
-    alone, winner = single(task, executable), str(entry.winner.candidate)
+    alone, winner = single(op, executable), str(entry.winner.candidate)
     if not entry.tuned:
-        return Choice(task, executable, None, winner, alone=alone)
-    name = file_name(entry, task, benchmark)
+        return OpDecision(op, executable, None, winner, alone=alone)
+    name = file_name(entry, op, benchmark)
     if comparison is None or name != compared:  # a stand-in may run in the stored winner's place
-        measure = partial(compare, task, alone, benchmark)
+        measure = partial(compare, op, alone, benchmark)
         comparison = measured_once(cache, entry.key, name, Comparison, ordinal, measure)
-    choice = Choice(task, executable, comparison, winner, stored=(entry.key, name))
-    return choice._replace(alone=alone) if comparison.plan_wins() else choice
+    decision = OpDecision(op, executable, comparison, winner, stored=(entry.key, name))
+    return decision._replace(alone=alone) if comparison.plan_wins() else decision
 
 
 def _found(problem: Problem, in_force: settings.Settings, ordinal: int) -> tuple[Entry, Executable] | str:
@@ -127,23 +122,6 @@ def _found(problem: Problem, in_force: settings.Settings, ordinal: int) -> tuple
             _unsearchable.keep(ordinal, reason := str(error), memo.now())
             warnings.warn(f"layers with no cached plan are left to PyTorch: {reason}", RuntimeWarning, 2)
         return reason
-
-
-def compare_layer(signature: Signature, choices: Sequence[Choice]) -> LayerComparison | None:
-    """For a layer that takes these tuned plans. None inside a capture, unless it was measured before."""
-    since, cache, replays = memo.now(), open_cache(settings.current()), will_replay()
-    keys, names = zip(*(choice.stored for choice in choices if choice.stored), strict=True)
-    name = layer_file_name(keys[0], names, signature, replays)
-    comparison = _layers.get(name) or read_comparison(cache, name, LayerComparison)
-    if comparison or torch.cuda.is_current_stream_capturing():
-        return comparison
-    plans = {choice.task.direction: choice.plan for choice in choices if choice.plan}
-    # Both sides would bring unfit operands into shape in the same way.
-    measure = partial(compare_rule, partial(Rule, signature._replace(unfit=()), plans, pooled=False), replays)
-    ordinal = next(iter(plans.values())).ordinal
-    comparison = measured_once(cache, keys[0], name, LayerComparison, ordinal, measure)
-    _layers.keep(name, comparison, since)
-    return comparison
 
 
 def measured_once(

@@ -2,18 +2,17 @@
 
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import torch
 
 from tuner.measure.turns import Turns
 from tuner.providers.platform import live_platform
 from tuner.thread_pool import ThreadPool
-from tuner.torch.comparisons import Comparison, Cost, LayerComparison
+from tuner.torch.comparisons import Comparison, Cost
 from tuner.torch.flags import cudnn_benchmark
-from tuner.torch.passes import Pass
-from tuner.torch.rules import Rule
-from tuner.torch.tasks import Task
+from tuner.torch.launches import LaunchSequence
+from tuner.torch.ops import LayerOp
 
 _ROUNDS = 4
 _MOST_REPEATS = 8
@@ -22,53 +21,22 @@ _SAMPLE_US = 1000.0
 Work = Callable[[], object]
 
 
-def compare(task: Task, plan: Pass, benchmark: bool) -> Comparison:
+def compare(op: LayerOp, plan: LaunchSequence, benchmark: bool) -> Comparison:
     def works(device: torch.device) -> dict[str, Work]:
-        inputs = _random(task.empty_inputs(device))
-        return rivals(task, inputs) | {"plan": lambda: plan.run_pooled(inputs)}
+        inputs = random_filled(op.empty_inputs(device))
+        return rivals(op, inputs) | {"plan": lambda: plan.run_pooled(inputs)}
 
-    costs = _measured(works, plan.ordinal, benchmark)
+    costs = measured(works, plan.ordinal, benchmark)
     pytorch = costs["pytorch"]
     return Comparison(costs["plan"], pytorch, costs.get("product", pytorch), costs.get("compiled", pytorch))
 
 
-def compare_rule(make_rule: Callable[[], Rule], replays: bool) -> LayerComparison:
-    """With `replays`, also at the host cost that it will have once its addresses repeat."""
-    rules = {"plan": make_rule()} | ({"replayed": make_rule()} if replays else {})
-    for name, rule in rules.items():
-        for each in rule.passes:
-            each.start(eager=name == "replayed", replays=name == "replayed")
-    ordinal = rules["plan"].passes[0].ordinal
-    return LayerComparison(**_measured(partial(layer_rivals, rules), ordinal, benchmark=False))
-
-
-def layer_rivals(rules: dict[str, Rule], device: torch.device) -> dict[str, Work]:
-    """A layer's result or, if it trains, its gradients. The rules share a signature."""
-    task, _, wide, needs = next(iter(rules.values())).signature
-    operands = [
-        (each.float() if is_wide else each).requires_grad_(needed)
-        for each, is_wide, needed in zip(_random(task.empty_inputs(device)), wide, needs, strict=True)
-    ]
-    wanted = [each for each in operands if each.requires_grad]
-    dy = _random(task.bare("dgrad").empty_inputs(device)[:1]) if wanted else []
-
-    def step(forward: Callable[[], torch.Tensor]) -> object:
-        return torch.autograd.grad(forward(), wanted, dy) if wanted else forward()
-
-    bias = operands[2] if task.bias else None
-    theirs = partial(step, lambda: task.in_pytorch([each.to(task.dtype) for each in operands]))
-    ours = {
-        name: partial(step, partial(rule, operands[0], operands[1], bias)) for name, rule in rules.items()
-    }
-    return {"pytorch": theirs, **ours}
-
-
-def rivals(task: Task, inputs: list[torch.Tensor]) -> dict[str, Work]:
-    """PyTorch's ways to run a task, under the names of Comparison's fields. Repeats are left out."""
-    works: dict[str, Work] = {"pytorch": lambda: task.in_pytorch(inputs)}
+def rivals(op: LayerOp, inputs: list[torch.Tensor]) -> dict[str, Work]:
+    """PyTorch's ways to run an op, under the names of Comparison's fields. Repeats are left out."""
+    works: dict[str, Work] = {"pytorch": lambda: op.in_pytorch(inputs)}
     # cuBLAS adds a bias for nothing.
-    bare = task.bare(task.direction)._replace(bias=task.bias and not task.geometry.stride)
-    if bare == task:
+    bare = op.bare(op.direction)._replace(bias=op.bias and not op.geometry.stride)
+    if bare == op:
         return works
 
     def product() -> torch.Tensor:
@@ -77,19 +45,19 @@ def rivals(task: Task, inputs: list[torch.Tensor]) -> dict[str, Work]:
     def compiled() -> torch.Tensor:
         """One kernel with the memory traffic of the one that Inductor would generate."""
         y = product()
-        if task.residual:
+        if op.residual:
             return y.add_(inputs[-1])
-        return task.activated(y) if task.activation not in (None, "relu") else y.relu_()
+        return op.activated(y) if op.activation not in (None, "relu") else y.relu_()
 
     return works | {"product": product, "compiled": compiled}
 
 
-def _random(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def random_filled(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     generator = torch.Generator(tensors[0].device).manual_seed(0)  # the user's numbers stay as they were
     return [each.normal_(0.0, 0.5, generator=generator) for each in tensors]
 
 
-def _measured(
+def measured(
     make: Callable[[torch.device], dict[str, Work]], ordinal: int, benchmark: bool
 ) -> dict[str, Cost]:
     def measure() -> dict[str, Cost]:

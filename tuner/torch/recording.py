@@ -18,7 +18,7 @@ from tuner.graphs.problem import Problem
 from tuner.graphs.readers import write_workload
 from tuner.graphs.tensor import Tensor, packed
 from tuner.graphs.workload import Item
-from tuner.torch.tasks import DTYPES, Task, conv_geometry
+from tuner.torch.ops import DTYPES, LayerOp, conv_geometry
 
 _aten: Any = torch.ops.aten
 _lock = threading.Lock()
@@ -54,9 +54,9 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     write_workload([Item(describe(problem), problem, count) for problem, count in counts.items()], file)
 
 
-def note_task(task: Task) -> None:
+def note_op(op: LayerOp) -> None:
     with suppress(InputError):
-        _note(task.problem())
+        _note(op.problem())
 
 
 def _note(problem: Problem) -> None:
@@ -91,12 +91,12 @@ class _Watcher(TorchDispatchMode):
 def _note_call(operator: Any, args: tuple[Any, ...]) -> None:
     if operator in (_aten.convolution, _aten._convolution):
         x, w, bias, *fields = args
-        note_task(_conv_task(x, w, *fields[:6])._replace(bias=bias is not None))
+        note_op(_conv_op(x, w, *fields[:6])._replace(bias=bias is not None))
     elif operator is _aten.convolution_backward:
         _, x, w, _, *fields, wanted = args
         for direction, needed in zip(("dgrad", "wgrad"), wanted, strict=False):
             if needed:
-                note_task(_conv_task(x, w, *fields).bare(direction))
+                note_op(_conv_op(x, w, *fields).bare(direction))
     elif operator is _aten.mm:
         _note(matmul_problem(*map(_matrix, args[:2])))
     elif operator in (_aten.addmm, _aten._addmm_activation):
@@ -105,10 +105,10 @@ def _note_call(operator: Any, args: tuple[Any, ...]) -> None:
         _note(with_epilogue(problem, packed(args[0].shape, problem.dtype)) if is_bias else problem)
 
 
-def _conv_task(x: torch.Tensor, w: torch.Tensor, *fields: Any) -> Task:
+def _conv_op(x: torch.Tensor, w: torch.Tensor, *fields: Any) -> LayerOp:
     stride, padding, dilation, transposed, output_padding, groups = fields
     geometry = conv_geometry(w.shape[2:], stride, padding, dilation, groups, transposed, output_padding)
-    return Task("fprop", geometry.laid_out_for(x, w), tuple(x.shape), tuple(w.shape), x.dtype)
+    return LayerOp("fprop", geometry.laid_out_for(x, w), tuple(x.shape), tuple(w.shape), x.dtype)
 
 
 def _matrix(tensor: torch.Tensor) -> Tensor:

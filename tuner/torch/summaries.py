@@ -1,20 +1,20 @@
 """`summary`: what runs each layer of a model, with the times that decided it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tuner.graphs.describe import describe
 from tuner.memo import Memo
-from tuner.runtime.replays import REPLAY_VARIABLE
+from tuner.runtime.cached_graphs import REPLAY_VARIABLE
 from tuner.torch.comparisons import Cost
-from tuner.torch.decisions import Choice
-from tuner.torch.modules import KINDS, ROUTES, Tuned, check_module, why_not_routed
-from tuner.torch.routes import Route
+from tuner.torch.decisions import OpDecision
+from tuner.torch.eager.modules import KINDS, POLICIES, Tuned, check_module, why_not_routed
+from tuner.torch.eager.policies import LayerPolicy
 
 _MOST_COMPILED = 64  # for each weight
 
@@ -54,39 +54,33 @@ class Summary(tuple[Row, ...]):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-class Verdict(NamedTuple):
-    """A row without its layer's name. It holds no plan, so keeping it keeps no GPU resource."""
-
-    planned: bool
-    fields: dict[str, Any]
-
-    @classmethod
-    def of(cls, choice: Choice, planned: bool, rival: Cost | None, rival_name: str) -> "Verdict":
-        runs, reason, times = "PyTorch", choice.reason, {}
-        if choice.comparison and rival:
-            ours = choice.comparison.plan
-            times = {"plan_gpu_us": ours.gpu_us, "plan_host_us": ours.host_us}
-            times |= {"pytorch_gpu_us": rival.gpu_us, "pytorch_host_us": rival.host_us}
-            if planned:
-                runs, reason = "tuned plan", f"the layer measured faster than with {rival_name}"
-            elif choice.plan and ours.gpu_us < rival.gpu_us:
-                reason = "the plan is faster on the GPU, but by less than it costs to use"
-            else:
-                reason = f"{rival_name} measured as fast or faster"
-        elif planned:
-            runs, reason = "untuned plan", "it missed the cache; run `cudnn-tuner tune --missed`"
-        fields = {"direction": choice.task.direction, "problem": describe(choice.task.problem())}
-        return cls(planned, fields | times | {"runs": runs, "reason": reason, "plan": choice.winner})
+def row_of(decision: OpDecision, planned: bool, rival: Cost | None, rival_name: str, why: str = "") -> Row:
+    """Without its layer's name. It holds no plan, so keeping it keeps no GPU resource."""
+    runs, reason = "PyTorch", decision.reason
+    times: tuple[float, ...] = ()
+    if decision.comparison and rival:
+        ours = decision.comparison.plan
+        times = (ours.gpu_us, ours.host_us, rival.gpu_us, rival.host_us)
+        if planned:
+            runs, reason = "tuned plan", f"the layer measured faster than with {rival_name}"
+        elif decision.plan and ours.gpu_us < rival.gpu_us:
+            reason = "the plan is faster on the GPU, but by less than it costs to use"
+        else:
+            reason = f"{rival_name} measured as fast or faster"
+    elif planned:
+        runs, reason = "untuned plan", "it missed the cache; run `cudnn-tuner tune --missed`"
+    op = decision.op
+    return Row("", runs, why or reason, op.direction, describe(op.problem()), decision.winner, *times)
 
 
 _compiled = WeakIdKeyDictionary()
 
 
-def note_compiled(weight: torch.Tensor, verdicts: Sequence[Verdict]) -> None:
+def note_compiled(weight: torch.Tensor, rows: Sequence[Row]) -> None:
     """Dynamo's graphs do not hold the modules, so a layer is known by its weight."""
     noted = _compiled.setdefault(weight, Memo(_MOST_COMPILED))
-    for verdict in verdicts:
-        noted.keep((verdict.fields["direction"], verdict.fields["problem"]), verdict)
+    for row in rows:
+        noted.keep((row.direction, row.problem), row)
 
 
 def summary(model: nn.Module) -> Summary:
@@ -95,49 +89,47 @@ def summary(model: nn.Module) -> Summary:
     model = getattr(model, "_orig_mod", model)
     rows: list[Row] = []
     for name, module in model.named_modules():
-        layer = name or type(module).__name__
-        own = [_compiled.get(weight, {}).values() for weight in module.parameters(recurse=False)]
-        found = [Row(layer, **verdict.fields) for verdicts in own for verdict in verdicts]
-        if isinstance(module, Tuned) and (table := module.__dict__.get(ROUTES)) is not None:
-            for route in [*table.last_expired, *table.values()]:
-                found += _eager_rows(layer, route)
+        found = [row for w in module.parameters(recurse=False) for row in _compiled.get(w, {}).values()]
+        if isinstance(module, Tuned) and (table := module.__dict__.get(POLICIES)) is not None:
+            for policy in [*table.last_expired, *table.values()]:
+                found += _eager_rows(policy)
         if not found and isinstance(module, KINDS):
             idle = "no call has reached it that a plan could serve"
             reason = idle if isinstance(module, Tuned) else why_not_routed(module) or "it is not optimized"
-            found = [Row(layer, "PyTorch", reason)]
-        rows += dict.fromkeys(found)
+            found = [Row("", "PyTorch", reason)]
+        rows += [replace(row, layer=name or type(module).__name__) for row in dict.fromkeys(found)]
     return Summary(rows)
 
 
-def _eager_rows(layer: str, route: Route | str) -> Iterator[Row]:
-    if isinstance(route, str):
-        yield Row(layer, "PyTorch", route)
+def _eager_rows(policy: LayerPolicy | str) -> Iterator[Row]:
+    if isinstance(policy, str):
+        yield Row("", "PyTorch", policy)
         return
-    for choice in route.choices:
-        direction, rival = choice.task.direction, choice.comparison.pytorch if choice.comparison else None
-        fields = Verdict.of(choice, direction in route.eager_directions, rival, "PyTorch's kernel").fields
-        if (layer_times := route.comparison) and rival:
-            ours = layer_times.plan if route.abandoned else layer_times.replayed or layer_times.plan
-            fields |= {"plan_host_us": ours.host_us, "pytorch_host_us": layer_times.pytorch.host_us}
-        fields["reason"] = _eager_reason(route, direction) or fields["reason"]
-        yield Row(layer, **fields)
+    for decision in policy.decisions:
+        direction, rival = decision.op.direction, decision.comparison.pytorch if decision.comparison else None
+        planned = direction in policy.eager_directions
+        row = row_of(decision, planned, rival, "PyTorch's kernel", _eager_reason(policy, direction))
+        if (layer_times := policy.comparison) and rival:
+            ours = layer_times.plan if policy.abandoned else layer_times.replayed or layer_times.plan
+            row = replace(row, plan_host_us=ours.host_us, pytorch_host_us=layer_times.pytorch.host_us)
+        yield row
 
 
-def _eager_reason(route: Route, direction: str) -> str:
+def _eager_reason(policy: LayerPolicy, direction: str) -> str:
     """Where the direction's own times do not explain what runs it."""
-    if route.trouble:
-        return f"the layer could not be set up or compared: {route.trouble}"
-    if route.abandoned and direction in route.abandoned.plans:
+    if policy.trouble:
+        return f"the layer could not be set up or compared: {policy.trouble}"
+    if policy.abandoned and direction in policy.abandoned.plans:
         return (
             "the plan wins only when replayed, and changing addresses or other threads prevented that; "
             "it still runs under saved-tensor hooks"
         )
-    if direction in route.eager_directions - route.captured_directions:
+    if direction in policy.eager_directions - policy.captured_directions:
         return (
             "the plan is a little slower on the GPU, but the layer as a whole wins; CUDA graphs use PyTorch"
         )
-    if direction not in route.captured_directions - route.eager_directions:
+    if direction not in policy.captured_directions - policy.eager_directions:
         return ""
-    if route.comparison and route.comparison.replayed is None:
+    if policy.comparison and policy.comparison.replayed is None:
         return f"the plan does not pay without replays (see {REPLAY_VARIABLE}); CUDA graphs use it"
     return "the layer measured faster in PyTorch, host time counted; CUDA graphs use the plan"

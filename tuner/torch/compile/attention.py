@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from tuner.torch.nodes import arguments, emit, value_of
+from tuner.torch.compile.nodes import arguments, emit, value_of
 
 _NATIVE = (
     "query key value embed_dim_to_check num_heads in_proj_weight in_proj_bias out_proj_weight out_proj_bias "

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tuner.torch import kernels
-from tuner.torch.tasks import Geometry
+from tuner.torch.compile import kernels
+from tuner.torch.ops import Geometry
 
 _GEOMETRY = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, "

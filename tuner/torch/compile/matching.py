@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tuner.errors import InputError
-from tuner.torch.nodes import (
+from tuner.torch.compile.nodes import (
     arguments,
     fixed_float,
     hints,
@@ -20,7 +20,7 @@ from tuner.torch.nodes import (
     value_of,
     written,
 )
-from tuner.torch.tasks import ACTIVATIONS, DTYPES, LINEAR, Geometry, Task, conv_geometry
+from tuner.torch.ops import ACTIVATIONS, DTYPES, LINEAR, Geometry, LayerOp, conv_geometry
 
 _LOG_USE = torch._C._log_api_usage_once
 _CONVS = {f"conv{axes}d" for axes in (1, 2, 3)}
@@ -68,16 +68,18 @@ class Pattern:
         return value_of(self.nodes[0]).requires_grad
 
     @property
-    def task(self) -> Task:
+    def op(self) -> LayerOp:
         shapes = (hints(value_of(node).shape) for node in (self.x, self.w))
         has_bias = bool(self.norm or (self.bias and not self.bias_apart))
         steps = (has_bias, bool(self.scale), bool(self.residual), self.activation, self.slope)
-        return Task("fprop", self.geometry, next(shapes), next(shapes), value_of(self.nodes[0]).dtype, *steps)
+        return LayerOp(
+            "fprop", self.geometry, next(shapes), next(shapes), value_of(self.nodes[0]).dtype, *steps
+        )
 
     @property
-    def gradients(self) -> list[Task]:
+    def gradients(self) -> list[LayerOp]:
         needed = (("dgrad", self.x), ("wgrad", self.w))
-        return [self.task.bare(name) for name, of in needed if self.trains and value_of(of).requires_grad]
+        return [self.op.bare(name) for name, of in needed if self.trains and value_of(of).requires_grad]
 
 
 def find_patterns(graph: Graph) -> list[Pattern]:
@@ -125,7 +127,7 @@ def _product(node: Node) -> Pattern | None:
         pattern = Pattern(
             [node], geometry, given["input"], given["weight"], given["bias"], tuple(range(y.dim()))
         )
-        pattern.task.problem()
+        pattern.op.problem()
     except InputError:
         return None
     channels = y.shape[pattern.channel_axis]

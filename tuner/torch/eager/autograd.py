@@ -12,21 +12,21 @@ from msgspec.structs import replace
 
 from tuner.execution.executable import Executable
 from tuner.graphs.tensor import Tensor
-from tuner.torch.conversions import Conversion
+from tuner.torch.eager.conversions import Conversion
 from tuner.torch.flags import intercepted
-from tuner.torch.passes import Pass, Step, plan_step
-from tuner.torch.tasks import Signature
+from tuner.torch.launches import LaunchSequence, Step, plan_step
+from tuner.torch.ops import Signature
 
 _GRADIENTS = ("dgrad", "wgrad")  # of the operands 0 and 1
 
 
-class Rule:
+class TunedAutograd:
     """`pooled` is for the capture of a CUDA graph."""
 
     def __init__(self, signature: Signature, plans: Mapping[str, Executable], pooled: bool) -> None:
         self.signature = signature
-        self.task = task = signature.task
-        self.memory_format = task.geometry.memory_format
+        self.op = op = signature.op
+        self.memory_format = op.geometry.memory_format
         self.trains = any(signature.needs)
         self.plans = plans
         # The gradient of x reads w, and that of w reads x.
@@ -34,12 +34,12 @@ class Rule:
         both = self.saves_x and self.saves_w
         # Each call converts w anew. A layer that is called many times on small inputs would fill the memory
         # with those copies, so a w that outweighs the activations is saved as it came.
-        x, w, *_, y = (prod(each.shape) for each in task.tensors())
+        x, w, *_, y = (prod(each.shape) for each in op.tensors())
         self.converts_again = self.saves_w and signature.wide[1] and w > x + y
         copied = (0,) if self.converts_again else (0, 1)
         self.exposed = [operand for operand in copied if both and signature.wide[operand]]
-        self.passes: list[Pass] = []
-        self._run = Pass.run_pooled if pooled else Pass.run
+        self.sequences: list[LaunchSequence] = []
+        self._run = LaunchSequence.run_pooled if pooled else LaunchSequence.run
         self._forward = self._forward_pass() if "fprop" in plans else None
         self._backward = self._backward_pass() if plans.keys() - {"fprop"} else None
         self._unplanned = [
@@ -50,18 +50,18 @@ class Rule:
         inputs = [x, w] if bias is None else [x, w, bias]
         for operand in self.signature.unfit:
             layout = self.memory_format if operand < 2 else torch.contiguous_format
-            inputs[operand] = inputs[operand].to(self.task.dtype, memory_format=layout)
+            inputs[operand] = inputs[operand].to(self.op.dtype, memory_format=layout)
             inputs[operand] = inputs[operand].contiguous(memory_format=layout)
         if not self.trains:
             return self.forward(inputs)[0]
         return _apply(self, *inputs)[0] if self.exposed else _apply(self, *inputs)
 
     def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The result, and x and w in the task's dtype."""
+        """The result, and x and w in the op's dtype."""
         if self._forward is None:
-            inputs = [each.to(self.task.dtype) for each in inputs]
+            inputs = [each.to(self.op.dtype) for each in inputs]
             # A view made inside an autograd rule could not be changed in place afterwards.
-            return self.task.in_pytorch(inputs).detach(), inputs[0], inputs[1]
+            return self.op.in_pytorch(inputs).detach(), inputs[0], inputs[1]
         tensors = self._run(self._forward, inputs)
         return tensors[-1], tensors[self._operands[0]], tensors[self._operands[1]]
 
@@ -82,78 +82,78 @@ class Rule:
         return gradients
 
     def in_pytorch(self, operand: int, dy: torch.Tensor, x: Any, w: Any) -> torch.Tensor:
-        return self.task.bare(_GRADIENTS[operand]).in_pytorch((x, dy) if operand else (dy, w))
+        return self.op.bare(_GRADIENTS[operand]).in_pytorch((x, dy) if operand else (dy, w))
 
-    def _forward_pass(self) -> Pass:
-        *given, out = self.task.tensors()
+    def _forward_pass(self) -> LaunchSequence:
+        *given, out = self.op.tensors()
         plan, wide = self.plans["fprop"], [n for n in range(len(given)) if self.signature.wide[n]]
         self._operands = [len(given) + wide.index(n) if n in wide else n for n in range(len(given))]
         made = [given[operand] for operand in wide]
-        steps = [plan_step(self.task, plan, self._operands, len(given) + len(made))]
+        steps = [plan_step(self.op, plan, self._operands, len(given) + len(made))]
         if wide:
             slots = [slot for operand in wide for slot in (operand, self._operands[operand])]
             narrow = Conversion("float32", out.dtype, [prod(each.shape) for each in made], plan.ordinal)
             steps.insert(0, Step(narrow, slots))
-        self.passes.append(Pass(steps, [*made, out], plan.ordinal))
-        return self.passes[-1]
+        self.sequences.append(LaunchSequence(steps, [*made, out], plan.ordinal))
+        return self.sequences[-1]
 
-    def _backward_pass(self) -> Pass:
+    def _backward_pass(self) -> LaunchSequence:
         dy, x, w, first_made = range(4)
         made: list[Tensor] = []
         steps, self._results = [], []
         for operand, inputs in enumerate(((dy, w), (x, dy))):
             if _GRADIENTS[operand] not in self.plans:
                 continue
-            task, plan = self.task.bare(_GRADIENTS[operand]), self.plans[_GRADIENTS[operand]]
-            out, slot = task.tensors()[-1], first_made + len(made)
+            op, plan = self.op.bare(_GRADIENTS[operand]), self.plans[_GRADIENTS[operand]]
+            out, slot = op.tensors()[-1], first_made + len(made)
             made.append(out)
-            steps.append(plan_step(task, plan, inputs, slot))
+            steps.append(plan_step(op, plan, inputs, slot))
             if self.signature.wide[operand]:
                 made.append(replace(out, dtype="float32"))
                 widen = Conversion(out.dtype, "float32", [prod(out.shape)], plan.ordinal)
                 steps.append(Step(widen, (slot, slot + 1)))
             self._results.append((operand, first_made + len(made) - 1))
-        self.passes.append(Pass(steps, made, plan.ordinal))
-        return self.passes[-1]
+        self.sequences.append(LaunchSequence(steps, made, plan.ordinal))
+        return self.sequences[-1]
 
 
 class TunedLayer(torch.autograd.Function):
     """The converted copies of x and w are results too, so that a double backward reaches their sources."""
 
     @staticmethod
-    def forward(ctx: Any, rule: Rule, *inputs: torch.Tensor) -> Any:
-        y, *operands = rule.forward(inputs)
-        ctx.rule = rule
-        w = inputs[1] if rule.converts_again else operands[1]
-        ctx.save_for_backward(operands[0] if rule.saves_x else None, w if rule.saves_w else None)
-        if not rule.exposed:
+    def forward(ctx: Any, autograd: TunedAutograd, *inputs: torch.Tensor) -> Any:
+        y, *operands = autograd.forward(inputs)
+        ctx.autograd = autograd
+        w = inputs[1] if autograd.converts_again else operands[1]
+        ctx.save_for_backward(operands[0] if autograd.saves_x else None, w if autograd.saves_w else None)
+        if not autograd.exposed:
             return y
         ctx.set_materialize_grads(False)
-        return y, *[operands[operand] for operand in rule.exposed]
+        return y, *[operands[operand] for operand in autograd.exposed]
 
     @staticmethod
     def backward(ctx: Any, dy: Any, *of_copies: Any) -> tuple[torch.Tensor | None, ...]:
-        rule: Rule = ctx.rule
-        _, _, _, needs = rule.signature
+        autograd: TunedAutograd = ctx.autograd
+        _, _, _, needs = autograd.signature
         x, w = ctx.saved_tensors
-        if rule.converts_again:
-            w = w.to(rule.task.dtype)
+        if autograd.converts_again:
+            w = w.to(autograd.op.dtype)
         if dy is None:
             gradients: list[Any] = [None, None]
         # Double backward and batched gradients need PyTorch's own operators.
         elif torch.is_grad_enabled() or type(dy) is not torch.Tensor or intercepted() or not _has_storage(dy):
-            gradients = [rule.in_pytorch(n, dy, x, w) if needs[n] else None for n in (0, 1)]
+            gradients = [autograd.in_pytorch(n, dy, x, w) if needs[n] else None for n in (0, 1)]
         else:
-            gradients = rule.backward(dy, x, w)
-        for operand, extra in zip(rule.exposed, of_copies):  # noqa: B905 (the keyword is slow)
+            gradients = autograd.backward(dy, x, w)
+        for operand, extra in zip(autograd.exposed, of_copies):  # noqa: B905 (the keyword is slow)
             if extra is not None:
                 gradients[operand] = extra if gradients[operand] is None else gradients[operand] + extra
-        if not rule.task.bias:
+        if not autograd.op.bias:
             return None, *gradients
         if dy is None or not needs[2]:
             return None, *gradients, None
-        dtype = torch.float32 if rule.signature.wide[2] else None
-        return None, *gradients, rule.task.geometry.channel_sums(dy, dtype)
+        dtype = torch.float32 if autograd.signature.wide[2] else None
+        return None, *gradients, autograd.op.geometry.channel_sums(dy, dtype)
 
 
 _has_storage = torch._C._has_storage

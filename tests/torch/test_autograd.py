@@ -1,4 +1,4 @@
-"""Rules with float32 operands for a 16-bit task, which is what autocast gives them."""
+"""Autograd with float32 operands for a 16-bit op, which is what autocast gives them."""
 
 import itertools
 
@@ -16,49 +16,49 @@ from tuner.cache import Cache
 from tuner.cache.pruning import removals
 from tuner.graphs.stages import Ref
 from tuner.providers.kernels import KernelSource
-from tuner.torch import conversions
-from tuner.torch.measuring import layer_rivals
-from tuner.torch.passes import addressable
-from tuner.torch.rules import Rule
-from tuner.torch.tasks import LINEAR, Signature, Task, conv_geometry
+from tuner.torch.eager import conversions
+from tuner.torch.eager.autograd import TunedAutograd
+from tuner.torch.eager.comparing import layer_rivals
+from tuner.torch.launches import addressable
+from tuner.torch.ops import LINEAR, LayerOp, Signature, conv_geometry
 
 CONV = conv_geometry((2, 2), 1, 1, 1, 1)._replace(channels_last=True)
 TASKS = {
-    "conv": Task("fprop", CONV, (2, 3, 4, 4), (4, 3, 2, 2), torch.bfloat16, bias=True),
-    "linear": Task("fprop", LINEAR, (2, 3, 5), (4, 5), torch.float16, bias=True),
-    "heavy": Task("fprop", LINEAR, (1, 5), (4, 5), torch.float16, bias=True),
+    "conv": LayerOp("fprop", CONV, (2, 3, 4, 4), (4, 3, 2, 2), torch.bfloat16, bias=True),
+    "linear": LayerOp("fprop", LINEAR, (2, 3, 5), (4, 5), torch.float16, bias=True),
+    "heavy": LayerOp("fprop", LINEAR, (1, 5), (4, 5), torch.float16, bias=True),
 }
 ALL = ("fprop", "dgrad", "wgrad")
 
 
-def operands_for(task, dtypes, needs=(True, True, True)):
+def operands_for(op, dtypes, needs=(True, True, True)):
     """Small integers, with which every dtype gives exact results."""
-    pairs = zip(task.empty_inputs("cpu"), dtypes, needs, strict=True)
+    pairs = zip(op.empty_inputs("cpu"), dtypes, needs, strict=True)
     return [each.to(dtype).random_(-1, 2).requires_grad_(needed) for each, dtype, needed in pairs]
 
 
-def both_ways(task, operands, directions=ALL):
-    signature = Signature.of(task, operands)
-    tasks = [
-        task,
-        *(task.bare(name) for name, needed in zip(ALL[1:], signature.needs, strict=False) if needed),
+def both_ways(op, operands, directions=ALL):
+    signature = Signature.of(op, operands)
+    ops = [
+        op,
+        *(op.bare(name) for name, needed in zip(ALL[1:], signature.needs, strict=False) if needed),
     ]
-    plans = {each.direction: OraclePlan(each, []) for each in tasks if each.direction in directions}
-    rule = Rule(signature, plans, pooled=False)
-    return rule, lambda *given: task.in_pytorch([each.to(task.dtype) for each in given])
+    plans = {each.direction: OraclePlan(each, []) for each in ops if each.direction in directions}
+    autograd = TunedAutograd(signature, plans, pooled=False)
+    return autograd, lambda *given: op.in_pytorch([each.to(op.dtype) for each in given])
 
 
 @pytest.mark.parametrize("directions", [ALL, ("fprop",), ("dgrad", "wgrad"), ("fprop", "wgrad")])
 @pytest.mark.parametrize("name", TASKS)
 def test_first_and_second_gradients_reach_the_float32_operands(name, directions, monkeypatch):
     use_oracle(monkeypatch)
-    task = TASKS[name]
-    choices = itertools.product(itertools.product((torch.float32, task.dtype), repeat=3), range(1, 8))
-    for dtypes, mask in choices:
-        operands = operands_for(task, dtypes, [bool(mask & bit) for bit in (1, 2, 4)])
+    op = TASKS[name]
+    decisions = itertools.product(itertools.product((torch.float32, op.dtype), repeat=3), range(1, 8))
+    for dtypes, mask in decisions:
+        operands = operands_for(op, dtypes, [bool(mask & bit) for bit in (1, 2, 4)])
         wanted = [each for each in operands if each.requires_grad]
         results = []
-        for run in both_ways(task, operands, directions):
+        for run in both_ways(op, operands, directions):
             y = run(*operands)
             dy = y.detach().sign().requires_grad_()
             first = torch.autograd.grad(y, wanted, dy, retain_graph=True)
@@ -71,8 +71,8 @@ def test_first_and_second_gradients_reach_the_float32_operands(name, directions,
 def test_calls_on_small_inputs_keep_no_copies_of_the_weight(monkeypatch):
     use_oracle(monkeypatch)
     x, w, bias = operands = operands_for(TASKS["heavy"], [torch.float32] * 3)
-    rule, _ = both_ways(TASKS["heavy"], operands)
-    results = [rule(x, w, bias) for _ in range(3)]
+    autograd, _ = both_ways(TASKS["heavy"], operands)
+    results = [autograd(x, w, bias) for _ in range(3)]
     assert {y.grad_fn.saved_tensors[1].data_ptr() for y in results} == {w.data_ptr()}
 
 
@@ -90,9 +90,9 @@ def test_operands_in_another_layout_or_dtype_are_brought_into_shape(monkeypatch)
     use_oracle(monkeypatch)
     x, w, bias = operands_for(TASKS["conv"], (torch.float16, torch.float32, torch.float32))
     operands = [x, w.contiguous(), bias.repeat_interleave(2)[::2]]
-    rule, expected = both_ways(TASKS["conv"], operands)
-    assert rule.signature.unfit == (0, 1, 2)
-    results = [(y := run(*operands), *torch.autograd.grad(y.sum(), operands)) for run in (rule, expected)]
+    autograd, expected = both_ways(TASKS["conv"], operands)
+    assert autograd.signature.unfit == (0, 1, 2)
+    results = [(y := run(*operands), *torch.autograd.grad(y.sum(), operands)) for run in (autograd, expected)]
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

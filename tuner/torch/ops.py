@@ -1,4 +1,4 @@
-"""A task is one direction of a layer at given shapes. It maps to a problem, and PyTorch can run it too."""
+"""An op is one direction of a layer at given shapes. It maps to a problem, and PyTorch can run it too."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -113,7 +113,7 @@ def conv_geometry(
     return Geometry(stride, padding, dilation, transposed, per_axis(output_padding), groups)
 
 
-class Task(NamedTuple):
+class LayerOp(NamedTuple):
     """Forward, it is `activation((product + bias) * scale + residual)`, with vectors for bias and scale.
 
     The inputs, all packed in the geometry's layout, are for fprop x, w and whichever operands it has; for
@@ -131,8 +131,8 @@ class Task(NamedTuple):
     activation: str | None = None
     slope: float = 0.0
 
-    def bare(self, direction: str = "fprop") -> "Task":
-        return Task(direction, self.geometry, self.x_shape, self.w_shape, self.dtype)
+    def bare(self, direction: str = "fprop") -> "LayerOp":
+        return LayerOp(direction, self.geometry, self.x_shape, self.w_shape, self.dtype)
 
     def tensors(self) -> list[Tensor]:
         """The inputs and then the output, as PyTorch sees them."""
@@ -227,23 +227,23 @@ class Task(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """How a layer's operands arrive: x, w and, if the task has one, the bias."""
+    """How a layer's operands arrive: x, w and, if the op has one, the bias."""
 
-    task: Task
-    unfit: tuple[int, ...]  # those that PyTorch first brings to the task's dtype and layout
-    wide: tuple[bool, ...]  # whether each is then still in float32, for a task that is not
+    op: LayerOp
+    unfit: tuple[int, ...]  # those that PyTorch first brings to the op's dtype and layout
+    wide: tuple[bool, ...]  # whether each is then still in float32, for an op that is not
     needs: tuple[bool, ...]  # whether each needs a gradient
 
     @classmethod
-    def of(cls, task: Task, operands: Sequence[torch.Tensor]) -> "Signature":
-        layouts = (*[task.geometry.memory_format] * 2, torch.contiguous_format)
+    def of(cls, op: LayerOp, operands: Sequence[torch.Tensor]) -> "Signature":
+        layouts = (*[op.geometry.memory_format] * 2, torch.contiguous_format)
         fit = [
-            each.dtype in (task.dtype, torch.float32) and each.is_contiguous(memory_format=layout)
+            each.dtype in (op.dtype, torch.float32) and each.is_contiguous(memory_format=layout)
             for each, layout in zip(operands, layouts, strict=False)
         ]
         return cls(
-            task,
+            op,
             tuple(n for n, fits in enumerate(fit) if not fits),
-            tuple(fits and each.dtype != task.dtype for each, fits in zip(operands, fit, strict=True)),
+            tuple(fits and each.dtype != op.dtype for each, fits in zip(operands, fit, strict=True)),
             tuple(makes_gradients() and each.requires_grad for each in operands),
         )

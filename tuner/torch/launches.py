@@ -1,8 +1,8 @@
-"""Running plans on PyTorch's tensors. A pass is one or several of them, queued by a single call."""
+"""Running plans on PyTorch's tensors. A sequence is one or several of them, queued by a single call."""
 
 from collections.abc import Sequence
 from math import ceil
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -13,13 +13,18 @@ from tuner.graphs.tensor import Tensor, packed
 from tuner.runtime.arrays import torch_library
 from tuner.runtime.captures import capture_on
 from tuner.runtime.launcher import Launcher
-from tuner.torch.conversions import Conversion
-from tuner.torch.tasks import Task
+from tuner.torch.ops import LayerOp
 
 # A larger workspace is not kept between runs, since `torch.cuda.empty_cache` could not free it.
 MOST_KEPT_WORKSPACE_BYTES = 256 << 20
 
 _pointer = torch.Tensor.data_ptr
+
+
+class Code(Protocol):
+    workspace_bytes: int
+
+    def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None: ...
 
 
 class _WorkspaceLast:
@@ -35,14 +40,14 @@ class _WorkspaceLast:
 
 
 class Step(NamedTuple):
-    """`slots` number the pass's tensors: the inputs, and then those that it makes."""
+    """`slots` number the sequence's tensors: the inputs, and then those that it makes."""
 
-    code: Executable | Conversion | _WorkspaceLast
+    code: Code
     slots: Sequence[int]
 
 
-def plan_step(task: Task, plan: Executable, inputs: Sequence[int], out: int) -> Step:
-    return Step(plan, (*inputs[:: -1 if task.swapped else 1], out))
+def plan_step(op: LayerOp, plan: Executable, inputs: Sequence[int], out: int) -> Step:
+    return Step(plan, (*inputs[:: -1 if op.swapped else 1], out))
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,27 +56,27 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if pointer % ALIGNMENT_BYTES or not pointer else tensor
 
 
-def single(task: Task, plan: Executable) -> "Pass":
+def single(op: LayerOp, plan: Executable) -> "LaunchSequence":
     """For an operator. Each run makes its workspace, as Inductor allows no lasting block in its pools."""
-    *inputs, out = task.tensors()
+    *inputs, out = op.tensors()
     count = len(inputs)
     if not plan.workspace_bytes:
-        return Pass([plan_step(task, plan, range(count), count)], [out], plan.ordinal)
+        return LaunchSequence([plan_step(op, plan, range(count), count)], [out], plan.ordinal)
     workspace = packed((ceil(plan.workspace_bytes / 4),), "float32")
-    slots = (*plan_step(task, plan, range(count), count + 1).slots, count)
-    return Pass([Step(_WorkspaceLast(plan), slots)], [workspace, out], plan.ordinal)
+    slots = (*plan_step(op, plan, range(count), count + 1).slots, count)
+    return LaunchSequence([Step(_WorkspaceLast(plan), slots)], [workspace, out], plan.ordinal)
 
 
-class Pass:
+class LaunchSequence:
     """Steps that run in order. The inputs are not checked.
 
-    Both ways to run it give the inputs followed by the tensors `made`. No problem of a task has constants,
+    Both ways to run it give the inputs followed by the tensors `made`. No problem of an op has constants,
     so a plan that repacks weights does so on every run.
     """
 
     def __init__(self, steps: Sequence[Step], made: Sequence[Tensor], ordinal: int) -> None:
         self.made, self.ordinal = made, ordinal
-        self._sequence = _Sequence(steps, ordinal)
+        self._steps = _Steps(steps, ordinal)
         self._dtypes = [getattr(torch, tensor.dtype) for tensor in made]
         self._launcher: Launcher | None = None
 
@@ -84,12 +89,12 @@ class Pass:
         self._library = torch_library()
         self._makers = [self._library.maker(tensor, self.ordinal) for tensor in self.made]
         # Without tensors it does not look for managed memory, which PyTorch's allocator never hands out.
-        self._launcher = Launcher(self._sequence, (), (), eager=eager, replays=replays)
+        self._launcher = Launcher(self._steps, (), (), eager=eager, replays=replays)
         return self._launcher
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """At the least host cost, with the stream's lasting workspace."""
-        if self._sequence.workspace_bytes > MOST_KEPT_WORKSPACE_BYTES:
+        if self._steps.workspace_bytes > MOST_KEPT_WORKSPACE_BYTES:
             return self.run_pooled(inputs)
         launcher, ordinal = self._launcher or self.start(), self.ordinal
         if torch._C._cuda_getDevice() != ordinal:
@@ -115,15 +120,15 @@ class Pass:
             for tensor, dtype in zip(self.made, self._dtypes, strict=True)
         ]
         pointers = list(map(_pointer, aligned + made))
-        workspace = first.new_empty(self._sequence.workspace_bytes, dtype=torch.uint8)
+        workspace = first.new_empty(self._steps.workspace_bytes, dtype=torch.uint8)
         with on_device(self.ordinal):
             if is_capturing(stream):
-                capture_on(stream).code.add(self._sequence)
-            self._sequence.launch(pointers, _pointer(workspace), 0, stream)
+                capture_on(stream).code.add(self._steps)
+            self._steps.launch(pointers, _pointer(workspace), 0, stream)
         return [*inputs, *made]
 
 
-class _Sequence:
+class _Steps:
     """Steps in the form that a Launcher takes. They share one workspace."""
 
     constant_bytes = 0

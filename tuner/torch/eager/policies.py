@@ -7,51 +7,54 @@ import torch
 
 from tuner.errors import UnavailableError
 from tuner.torch.comparisons import LayerComparison
-from tuner.torch.decisions import Choice, compare_layer
+from tuner.torch.decisions import OpDecision
+from tuner.torch.eager.autograd import TunedAutograd
+from tuner.torch.eager.comparing import compare_layer
 from tuner.torch.flags import cudnn_benchmark, has_saved_tensor_hooks
-from tuner.torch.rules import Rule
-from tuner.torch.tasks import Signature, Task
+from tuner.torch.ops import LayerOp, Signature
 
 REVIEW_CALLS = 256
 _MOST_DIRECT_SHARE = 1 / 3  # about where direct launches cost what the replays save
 MOST_WAITS = 16  # reviews that may be put off because replays are still being made
 
 
-def planned(choices: Sequence[Choice], host_counts: bool) -> set[str]:
+def planned(decisions: Sequence[OpDecision], host_counts: bool) -> set[str]:
     """The directions whose plan is untuned, or is not slower on the GPU by more than it could make good."""
     return {
-        choice.task.direction
-        for choice in choices
-        if choice.plan and (choice.comparison is None or choice.comparison.may_serve(host_counts))
+        decision.op.direction
+        for decision in decisions
+        if decision.plan and (decision.comparison is None or decision.comparison.may_serve(host_counts))
     }
 
 
-class Route:
-    """`choices` has the forward task first, then the gradients that are needed."""
+class LayerPolicy:
+    """`decisions` has the forward op first, then the gradients that are needed."""
 
-    def __init__(self, signature: Signature, choices: Sequence[Choice]) -> None:
-        self.choices = choices
-        self.lasting = all(choice.lasting for choice in choices)
+    def __init__(self, signature: Signature, decisions: Sequence[OpDecision]) -> None:
+        self.decisions = decisions
+        self.lasting = all(decision.lasting for decision in decisions)
         self.comparison: LayerComparison | None = None
         self.eager = self.captured = None
-        self.abandoned: Rule | None = None  # what ran until it proved to be seldom replayed
+        self.abandoned: TunedAutograd | None = None  # what ran until it proved to be seldom replayed
         self.trouble = ""
         try:
             # A CUDA graph replays kernels without the host, so there only GPU time counts.
-            self.captured = self._rule(signature, host_counts=False)
-            self.eager = self._if_faster(self._rule(signature, host_counts=True))
+            self.captured = self._autograd(signature, host_counts=False)
+            self.eager = self._if_faster(self._autograd(signature, host_counts=True))
         except (UnavailableError, MemoryError, torch.OutOfMemoryError) as error:
             self.trouble = str(error)
             warnings.warn(f"a layer is left to PyTorch: {error}", RuntimeWarning, stacklevel=2)
         self.captured_directions = set(self.captured.plans if self.captured else ())
         # Another kernel rounds differently, so a deterministic layer keeps the one it began with.
-        may_change = not any(choice.stored[0].limits.deterministic for choice in choices if choice.stored)
+        may_change = not any(
+            decision.stored[0].limits.deterministic for decision in decisions if decision.stored
+        )
         self._watched = bool(
             may_change and self.eager and self.comparison and not self.comparison.wins_directly()
         )
         self._calls = self._direct_launches = self._captures = 0
         self._waits = 0
-        self.unprimed: list[Task] = []
+        self.unprimed: list[LayerOp] = []
         self._unwarmed: set[str] = set()
         self._note_unprimed()
 
@@ -59,7 +62,7 @@ class Route:
     def eager_directions(self) -> set[str]:
         return set(self.eager.plans if self.eager else ())
 
-    def rule_now(self) -> Rule | None:
+    def autograd_now(self) -> TunedAutograd | None:
         """For a call outside a capture."""
         if self._watched:
             self._calls += 1
@@ -77,24 +80,24 @@ class Route:
         They were compared with the kernel that PyTorch picks without searching. It keeps its first pick for
         each thread, so one run with the flag off settles it.
         """
-        tasks = [task for task in self.unprimed if (task.direction == "fprop") == forward]
-        self.unprimed = [task for task in self.unprimed if task not in tasks]
-        self._unwarmed = self._unwarmed - {task.direction for task in tasks}
+        ops = [op for op in self.unprimed if (op.direction == "fprop") == forward]
+        self.unprimed = [op for op in self.unprimed if op not in ops]
+        self._unwarmed = self._unwarmed - {op.direction for op in ops}
         with cudnn_benchmark(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-            for task in tasks:
-                task.in_pytorch(task.empty_inputs(device))
+            for op in ops:
+                op.in_pytorch(op.empty_inputs(device))
 
     def _review(self) -> None:
         """Give up plans that win only as replays, if they got few and no more are on the way."""
-        if (rule := self.eager) is None:
+        if (autograd := self.eager) is None:
             return
-        direct_launches, captures = map(sum, zip(*(each.counts for each in rule.passes), strict=True))
-        share = (direct_launches - self._direct_launches) / (REVIEW_CALLS * len(rule.passes))
+        direct_launches, captures = map(sum, zip(*(each.counts for each in autograd.sequences), strict=True))
+        share = (direct_launches - self._direct_launches) / (REVIEW_CALLS * len(autograd.sequences))
         if share > _MOST_DIRECT_SHARE and not has_saved_tensor_hooks():
             if captures > self._captures and self._waits < MOST_WAITS:
                 self._waits += 1
             else:
-                self.abandoned, self.eager, self._watched = rule, None, False
+                self.abandoned, self.eager, self._watched = autograd, None, False
                 self._note_unprimed()
         self._calls, self._direct_launches, self._captures = 0, direct_launches, captures
 
@@ -102,28 +105,28 @@ class Route:
         # PyTorch's first run of a kernel may fail inside a capture, and the warm-up would not have made it.
         self._unwarmed = self.eager_directions - self.captured_directions
         self.unprimed = [
-            choice.task
-            for choice in self.choices
-            if choice.task.direction in self._unwarmed
+            decision.op
+            for decision in self.decisions
+            if decision.op.direction in self._unwarmed
             or (
-                choice.comparison
-                and choice.task.geometry.stride
-                and choice.task.direction not in self.eager_directions
+                decision.comparison
+                and decision.op.geometry.stride
+                and decision.op.direction not in self.eager_directions
             )
         ]
 
-    def _rule(self, signature: Signature, host_counts: bool) -> Rule | None:
-        directions = planned(self.choices, host_counts)
-        plans = {c.task.direction: c.plan for c in self.choices if c.plan and c.task.direction in directions}
-        return Rule(signature, plans, pooled=not host_counts) if plans else None
+    def _autograd(self, signature: Signature, host_counts: bool) -> TunedAutograd | None:
+        directions = planned(self.decisions, host_counts)
+        plans = {c.op.direction: c.plan for c in self.decisions if c.plan and c.op.direction in directions}
+        return TunedAutograd(signature, plans, pooled=not host_counts) if plans else None
 
-    def _if_faster(self, rule: Rule | None) -> Rule | None:
+    def _if_faster(self, autograd: TunedAutograd | None) -> TunedAutograd | None:
         """The whole layer is timed both ways, since most of its host time belongs to no one direction."""
-        if rule is None:
+        if autograd is None:
             return None
-        taken = [choice for choice in self.choices if choice.task.direction in rule.plans]
-        if not all(choice.comparison for choice in taken):
-            return rule
-        self.comparison = found = compare_layer(rule.signature, taken)
+        taken = [decision for decision in self.decisions if decision.op.direction in autograd.plans]
+        if not all(decision.comparison for decision in taken):
+            return autograd
+        self.comparison = found = compare_layer(autograd.signature, taken)
         self.lasting &= found is not None
-        return rule if found and (found.wins_replayed() or found.wins_directly()) else None
+        return autograd if found and (found.wins_replayed() or found.wins_directly()) else None

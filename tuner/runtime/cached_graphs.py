@@ -22,7 +22,7 @@ class Launchable(Protocol):
     def launch(self, stream: int) -> None: ...
 
 
-class Replay:
+class CachedGraph:
     __slots__ = ("__weakref__", "launch", "managed", "used")
 
     def __init__(self, graph: Launchable, managed: list[tuple[int, int]]) -> None:
@@ -31,11 +31,11 @@ class Replay:
         self.used = True
 
 
-_tables: "weakref.WeakValueDictionary[int, Replays]" = weakref.WeakValueDictionary()
-_alive: "weakref.WeakSet[Replay]" = weakref.WeakSet()
+_tables: "weakref.WeakValueDictionary[int, GraphCache]" = weakref.WeakValueDictionary()
+_alive: "weakref.WeakSet[CachedGraph]" = weakref.WeakSet()
 
 
-class Replays:
+class GraphCache:
     """The graphs of one executable on one thread and stream, keyed by every address that they use.
 
     A full table turns newcomers away, where evicting would recapture for ever if the pointers went round
@@ -43,7 +43,7 @@ class Replays:
     """
 
     def __init__(self, eager: bool = False) -> None:
-        self.ready: dict[Hashable, Replay] = {}
+        self.ready: dict[Hashable, CachedGraph] = {}
         self._eager = eager
         self._sightings: dict[int, int] = {}
         self._patience = FIRST_PATIENCE
@@ -66,11 +66,11 @@ class Replays:
         del self._sightings[digest]
         return may_capture_unasked()
 
-    def add(self, key: Hashable, replay: Replay) -> None:
+    def add(self, key: Hashable, graph: CachedGraph) -> None:
         if self._eager:
             self._drop(lambda _: True)  # the pointers are fixed, so any other is for memory that has gone
-        self.ready[key] = replay
-        _alive.add(replay)
+        self.ready[key] = graph
+        _alive.add(graph)
         self._patience = min(self._patience + 1, MOST_PATIENCE)
 
     def give_up(self) -> None:
@@ -84,18 +84,18 @@ class Replays:
         if not self._refusals % REFUSALS_PER_SWEEP:
             for table in [each() for each in _tables.valuerefs()] if crowded else [self]:
                 if table and not table._eager:
-                    table._drop(lambda replay: not replay.used)
+                    table._drop(lambda graph: not graph.used)
         return False
 
-    def _drop(self, unwanted: Callable[[Replay], bool]) -> None:
-        for key, replay in self.ready.copy().items():
-            if unwanted(replay):
+    def _drop(self, unwanted: Callable[[CachedGraph], bool]) -> None:
+        for key, graph in self.ready.copy().items():
+            if unwanted(graph):
                 self.ready.pop(key, None)
-                retire(replay.launch)
-            replay.used = False
+                retire(graph.launch)
+            graph.used = False
 
     def __del__(self, retire: Callable[[object], None] = retire) -> None:
-        retire([replay.launch for replay in self.ready.values()])
+        retire([graph.launch for graph in self.ready.values()])
 
 
 def _enabled() -> bool:

@@ -10,9 +10,18 @@ import torch
 from torch.fx import Graph, Node
 
 from tuner.graphs.tensor import packed_strides
-from tuner.torch.matching import Pattern
-from tuner.torch.nodes import emit, fixed_float, hints, inverse, norm_arguments, storages, value_of, written
-from tuner.torch.operators import fprop
+from tuner.torch.compile.matching import Pattern
+from tuner.torch.compile.nodes import (
+    emit,
+    fixed_float,
+    hints,
+    inverse,
+    norm_arguments,
+    storages,
+    value_of,
+    written,
+)
+from tuner.torch.compile.operators import fprop
 
 
 def rewrite(graph: Graph, patterns: Sequence[Pattern]) -> None:
@@ -46,15 +55,15 @@ class _Rewriter:
                 self._graph.erase_node(node)
 
     def _call(self, pattern: Pattern, w: Node, bias: Node | None) -> Node:
-        geometry, task, add = pattern.geometry, pattern.task, self._add
-        x, w = (self._operand(node, task.dtype, geometry.memory_format) for node in (pattern.x, w))
-        bias = bias and self._operand(bias, task.dtype)
-        scale = pattern.scale and add("reshape", self._operand(pattern.scale, task.dtype), -1)
+        geometry, op, add = pattern.geometry, pattern.op, self._add
+        x, w = (self._operand(node, op.dtype, geometry.memory_format) for node in (pattern.x, w))
+        bias = bias and self._operand(bias, op.dtype)
+        scale = pattern.scale and add("reshape", self._operand(pattern.scale, op.dtype), -1)
         residual = pattern.residual
         if residual:
             residual = self._permuted(self._results.get(residual, residual), inverse(pattern.residual_axes))
-            residual = self._operand(residual, task.dtype, geometry.memory_format)
-        steps = (bias if task.bias else None, scale, residual, task.activation, task.slope)
+            residual = self._operand(residual, op.dtype, geometry.memory_format)
+        steps = (bias if op.bias else None, scale, residual, op.activation, op.slope)
         y = add(fprop, x, w, *steps, *geometry)
         if pattern.bias_apart:
             y = add(operator.add, y, add("reshape", bias, -1, *(1,) * len(geometry.stride)))

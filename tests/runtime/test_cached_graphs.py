@@ -11,20 +11,20 @@ import tuner
 from tests.runtime import staged
 from tests.runtime.capturing import captures
 from tests.runtime.reference import assert_matches, conv, randn, torch
-from tuner.runtime import replays
+from tuner.runtime import cached_graphs
+from tuner.runtime.cached_graphs import MOST_IN_TABLE, MOST_PATIENCE, GraphCache, may_capture_unasked
 from tuner.runtime.captures import _retired, tidy, unloading
-from tuner.runtime.replays import MOST_IN_TABLE, MOST_PATIENCE, Replays, may_capture_unasked
 
 
 @pytest.fixture
 def table(monkeypatch):
-    monkeypatch.setattr(replays, "may_capture_unasked", lambda: True)
-    return Replays()
+    monkeypatch.setattr(cached_graphs, "may_capture_unasked", lambda: True)
+    return GraphCache()
 
 
 def test_only_pointers_that_repeat_are_captured(table):
     assert captures(table, range(20_000)) == 0
-    assert len(table._sightings) <= replays.MOST_COUNTED
+    assert len(table._sightings) <= cached_graphs.MOST_COUNTED
     assert captures(table, [-1] * 10) == 1
 
 
@@ -39,23 +39,23 @@ def test_a_cycle_longer_than_the_table_is_captured_once(table):
 def test_graphs_that_fall_out_of_use_make_room_and_are_not_destroyed_on_the_spot(table):
     captures(table, list(range(MOST_IN_TABLE)) * MOST_PATIENCE)
     old = weakref.ref(table.ready[0].launch.__self__)
-    assert captures(table, [-1] * 3 * replays.REFUSALS_PER_SWEEP) == 1
+    assert captures(table, [-1] * 3 * cached_graphs.REFUSALS_PER_SWEEP) == 1
     assert list(table.ready) == [-1]
     assert old() in [getattr(each, "__self__", None) for each in _retired]
 
 
 def test_the_process_has_a_bound_and_idle_tables_give_way(table, monkeypatch):
-    monkeypatch.setattr(replays, "_alive", weakref.WeakSet())
-    monkeypatch.setattr(replays, "MOST_IN_PROCESS", 4)
+    monkeypatch.setattr(cached_graphs, "_alive", weakref.WeakSet())
+    monkeypatch.setattr(cached_graphs, "MOST_IN_PROCESS", 4)
     assert captures(table, list(range(6)) * MOST_PATIENCE) == 4
-    other = Replays()
+    other = GraphCache()
     assert captures(other, [0] * 100) == 0
-    assert captures(other, [0] * 3 * replays.REFUSALS_PER_SWEEP) == 1
+    assert captures(other, [0] * 3 * cached_graphs.REFUSALS_PER_SWEEP) == 1
 
 
 def test_the_variable_turns_replay_off(monkeypatch):
     monkeypatch.setenv("CUDNN_TUNER_REPLAY", "0")
-    assert captures(Replays(), [0] * 100) == captures(Replays(eager=True), [0] * 100) == 0
+    assert captures(GraphCache(), [0] * 100) == captures(GraphCache(eager=True), [0] * 100) == 0
 
 
 def test_nothing_is_captured_unasked_beside_worker_threads(monkeypatch):

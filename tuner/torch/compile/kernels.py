@@ -7,16 +7,16 @@ import torch
 
 from tuner import memo
 from tuner.torch import recording
-from tuner.torch.decisions import choose
+from tuner.torch.decisions import decide
 from tuner.torch.flags import read_flags
-from tuner.torch.passes import Pass
-from tuner.torch.tasks import Geometry, Task
+from tuner.torch.launches import LaunchSequence
+from tuner.torch.ops import Geometry, LayerOp
 
 
 class _Call(NamedTuple):
-    task: Task
-    plan: Pass | None
-    unpacked: bool  # whether an input must be copied into the task's layout
+    op: LayerOp
+    plan: LaunchSequence | None
+    unpacked: bool  # whether an input must be copied into the op's layout
 
 
 _calls = memo.Memo(1024)
@@ -55,37 +55,37 @@ def _run(
     )
     call = None if recording.is_active() else _calls.get(key)
     if call is None:
-        task = Task(direction, Geometry.of(*fields), tuple(x_shape), tuple(w_shape), dtype, *steps)
-        call = _new_call(key, task, inputs, benchmark)
-    task, plan, unpacked = call
+        op = LayerOp(direction, Geometry.of(*fields), tuple(x_shape), tuple(w_shape), dtype, *steps)
+        call = _new_call(key, op, inputs, benchmark)
+    op, plan, unpacked = call
     if unpacked:
-        inputs = [each.contiguous(memory_format=_layout(task, each)) for each in inputs]
+        inputs = [each.contiguous(memory_format=_layout(op, each)) for each in inputs]
     if plan:
         return plan.run(inputs)[-1]
     with torch._C._DisableAutocast():
-        return task.in_pytorch(inputs).contiguous(memory_format=task.geometry.memory_format)
+        return op.in_pytorch(inputs).contiguous(memory_format=op.geometry.memory_format)
 
 
-def _new_call(key: Hashable, task: Task, inputs: Sequence[torch.Tensor], benchmark: bool) -> _Call:
-    unpacked = not all(each.is_contiguous(memory_format=_layout(task, each)) for each in inputs)
+def _new_call(key: Hashable, op: LayerOp, inputs: Sequence[torch.Tensor], benchmark: bool) -> _Call:
+    unpacked = not all(each.is_contiguous(memory_format=_layout(op, each)) for each in inputs)
     if recording.is_active():
-        recording.note_task(task)
-        return _Call(task, None, unpacked)
+        recording.note_op(op)
+        return _Call(op, None, unpacked)
     since = memo.now()
-    choice = choose(task, inputs[0].device, benchmark)
-    call = _Call(task, choice.alone if choice.alone and _fits(task, inputs) else None, unpacked)
-    if choice.lasting:
-        _calls.keep(key, call, since, task.problems())
+    decision = decide(op, inputs[0].device, benchmark)
+    call = _Call(op, decision.alone if decision.alone and _fits(op, inputs) else None, unpacked)
+    if decision.lasting:
+        _calls.keep(key, call, since, op.problems())
     return call
 
 
-def _layout(task: Task, tensor: torch.Tensor) -> torch.memory_format:
-    return task.geometry.memory_format if tensor.dim() == len(task.w_shape) else torch.contiguous_format
+def _layout(op: LayerOp, tensor: torch.Tensor) -> torch.memory_format:
+    return op.geometry.memory_format if tensor.dim() == len(op.w_shape) else torch.contiguous_format
 
 
-def _fits(task: Task, inputs: Sequence[torch.Tensor]) -> bool:
+def _fits(op: LayerOp, inputs: Sequence[torch.Tensor]) -> bool:
     """A plan sees only pointers, so anything else is PyTorch's to broadcast or refuse."""
     return all(
-        each.shape == wanted.shape and each.dtype is task.dtype and each.device == inputs[0].device
-        for each, wanted in zip(inputs, task.tensors(), strict=False)
+        each.shape == wanted.shape and each.dtype is op.dtype and each.device == inputs[0].device
+        for each, wanted in zip(inputs, op.tensors(), strict=False)
     )

@@ -1,0 +1,1 @@
+"""What the `torch.compile` backend does to a graph, and the operators that it puts there."""

@@ -1,0 +1,1 @@
+"""`optimize`: layers that look for their own plans, and their autograd."""

@@ -1,0 +1,68 @@
+"""Timing a whole eager layer, autograd and conversions included, with its plans and without."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from tuner import memo, settings
+from tuner.cache import open_cache
+from tuner.runtime.cached_graphs import will_replay
+from tuner.torch.comparisons import LayerComparison, layer_file_name, read_comparison
+from tuner.torch.decisions import OpDecision, measured_once
+from tuner.torch.eager.autograd import TunedAutograd
+from tuner.torch.measuring import Work, measured, random_filled
+from tuner.torch.ops import Signature
+
+_layers = memo.Memo(1024)  # for a cache that cannot be written
+
+
+def compare_layer(signature: Signature, decisions: Sequence[OpDecision]) -> LayerComparison | None:
+    """For a layer that takes these tuned plans. None inside a capture, unless it was measured before."""
+    since, cache, replays = memo.now(), open_cache(settings.current()), will_replay()
+    keys, names = zip(*(decision.stored for decision in decisions if decision.stored), strict=True)
+    name = layer_file_name(keys[0], names, signature, replays)
+    comparison = _layers.get(name) or read_comparison(cache, name, LayerComparison)
+    if comparison or torch.cuda.is_current_stream_capturing():
+        return comparison
+    plans = {decision.op.direction: decision.plan for decision in decisions if decision.plan}
+    # Both sides would bring unfit operands into shape in the same way.
+    measure = partial(
+        compare_autograd, partial(TunedAutograd, signature._replace(unfit=()), plans, pooled=False), replays
+    )
+    ordinal = next(iter(plans.values())).ordinal
+    comparison = measured_once(cache, keys[0], name, LayerComparison, ordinal, measure)
+    _layers.keep(name, comparison, since)
+    return comparison
+
+
+def compare_autograd(make_autograd: Callable[[], TunedAutograd], replays: bool) -> LayerComparison:
+    """With `replays`, also at the host cost that it will have once its addresses repeat."""
+    autograds = {"plan": make_autograd()} | ({"replayed": make_autograd()} if replays else {})
+    for name, autograd in autograds.items():
+        for each in autograd.sequences:
+            each.start(eager=name == "replayed", replays=name == "replayed")
+    ordinal = autograds["plan"].sequences[0].ordinal
+    return LayerComparison(**measured(partial(layer_rivals, autograds), ordinal, benchmark=False))
+
+
+def layer_rivals(autograds: dict[str, TunedAutograd], device: torch.device) -> dict[str, Work]:
+    """A layer's result or, if it trains, its gradients. The sides share a signature."""
+    op, _, wide, needs = next(iter(autograds.values())).signature
+    operands = [
+        (each.float() if is_wide else each).requires_grad_(needed)
+        for each, is_wide, needed in zip(random_filled(op.empty_inputs(device)), wide, needs, strict=True)
+    ]
+    wanted = [each for each in operands if each.requires_grad]
+    dy = random_filled(op.bare("dgrad").empty_inputs(device)[:1]) if wanted else []
+
+    def step(forward: Callable[[], torch.Tensor]) -> object:
+        return torch.autograd.grad(forward(), wanted, dy) if wanted else forward()
+
+    bias = operands[2] if op.bias else None
+    theirs = partial(step, lambda: op.in_pytorch([each.to(op.dtype) for each in operands]))
+    ours = {
+        name: partial(step, partial(autograd, operands[0], operands[1], bias))
+        for name, autograd in autograds.items()
+    }
+    return {"pytorch": theirs, **ours}

@@ -1,0 +1,252 @@
+"""`optimize`: giving a model's layers a forward pass that looks for a tuned plan."""
+
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
+
+from tuner import memo
+from tuner.errors import InputError
+from tuner.torch import recording
+from tuner.torch.decisions import decide
+from tuner.torch.eager.policies import LayerPolicy
+from tuner.torch.flags import intercepted, makes_gradients, read_flags
+from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
+
+KINDS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.Linear,
+)
+POLICIES = "_cudnn_tuner_routes"
+
+_MOST_SIGNATURES = 64  # for each layer
+_PLAIN = (torch.Tensor, nn.Parameter, type(None))
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def optimize(model: _Model, example_inputs: Any = None) -> _Model:
+    """Route the model's convolutions and linear layers through tuned plans. It is changed in place.
+
+    Args:
+        model: Any module. It is returned.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Anything else, a list
+            too, is the one argument. The model runs once on them, so that its plans are found now, under the
+            autocast and gradient modes in force. Its buffers, its gradients and the random state stay as
+            they were.
+    """
+    check_module(model)
+    for module in model.modules():
+        if isinstance(module, KINDS) and not isinstance(module, Tuned) and not why_not_routed(module):
+            original: type = type(module)
+            module.__class__ = _tuned_class(original)
+        if isinstance(module, Tuned):
+            module.__dict__.setdefault(POLICIES, Memo(_MOST_SIGNATURES))
+    if example_inputs is not None:
+        _rehearse(model, example_inputs)
+    return model
+
+
+def undo(model: _Model) -> _Model:
+    """Give back to PyTorch every layer that `optimize` routed, and return the model."""
+    check_module(model)
+    for module in model.modules():
+        if isinstance(module, Tuned):
+            module.__class__ = _untuned_class(type(module))
+            module.__dict__.pop(POLICIES, None)
+    return model
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+
+
+def why_not_routed(module: nn.Module) -> str:
+    kind = next(kind for kind in KINDS if isinstance(module, kind))
+    for method in ("forward", "_conv_forward"):
+        if method in module.__dict__ or getattr(type(module), method, None) is not getattr(
+            kind, method, None
+        ):
+            return f"it has a {method} of its own"
+    if isinstance(module, LazyModuleMixin):
+        return "it is lazy; run the model once before optimize"
+    return "it is parametrized; call optimize before parametrizing" if is_parametrized(module) else ""
+
+
+class Memo(memo.Memo):
+    """A layer's policies, by signature."""
+
+    last_expired: Sequence[Any] = ()  # for `summary`, until the layer looks a plan up again
+
+    def expire(self, source: Hashable) -> list[Any]:
+        expired = super().expire(source)
+        self.last_expired = [*self.last_expired, *expired]
+        return expired
+
+
+class Tuned:
+    """Comes before a layer's own class. Unlike a patched method, a class survives every way of copying."""
+
+    original_class: Any
+
+    def forward(self: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        original = self.original_class.forward
+        if torch.compiler.is_compiling() or args or kwargs or type(input) not in _PLAIN:
+            return original(self, input, *args, **kwargs)
+        is_conv = not isinstance(self, nn.Linear)
+        if intercepted():
+            packs = recording.is_active() and not is_conv and input.layout is torch.strided
+            return _packed_linear(self, input) if packs else original(self, input)
+        try:  # `Module.__getattr__` is slow
+            w, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # pruned, parametrized or replicated
+            w, bias = self.weight, self.bias
+        if type(w) not in _PLAIN or type(bias) not in _PLAIN:
+            return original(self, input)
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+        try:
+            key = (
+                (input.shape, input.stride(), input.dtype, input.device, input.requires_grad),
+                (w.shape, w.stride(), w.dtype, w.device, w.requires_grad),
+                bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.requires_grad),
+                is_conv
+                and (self.stride, self.padding, self.dilation, self.output_padding, self.padding_mode),
+                (dtype, makes_gradients(), read_flags(is_conv, dtype or w.dtype)),
+            )
+            policy = self.__dict__[POLICIES].get(key)
+        except (RuntimeError, TypeError, AttributeError, KeyError):
+            # A nested tensor, a list for a tuple, no tensor, or a new layer made from this one's class.
+            return original(self, input)
+        if policy is None:
+            since, table = memo.now(), self.__dict__[POLICIES]
+            table.last_expired = ()
+            policy = _policy(self, input, w, bias, dtype)
+            if isinstance(policy, str):
+                table.keep(key, policy, since)
+            elif policy.lasting:
+                table.keep(key, policy, since, [p for each in policy.decisions for p in each.op.problems()])
+        if isinstance(policy, str):
+            return original(self, input)
+        capturing = (policy.captured or policy.eager) and torch.cuda.is_current_stream_capturing()
+        autograd = policy.captured if capturing else policy.autograd_now()
+        primes = policy.unprimed and policy.wants_priming() and not capturing
+        if primes:
+            policy.prime(input.device, forward=True)
+        y = autograd(input, w, bias) if autograd else original(self, input)
+        if primes and policy.unprimed:
+            y.register_hook(lambda _: policy.prime(w.device, forward=False))  # on autograd's own thread
+        return y
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not _tuned_class(self.original_class):  # a copy keeps what was mixed in since
+            return super().__reduce_ex__(protocol)
+        return _blank, (self.original_class,), self.__getstate__()
+
+
+@cache
+def _tuned_class(original: type) -> type:
+    # Under the original's names it prints as before, and torch.fx still takes it for a leaf.
+    names = {"original_class": original, "__module__": original.__module__}
+    return type(original.__name__, (Tuned, original), names)
+
+
+def _untuned_class(kind: type) -> type:
+    """Without `Tuned`, but with all that was mixed in after it, as sharding and parametrizing do.
+
+    Such a class is copied, not changed, since layers of other models may have it too.
+    """
+    if not issubclass(kind, Tuned):
+        return kind
+    if Tuned in kind.__bases__:
+        return kind.original_class
+    members = {name: value for name, value in vars(kind).items() if name not in ("__dict__", "__weakref__")}
+    codes = (
+        getattr(inspect.unwrap(getattr(each, "fget", each)), "__code__", None) for each in members.values()
+    )
+    if any(code and "super" in code.co_names for code in codes):
+        return kind  # its methods would fail in a copy, and without policies `Tuned` only passes calls on
+    metaclass: Any = type(kind)
+    return metaclass(kind.__name__, tuple(map(_untuned_class, kind.__bases__)), members)
+
+
+def _blank(original: type) -> object:
+    return object.__new__(_tuned_class(original))
+
+
+# The only names of ours in a saved model, and those under which every release looks for them.
+_blank.__module__, Memo.__module__ = "tuner.torch.modules", "tuner.torch.choices"
+
+
+def _packed_linear(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """With a strided input or gradient, PyTorch would run other problems than plans are sought for."""
+    y = layer.original_class.forward(layer, x.contiguous())
+    if y.requires_grad:
+        y.register_hook(lambda dy: None if dy is None else dy.contiguous())
+    return y
+
+
+def _policy(
+    layer: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, autocast: torch.dtype | None
+) -> LayerPolicy | str:
+    """The policy, or why there is none."""
+    tensors = [x, w] if bias is None else [x, w, bias]
+    dtype = autocast if autocast and x.is_cuda else x.dtype
+    for tensor in tensors:
+        if tensor.dtype not in DTYPES:
+            return f"its dtype is {tensor.dtype}, not one of {', '.join(DTYPES.values())}"
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return "a tensor is not dense"
+        if tensor.device != x.device or (tensor.dtype != dtype and not (autocast and x.is_cuda)):
+            return "its tensors differ in device or dtype"
+    try:
+        geometry = LINEAR
+        if not isinstance(layer, nn.Linear):
+            if layer.padding_mode != "zeros":
+                return f"its padding mode is {layer.padding_mode!r}, not 'zeros'"
+            steps = (layer.stride, layer.padding, layer.dilation, layer.groups)
+            geometry = conv_geometry(w.shape[2:], *steps, layer.transposed, layer.output_padding)
+            geometry = geometry.laid_out_for(x, w)
+        op = LayerOp("fprop", geometry, tuple(x.shape), tuple(w.shape), dtype, bias is not None)
+        op.problem()
+    except InputError as error:
+        return str(error)
+    if bias is not None and bias.shape != op.tensors()[2].shape:
+        return "its bias does not have one element for each channel"
+    signature = Signature.of(op, tensors)
+    gradients = [op.bare(name) for n, name in enumerate(("dgrad", "wgrad")) if signature.needs[n]]
+    return LayerPolicy(signature, [decide(each, x.device, benchmark=False) for each in (op, *gradients)])
+
+
+def _rehearse(model: nn.Module, inputs: Any) -> None:
+    """A forward pass is enough, since a policy is made for all its directions at once."""
+    args = inputs if isinstance(inputs, tuple) else () if isinstance(inputs, Mapping) else (inputs,)
+    clones = {each: each.clone() for each in model.buffers() if not nn.parameter.is_lazy(each)}
+    places = [
+        (module._buffers, name, buffer)
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and buffer in clones
+    ]
+    devices = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+    try:
+        for buffers, name, buffer in places:
+            buffers[name] = clones[buffer]
+        with torch.random.fork_rng(sorted(devices)):
+            model(*args, **(inputs if isinstance(inputs, Mapping) else {}))
+    finally:
+        for buffers, name, buffer in places:
+            now = buffers.get(name)
+            # One that was replaced by another size is a table that grew, and the module may remember that.
+            if now is clones[buffer] or (now is not None and now.shape == buffer.shape):
+                buffers[name] = buffer
