@@ -4,6 +4,9 @@ Buffers are numbered: first the problem's `tensors` (inputs, then the output), t
 Every buffer starts at a multiple of `ALIGNMENT_BYTES`.
 """
 
+from math import prod
+from typing import ClassVar, Literal
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -21,11 +24,36 @@ class Ref(Struct, frozen=True, array_like=True):
     offset_bytes: int = 0
 
 
-class CudnnStage(Struct, frozen=True, tag="cudnn"):
-    """A problem run by cuDNN. `refs` follows `problem.tensors`, and each is aligned."""
+class Traits(Struct, frozen=True):
+    """What is known of a kind of stage without importing its provider."""
+
+    provider: str  # its name in the registry
+    title: str  # as the subject of a sentence
+    compiles: Literal["nowhere", "in_thread", "in_process"]  # a process for a compiler that holds the GIL
+    precompiled: bool = False  # a vendor's engines, of which only those noted RUNTIME_COMPILATION compile
+    needs_device: bool = False  # to list, screen and compile, so a search asks for those in other processes
+    tensor_cores: bool = False  # and so it may compute float32 in TF32
+    notes_tf32: bool = False  # only its engines noted TENSOR_CORE do that; otherwise all are taken to
+    library: str | None = None  # an optional package that it needs, whose version is not in the cache key
+
+
+class ProblemStage(Struct, frozen=True):
+    """A stage that computes a problem. `refs` follows `problem.tensors`, and each is aligned."""
 
     problem: Problem
     refs: tuple[Ref, ...]
+
+
+class CudnnStage(ProblemStage, frozen=True, tag="cudnn"):
+    traits: ClassVar = Traits(
+        "cudnn",
+        "cuDNN",
+        "in_process",
+        precompiled=True,
+        needs_device=True,
+        tensor_cores=True,
+        notes_tf32=True,
+    )
 
 
 class Axis(Struct, frozen=True, array_like=True):
@@ -56,6 +84,9 @@ class Gather(Struct, frozen=True, tag="gather"):
     their offsets need only be multiples of the element size. The dtypes may differ.
     """
 
+    traits: ClassVar = Traits("kernels", "Our copy kernel", "in_thread")
+    problem: ClassVar[None] = None  # it only moves data
+
     source: Tensor
     target: Tensor
     axes: tuple[Axis, ...]
@@ -64,15 +95,20 @@ class Gather(Struct, frozen=True, tag="gather"):
     sums: Shape = ()
     epilogue: tuple[Step, ...] = ()
 
+    @property
+    def traffic_bytes(self) -> int:
+        read = min(self.source.elements, self.target.elements * prod(self.sums))
+        return read * self.source.item_bytes + self.target.size_bytes
 
-class Depthwise(Struct, frozen=True, tag="depthwise"):
-    """A convolution with one filter for each channel, run by our own kernel. `refs` is as for cuDNN.
+
+class Depthwise(ProblemStage, frozen=True, tag="depthwise"):
+    """A convolution with one filter for each channel, run by our own kernel.
 
     A weight gradient writes `parts` tensors like its output, one after another, whose sum is the result.
     """
 
-    problem: Problem
-    refs: tuple[Ref, ...]
+    traits: ClassVar = Traits("kernels", "Our depthwise kernel", "in_thread")
+
     parts: int = 1
 
 

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.problem import Op, Problem
-from tuner.graphs.stages import CudnnStage, Stage
+from tuner.graphs.problem import Op
+from tuner.graphs.stages import Stage
 from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
@@ -24,16 +24,19 @@ class EngineRule(Struct, frozen=True, forbid_unknown_fields=True):
     id: int
     ops: tuple[Op, ...]
     reason: str
+    provider: str = "cudnn"
     fused: bool = False
     cudnn_from: str = "0"
     cudnn_before: str | None = None
     architectures: tuple[int, ...] = ()
 
-    def covers(self, problem: Problem, platform: Platform) -> bool:
+    def covers(self, stage: Stage, platform: Platform) -> bool:
         version = _version(platform.libraries.cudnn)
         return (
-            problem.op in self.ops
-            and bool(problem.epilogue) == self.fused
+            stage.traits.provider == self.provider
+            and stage.problem is not None
+            and stage.problem.op in self.ops
+            and bool(stage.problem.epilogue) == self.fused
             and version >= _version(self.cudnn_from)
             and (self.cudnn_before is None or version < _version(self.cudnn_before))
             and (not self.architectures or platform.device.architecture in self.architectures)
@@ -65,6 +68,12 @@ def held_knobs(engine: Engine) -> dict[str, str]:
     return {}
 
 
+def denied_engines(stage: Stage, platform: Platform) -> dict[int, str]:
+    """Those that a rule names, each with the reason."""
+    covering = (rule for rule in rules().engines if rule.covers(stage, platform))
+    return {rule.id: f"engine {rule.id} is denied: {rule.reason}" for rule in covering}
+
+
 class Denials:
     """The reasons why configs of one stage may not run. `space` is the stage's unrestricted space."""
 
@@ -78,10 +87,7 @@ class Denials:
                 (name, {None, *(config.get(name) for config in space.listed(engine.id))}, reason)
                 for name, reason in held_knobs(engine).items()
             ]
-        if isinstance(stage, CudnnStage):
-            for rule in rules().engines:
-                if rule.covers(stage.problem, platform):
-                    self.engines[rule.id] = f"engine {rule.id} is denied: {rule.reason}"
+        self.engines |= denied_engines(stage, platform)
 
     def reason(self, config: EngineConfig) -> str | None:
         if config.engine in self.engines:
@@ -96,9 +102,8 @@ class Denials:
 
 def never_allowed(stage: Stage, engine: Engine) -> str | None:
     """What an engine's notes admit that no setting allows."""
-    if not isinstance(stage, CudnnStage):
+    if (problem := stage.problem) is None:
         return None
-    problem = stage.problem
     for note, applies, effect in (
         ("DOWN_CONVERT_INPUTS", True, "its operands lose their range"),
         ("REDUCED_PRECISION_REDUCTION", DTYPES[problem.out.dtype].rounds_sums, "it rounds partial sums"),
@@ -115,7 +120,9 @@ def _note_denial(stage: Stage, engine: Engine, limits: Limits) -> str | None:
         return reason
     if limits.deterministic and "NONDETERMINISTIC" in engine.numerical_notes:
         return f"engine {engine.id} is noted NONDETERMINISTIC, and deterministic is set"
-    if isinstance(stage, CudnnStage) and DTYPES[stage.problem.dtype].needs_tf32 and not limits.allow_tf32:
+    if stage.problem and DTYPES[stage.problem.dtype].needs_tf32 and not limits.allow_tf32:
+        if stage.traits.tensor_cores and not stage.traits.notes_tf32:
+            return f"engine {engine.id} uses tensor cores, which float32 accepts only with allow_tf32"
         for note in _BELOW_FLOAT32:
             if note in engine.numerical_notes + engine.behavior_notes:
                 return f"engine {engine.id} is noted {note}, which float32 accepts only with allow_tf32"

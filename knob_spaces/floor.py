@@ -1,10 +1,8 @@
 """The hardware's floor: the least time that arithmetic, memory traffic and a launch allow."""
 
-from math import prod
-
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Gather, Stage
+from tuner.graphs.stages import Stage
 from tuner.knob_spaces.platform import Device
 
 LAUNCH_US = 2.0
@@ -71,14 +69,13 @@ def floor_us(problem: Problem, device: Device, allow_tf32: bool = False) -> floa
 
 def stage_floor_us(stage: Stage, device: Device, allow_tf32: bool = False) -> float:
     """A time that a stage is not expected to beat, even from L2."""
-    if isinstance(stage, Gather):
-        read = min(stage.source.elements, stage.target.elements * prod(stage.sums)) * stage.source.item_bytes
-        traffic_bytes, arithmetic_s = read + stage.target.size_bytes, 0.0
+    if stage.problem is None:
+        traffic_bytes, arithmetic_s = stage.traffic_bytes, 0.0
     else:
-        traffic_bytes = stage.problem.traffic_bytes
-        dtype = stage.problem.dtype if isinstance(stage, CudnnStage) else "float32"
-        arithmetic_s = stage.problem.flops / peak_flops(
-            device, dtype, allow_tf32 and isinstance(stage, CudnnStage)
+        rate = (stage.problem.dtype, allow_tf32) if stage.traits.tensor_cores else ("float32", False)
+        traffic_bytes, arithmetic_s = (
+            stage.problem.traffic_bytes,
+            stage.problem.flops / peak_flops(device, *rate),
         )
     bandwidth = peak_bandwidth(device) * (_L2_SPEED_UP if traffic_bytes < device.l2_bytes else 1)
     return _DEPENDENT_LAUNCH_US + max(arithmetic_s, traffic_bytes / bandwidth) * 1e6

@@ -11,3 +11,10 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     deterministic: bool = False
     allow_tf32: bool = False
     cold_l2: bool = False  # time with the L2 cache emptied before every run
+
+
+def over_workspace(needed_bytes: int, limit_bytes: int | None) -> str | None:
+    """The reason to turn a candidate down, if it needs too much."""
+    if limit_bytes is None or needed_bytes <= limit_bytes:
+        return None
+    return f"needs {needed_bytes} bytes of workspace; the limit is {limit_bytes}"

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tuner.graphs.errors import InputError
+from tuner.graphs.stages import Stage
 from tuner.knob_spaces.engines import Engine, EngineConfig, Knob, format_values
 
 
@@ -137,6 +138,12 @@ class KnobSpace(Struct, frozen=True):
             heuristics=tuple(filter(space.allows, self.heuristics)),
             fallbacks=tuple(filter(space.allows, self.fallbacks)),
         )
+
+
+def needs_compiling(stage: Stage, space: KnobSpace, config: EngineConfig) -> bool:
+    if stage.traits.precompiled:
+        return any(engine.id == config.engine and engine.runtime_compiled for engine in space.engines)
+    return stage.traits.compiles != "nowhere"
 
 
 def _integer(name: str, value: Any) -> int:

@@ -15,6 +15,10 @@ class MemoryPlan(NamedTuple):
     scratch_bytes: int
     constant_bytes: int
 
+    @property
+    def total_bytes(self) -> int:
+        return self.scratch_bytes + self.constant_bytes
+
 
 def memory_plan(problem: Problem, formulation: Formulation) -> MemoryPlan:
     first_scratch = len(problem.tensors)

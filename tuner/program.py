@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tuner.graphs.stages import Formulation
+from tuner.graphs.stages import Formulation, Stage
 from tuner.knob_spaces.engines import EngineConfig
 
 
@@ -22,7 +22,35 @@ class CompiledKernel(Struct, frozen=True, tag="kernel"):
     shared_memory_bytes: int = 0  # dynamic
 
 
-Binary = SerializedPlan | CompiledKernel
+WORKSPACE, NULL = -2, -1
+
+
+class Argument(Struct, frozen=True, array_like=True):
+    """A pointer: `base` is the place of one of the stage's refs, WORKSPACE or NULL."""
+
+    base: int
+    offset_bytes: int = 0
+
+
+class Launch(Struct, frozen=True):
+    kernel: CompiledKernel
+    arguments: tuple[Argument, ...]
+    dependent: bool = False  # it may start early, and itself waits for the kernel before it; from sm_90
+
+
+class KernelSequence(Struct, frozen=True, tag="sequence"):
+    """Kernels that run one after another, with a workspace of their own that holds anything at first."""
+
+    launches: tuple[Launch, ...]
+    workspace_bytes: int = 0
+
+    @property
+    def code(self) -> bytes:
+        return b"".join(launch.kernel.code for launch in self.launches)
+
+
+Cubin = CompiledKernel | KernelSequence
+Binary = SerializedPlan | Cubin
 
 
 class Program(Struct, frozen=True):
@@ -31,3 +59,7 @@ class Program(Struct, frozen=True):
     formulation: Formulation
     configs: tuple[EngineConfig, ...]
     binaries: tuple[Binary | None, ...]
+
+    @property
+    def parts(self) -> list[tuple[Stage, EngineConfig, Binary | None]]:
+        return list(zip(self.formulation.stages, self.configs, self.binaries, strict=True))

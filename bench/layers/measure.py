@@ -12,7 +12,7 @@ from tuner.execution.executable import Executable
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Tensor
 from tuner.measure.data import GuardedBuffer
-from tuner.measure.timing import FINAL_SAMPLE_US, Replay, Timer, repeats_for
+from tuner.measure.timing import FINAL_SAMPLE_US, TimedGraph, Timer, repeats_for
 from tuner.measure.verify import Verifier
 from tuner.program import Program
 
@@ -88,7 +88,7 @@ class Bench:
         tensors[-1].copy_(_in_pytorch(problem, tensors))  # the first call runs PyTorch's own search
         verdicts["pytorch"] = verifier.check()
         graph: Any = _TorchGraph(partial(_in_pytorch, problem, tensors), repeats)
-        replays["pytorch"] = Replay(graph, repeats)
+        replays["pytorch"] = TimedGraph(graph, repeats)
 
         rounds = max(_FEWEST_ROUNDS, min(_ROUNDS, int(_TIMING_US / (slowest_us * repeats * len(replays)))))
         timings = self._timer.compare(list(replays.values()), rounds, seed=0)

@@ -16,6 +16,7 @@ from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.program import SerializedPlan
 from tuner.providers.cudnn.planner import Planner
+from tuner.providers.registry import Providers
 from tuner.settings import resolve
 from tuner.tuning import lookup
 from tuner.tuning.searches import cached_result
@@ -28,7 +29,7 @@ LAYER = problem(WORDS)
 def stored(monkeypatch):
     """An entry that builds, for the card that the profile describes."""
     planner = Planner.for_profile("h100")
-    monkeypatch.setattr(Planner, "for_device", lambda ordinal: planner)
+    monkeypatch.setattr(Providers, "for_device", lambda ordinal: Providers.for_profile("h100"))
     monkeypatch.setattr(lookup, "live_platform", lambda ordinal: planner.platform)
     monkeypatch.setattr(run, "require_gpu", lambda: planner.platform)
     return running(on(planner.platform, entry(LAYER)), configs=planner.space(LAYER).fallbacks[:1])

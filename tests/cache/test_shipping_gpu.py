@@ -11,12 +11,13 @@ from tests.problems import problem
 from tests.runtime.reference import assert_matches, conv, randn
 from tuner.cache import Cache
 from tuner.cli.app import main
-from tuner.execution.rebuilding import rebuilt, stage_space
+from tuner.execution.rebuilding import rebuilt
 from tuner.graphs.formulations import formulations
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.providers.cudnn.planner import Planner
 from tuner.providers.platform import live_platform
+from tuner.providers.registry import Providers
 from tuner.settings import current
 from tuner.tuning.lookup import find
 
@@ -39,11 +40,11 @@ def command(capsys):
 
 def made(words, name, choose):
     """An entry with real code, whose made-up time is too long for any run to count as slow."""
-    planner, layer = Planner.for_device(0), problem(words)
+    providers, layer = Providers.for_device(0), problem(words)
     formulation = next(each for each in formulations(layer) if each.name == name)
-    configs = tuple(choose(stage, stage_space(stage, planner)) for stage in formulation.stages)
-    bare = running(on(planner.platform, entry(layer, words)), formulation, configs)
-    return rebuilt(replace(bare, winner=replace(bare.winner, time_us=500.0)), planner)
+    configs = tuple(choose(stage, providers.provider_for(stage).space(stage)) for stage in formulation.stages)
+    bare = running(on(providers.platform, entry(layer, words)), formulation, configs)
+    return rebuilt(replace(bare, winner=replace(bare.winner, time_us=500.0)), providers)
 
 
 def first(stage, space):

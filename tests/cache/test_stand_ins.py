@@ -21,6 +21,7 @@ from tuner.knob_spaces.trials import Candidate
 from tuner.model import parts
 from tuner.model.file import SavedModel
 from tuner.providers.cudnn.planner import Planner
+from tuner.providers.registry import Providers
 from tuner.settings import resolve
 from tuner.tuning import lookup
 from tuner.tuning.searches import cached_result
@@ -31,7 +32,7 @@ LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
 @pytest.fixture
 def planner(monkeypatch):
     planner = Planner.for_profile("h100")
-    monkeypatch.setattr(Planner, "for_device", lambda ordinal: planner)
+    monkeypatch.setattr(Providers, "for_device", lambda ordinal: Providers.for_profile("h100"))
     for module in (lookup, parts):
         monkeypatch.setattr(module, "live_platform", lambda ordinal: planner.platform)
     return planner

@@ -4,7 +4,7 @@ import os
 import signal
 
 from tuner.errors import CudaError
-from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Stage
 from tuner.knob_spaces.engines import EngineConfig
 
 
@@ -13,7 +13,7 @@ class Compiler:
         if not os.environ.get("COMPILER_STARTS"):
             raise CudaError("cuDevicePrimaryCtxRetain", "CUDA_ERROR_DEVICE_UNAVAILABLE")
 
-    def compile(self, problem: Problem, config: EngineConfig) -> str:
+    def compile(self, stage: Stage, config: EngineConfig) -> str:
         if config.engine:
             os.kill(os.getpid(), signal.SIGKILL)
         return "CUDNN_STATUS_NOT_SUPPORTED"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 import tuner
-from tuner import settings, tuning
+from tuner import settings
 from tuner.cache import Cache, missed_items
 from tuner.graphs.formulations import formulations
 from tuner.knob_spaces.engines import EngineConfig
@@ -14,7 +14,7 @@ from tuner.measure.recording import SHIPPED_RECORDING, read_recording
 from tuner.measure.replay import ReplayRunner
 from tuner.measure.worker import Worker
 from tuner.program import Program
-from tuner.tuning import live
+from tuner.tuning import live, searches
 
 RECORDING = read_recording(SHIPPED_RECORDING)
 ITEM = RECORDING.items[0]
@@ -27,7 +27,7 @@ class Compiling(ReplayRunner):
 
     def __init__(self):
         super().__init__(RECORDING)
-        self.pool, self.engines, self.stops = compiling.CompilePool(0, 90, 0), (), 0
+        self.pool, self.engines, self.stops = compiling.CompilePool(0, RECORDING.platform, 0), (), 0
 
     def open(self, problem, limits):
         self.pool.forget()
@@ -62,7 +62,7 @@ def runner(recorded_gpu, monkeypatch):
 
 
 def tune():
-    (result,) = tuning.tune_all([ITEM], settings.current(), trials=3)
+    (result,) = searches.tune_all([ITEM], settings.current(), trials=3)
     return result
 
 

@@ -10,12 +10,11 @@ from tests.oracle import evaluate
 from tests.problems import problem
 from tuner.cache import Cache
 from tuner.graphs.formulations.layout import as_given
-from tuner.graphs.stages import AS_GIVEN, CudnnStage
+from tuner.graphs.stages import AS_GIVEN
 from tuner.knob_spaces.ladders import configs_of, core
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Outcome
 from tuner.program import Program
-from tuner.providers.kernels import kernel_space
 from tuner.providers.platform import live_platform
 
 torch = pytest.importorskip("torch")
@@ -81,7 +80,9 @@ def test_engines_that_cut_float32_to_16_bits_are_denied_and_fail_on_hard_data_to
 
     measurer.open(layer, Limits(allow_tf32=True))
     configs = (config for number in cutting for config in configs_of(core(space).engine(number)))
-    config = next(config for config in configs if isinstance(measurer.screen(layer, config), int))
+    config = next(
+        config for config in configs if isinstance(measurer.screen(as_given(layer).stages[0], config), int)
+    )
     (trial,) = measurer.finals([Program(as_given(layer), (config,), (None,))], 0)
     assert trial.outcome is Outcome.WRONG and trial.reason.startswith("on data")
 
@@ -91,11 +92,7 @@ def test_an_inaccurate_winner_fails_the_finals_and_is_not_run(name, measurer, pr
     stored = on(live_platform(0), inaccurate_entries()[name])
     given, formulation = stored.key.problem, stored.program.formulation
     measurer.open(given, Limits())
-    spaces = (
-        measurer.space(s.problem) if isinstance(s, CudnnStage) else kernel_space(s)
-        for s in formulation.stages
-    )
-    configs = tuple(space.heuristics[0] for space in spaces)
+    configs = tuple(measurer.space(stage).heuristics[0] for stage in formulation.stages)
     (trial,) = measurer.finals([Program(formulation, configs, (None,) * len(configs))], 0)
     assert trial.outcome is Outcome.WRONG and trial.reason.startswith("on data"), trial
 

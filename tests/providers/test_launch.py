@@ -21,9 +21,9 @@ def test_dropped_kernels_are_unloaded_and_a_held_one_is_not():
         held = LoadedKernel(kernel, 1, 0)
         for size_bytes in range(1, others + 1):  # each size is a module of its own
             LoadedKernel(replace(kernel, shared_memory_bytes=size_bytes), 1, 0).launch(
-                [total.data.ptr], stream
+                [total.data.ptr], 0, stream
             )
         assert unload_modules() >= UNLOADED_TOGETHER
         assert unload_modules() == 0
-        held.launch([total.data.ptr], stream)
+        held.launch([total.data.ptr], 0, stream)
         assert total.get()[0] == others + 1

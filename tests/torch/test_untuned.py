@@ -13,6 +13,7 @@ from torch import nn
 import tuner
 from tuner.memo import Memo
 from tuner.providers.cudnn.planner import Planner
+from tuner.providers.registry import Providers
 from tuner.torch import decisions, optimize
 from tuner.torch.eager.modules import POLICIES
 from tuner.torch.launches import LaunchSequence
@@ -32,7 +33,7 @@ def test_the_plans_of_old_sizes_are_freed(monkeypatch):
     def decide(op, device, benchmark):
         return decisions.decide(op, torch.device("cuda", 0), benchmark)
 
-    monkeypatch.setattr(Planner, "for_device", lambda ordinal: planner)
+    monkeypatch.setattr(Providers, "for_device", lambda ordinal: Providers.for_profile("h200"))
     monkeypatch.setattr(Planner, "build", watched)
     for module in ("torch.decisions", "tuning.lookup"):
         monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: planner.platform)

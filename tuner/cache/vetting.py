@@ -8,8 +8,7 @@ from tuner.cache.entry import Entry
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.rounding import rounding_fault
-from tuner.graphs.stages import CudnnStage
-from tuner.knob_spaces.deny import rules
+from tuner.knob_spaces.deny import denied_engines
 from tuner.knob_spaces.tolerance import rounds_partial_sums
 from tuner.knob_spaces.trials import Candidate, Trial
 
@@ -44,10 +43,8 @@ def objection(entry: Entry, trusted: bool) -> str | None:
         ):
             return UNKNOWN_STAGES
         for stage, config in zip(stages, program.configs, strict=True):
-            if isinstance(stage, CudnnStage):
-                for rule in rules().engines:
-                    if rule.id == config.engine and rule.covers(stage.problem, key.platform):
-                        return f"engine {rule.id} is denied: {rule.reason}"
+            if reason := denied_engines(stage, key.platform).get(config.engine):
+                return reason
     except (ValueError, OverflowError) as error:
         return f"its key is not valid: {error}"
     return None

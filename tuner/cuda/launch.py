@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from tuner.cuda.driver import call, driver, failure, on_device
-from tuner.program import CompiledKernel
+from tuner.errors import CudaError
+from tuner.program import Binary, CompiledKernel, KernelSequence
 
 KEPT_MODULES = 256  # the latest stay loaded for the next plan that needs them
 UNLOADED_TOGETHER = 64  # each unloading waits for the whole device
@@ -66,14 +67,55 @@ class LoadedKernel:
     def __init__(self, kernel: CompiledKernel, count: int, ordinal: int) -> None:
         self._module = _module(kernel.code, kernel.name, kernel.shared_memory_bytes, ordinal)
         self._shape = (self._module.function, *kernel.grid, *kernel.block, kernel.shared_memory_bytes)
-        self._values = (ctypes.c_uint64 * count)()
+        self._values: Any = (ctypes.c_uint64 * count)()
         start = ctypes.addressof(self._values)
         self._arguments = (ctypes.c_uint64 * count)(*range(start, start + 8 * count, 8))
         self._address = ctypes.addressof(self._arguments)
         self._launch = driver().cuLaunchKernel
 
-    def launch(self, pointers: list[Any], stream: int) -> None:
+    def launch(self, pointers: list[int], workspace: int, stream: int, handle: object = None) -> None:
         self._values[:] = pointers
         (status,) = self._launch(*self._shape, stream, self._address, 0)
         if status:
             raise failure("cuLaunchKernel", status)
+
+
+class _DependentKernel(LoadedKernel):
+    """A programmatic dependent launch."""
+
+    def __init__(self, kernel: CompiledKernel, count: int, ordinal: int) -> None:
+        super().__init__(kernel, count, ordinal)
+        attribute = driver().CUlaunchAttribute()
+        attribute.id = driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        self._config = config = driver().CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = kernel.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.block
+        config.sharedMemBytes, config.attrs, config.numAttrs = kernel.shared_memory_bytes, [attribute], 1
+
+    def launch(self, pointers: list[int], workspace: int, stream: int, handle: object = None) -> None:
+        self._values[:], self._config.hStream = pointers, stream
+        call("cuLaunchKernelEx", self._config, self._module.function, self._address, 0)
+
+
+class LoadedSequence:
+    def __init__(self, sequence: KernelSequence, ordinal: int) -> None:
+        self.workspace_bytes = sequence.workspace_bytes
+        self._steps = []
+        for each in sequence.launches:
+            kind = _DependentKernel if each.dependent else LoadedKernel
+            self._steps.append((kind(each.kernel, len(each.arguments), ordinal), each.arguments))
+
+    def launch(self, pointers: list[int], workspace: int, stream: int, handle: object = None) -> None:
+        bases = [*pointers, workspace, 0]  # WORKSPACE and NULL count from the end
+        for kernel, arguments in self._steps:
+            kernel.launch([bases[each.base] + each.offset_bytes for each in arguments], 0, stream)
+
+
+def load_cubin(binary: Binary, count: int, ordinal: int) -> LoadedKernel | LoadedSequence:
+    """For a stage with `count` refs."""
+    if isinstance(binary, KernelSequence):
+        return LoadedSequence(binary, ordinal)
+    if isinstance(binary, CompiledKernel):
+        return LoadedKernel(binary, count, ordinal)
+    raise CudaError("loading a kernel", "its stored code is not a cubin")

@@ -3,38 +3,13 @@
 import threading
 from collections.abc import Sequence
 
-from tuner.cuda.launch import LoadedKernel
-from tuner.errors import UnsupportedError
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Ref, Stage
-from tuner.knob_spaces.engines import EngineConfig
+from tuner.graphs.stages import Ref
 from tuner.memory_plan import memory_plan
-from tuner.program import Binary, CompiledKernel, Program, SerializedPlan
-from tuner.providers.cudnn.handles import Handle, thread_handle
-from tuner.providers.cudnn.planner import CudnnPlan, Planner
-
-BuiltStage = CudnnPlan | LoadedKernel
-
-
-def compile_stage(stage: Stage, config: EngineConfig, architecture: int) -> CompiledKernel:
-    from tuner.providers.kernels import compile_kernel, kernel_source  # a warm start does without these
-
-    source = kernel_source(stage, config)
-    if source is None:
-        raise UnsupportedError("compiling a kernel", f"{config} does not apply")
-    return compile_kernel(source, architecture)
-
-
-def build_stage(
-    stage: Stage, config: EngineConfig, binary: Binary | None, planner: Planner, ordinal: int
-) -> BuiltStage:
-    if isinstance(stage, CudnnStage):
-        if isinstance(binary, SerializedPlan):
-            return planner.restore(stage.problem, binary.code)
-        return planner.build(stage.problem, config)
-    if not isinstance(binary, CompiledKernel):
-        binary = compile_stage(stage, config, planner.platform.device.architecture)
-    return LoadedKernel(binary, len(stage.refs), ordinal)
+from tuner.program import Program
+from tuner.providers.cudnn.handles import Handle
+from tuner.providers.protocol import LoadedStage
+from tuner.providers.registry import Providers
 
 
 class Executable:
@@ -44,13 +19,12 @@ class Executable:
     """
 
     def __init__(
-        self, problem: Problem, program: Program, ordinal: int, built: Sequence[BuiltStage] | None = None
+        self, problem: Problem, program: Program, ordinal: int, built: Sequence[LoadedStage] | None = None
     ) -> None:
         stages = program.formulation.stages
         if built is None:
-            planner = Planner.for_device(ordinal)
-            parts = zip(stages, program.configs, program.binaries, strict=True)
-            built = [build_stage(*part, planner, ordinal) for part in parts]
+            providers = Providers.for_device(ordinal)
+            built = [providers.load(*part) for part in program.parts]
         memory = memory_plan(problem, program.formulation)
         self.ordinal = ordinal
         self.constant_bytes = memory.constant_bytes
@@ -84,7 +58,7 @@ class Executable:
 
     def _launch(
         self,
-        steps: Sequence[tuple[BuiltStage, Sequence[Ref]]],
+        steps: Sequence[tuple[LoadedStage, Sequence[Ref]]],
         pointers: Sequence[int],
         workspace: int,
         constants: int,
@@ -97,7 +71,4 @@ class Executable:
         with self._lock:
             for step, refs in steps:
                 arguments = [pointers[ref.buffer] + ref.offset_bytes for ref in refs]
-                if isinstance(step, CudnnPlan):
-                    step.launch(arguments, workspace, (handle or thread_handle(self.ordinal)).on(stream))
-                else:
-                    step.launch(arguments, stream)
+                step.launch(arguments, workspace, stream, handle)

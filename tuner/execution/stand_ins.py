@@ -14,11 +14,11 @@ from tuner.execution.rebuilding import rebuilt
 from tuner.graphs.describe import describe
 from tuner.graphs.formulations.layout import as_given
 from tuner.graphs.formulations.views import simplified
-from tuner.graphs.stages import AS_GIVEN, CudnnStage
+from tuner.graphs.stages import AS_GIVEN
 from tuner.knob_spaces.deny import never_allowed
 from tuner.knob_spaces.trials import Candidate
 from tuner.program import Program
-from tuner.providers.cudnn.planner import Planner
+from tuner.providers.registry import Providers
 from tuner.result import time_of
 
 Built = tuple[Entry, Executable]
@@ -26,12 +26,13 @@ Built = tuple[Entry, Executable]
 _warned: set[tuple[str, str]] = set()
 
 
-def why_withheld(entry: Entry, planner: Planner) -> str | None:
+def why_withheld(entry: Entry, providers: Providers) -> str | None:
     """Why a stored winner may not run. Those that passed the hard checks need no word from cuDNN."""
     if (reason := inaccuracy(entry)) or entry.winner.hard_checked:
         return reason
     for stage, config in zip(entry.program.formulation.stages, entry.program.configs, strict=False):
-        engine = planner.engine(stage.problem, config.engine) if isinstance(stage, CudnnStage) else None
+        # Only a vendor's engines have such notes.
+        engine = stage.traits.precompiled and providers.provider_for(stage).engine(stage, config.engine)
         if engine and (reason := never_allowed(stage, engine)):
             return reason
     return None
@@ -51,7 +52,7 @@ def stand_in(
             f"the stored plan for {describe(entry.key.problem)} is not run, as {reason}; a plain cuDNN plan "
             "runs in its place until `cudnn-tuner tune --missed` has tuned it again"
         )
-    problem, planner = entry.key.problem, Planner.for_device(ordinal)
+    problem, providers = entry.key.problem, Providers.for_device(ordinal)
     others = sorted((t for t in entry.trials if t.time_us and t.error is not None), key=time_of)
     inaccurate = {entry.winner.candidate}
     for trial in (entry.baseline, *others):
@@ -60,10 +61,10 @@ def stand_in(
             continue
         program = Program(as_given(simplified(problem)), trial.candidate.configs, (None,))
         plain = replace(entry, program=program, winner=trial)
-        if trial.candidate in inaccurate or why_withheld(plain, planner):
+        if trial.candidate in inaccurate or why_withheld(plain, providers):
             inaccurate.add(trial.candidate)
             continue
         with suppress(CudaError, NoCandidateError):
-            plain = rebuilt(plain, planner)
+            plain = rebuilt(plain, providers)
             return plain, Executable(problem, plain.program, ordinal)
     return untuned(inaccurate)

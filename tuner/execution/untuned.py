@@ -2,50 +2,54 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from tuner.cache import Entry, Key
 from tuner.errors import CudaError
-from tuner.execution.executable import BuiltStage, build_stage
-from tuner.execution.rebuilding import stage_space
 from tuner.graphs.describe import describe
-from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.layout import as_given
 from tuner.graphs.formulations.views import simplified
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Formulation, Stage
+from tuner.graphs.stages import Formulation, Stage, stage_key
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.space import KnobSpace, needs_compiling
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.memory_plan import memory_plan
-from tuner.program import Program, SerializedPlan
-from tuner.providers.cudnn.planner import CudnnPlan, Planner
+from tuner.program import Binary, Program
+from tuner.providers.protocol import LoadedStage
+from tuner.providers.registry import Providers, offered
 
 _UNTUNED = "untuned: the heuristics' choice, neither timed nor verified"
 _LEADERS = 3  # of the heuristic list, which nearly always hold the answer
 
+_Chosen = tuple[EngineConfig, Binary | None, LoadedStage | None]
+
 
 class UntunedChoice(NamedTuple):
     entry: Entry
-    plans: tuple[CudnnPlan | None, ...]  # for each stage, what choosing it has already built
+    loaded: tuple[LoadedStage | None, ...]  # for each stage, what choosing it has already built
 
-    def stages(self, planner: Planner, ordinal: int) -> list[BuiltStage]:
-        program = self.entry.program
-        parts = zip(self.plans, program.formulation.stages, program.configs, strict=True)
-        return [plan or build_stage(stage, config, None, planner, ordinal) for plan, stage, config in parts]
+    def stages(self, providers: Providers) -> list[LoadedStage]:
+        pairs = zip(self.loaded, self.entry.program.parts, strict=True)
+        return [loaded or providers.load(*part) for loaded, part in pairs]
 
 
 def untuned_choice(
-    problem: Problem, limits: Limits, planner: Planner, default_workspace_bytes: Callable[[], int]
+    problem: Problem, limits: Limits, providers: Providers, default_workspace_bytes: Callable[[], int]
 ) -> UntunedChoice | None:
     """The heuristics' first choice that is allowed, fits and builds, from what compiles the least.
 
     None where only a worker can answer: a kernel's shared memory is known only once it is launched.
     """
-    device_bytes = planner.platform.device.shared_memory_bytes
-    if limits.max_shared_memory_bytes is not None and limits.max_shared_memory_bytes < device_bytes:
+    platform = providers.platform
+    if (
+        limits.max_shared_memory_bytes is not None
+        and limits.max_shared_memory_bytes < platform.device.shared_memory_bytes
+    ):
         return None
 
     def fits(size_bytes: int) -> bool:
@@ -53,80 +57,41 @@ def untuned_choice(
             return size_bytes == 0 or size_bytes <= default_workspace_bytes()
         return size_bytes <= limits.max_workspace_bytes
 
-    chooser = _Chooser(problem, limits, planner, fits)
-    return next(filter(None, (chooser.choice(*attempt) for attempt in _attempts(problem))), None)
+    @cache
+    def space_of(stage: Stage, leaders: int | None) -> KnobSpace:
+        return providers.provider_for(stage).space(stage, leaders)
+
+    def first(stage: Stage, scratch_bytes: int, may_wait: bool) -> _Chosen | None:
+        provider = providers.provider_for(stage)
+        for space in (space_of(stage_key(stage), leaders) for leaders in (_LEADERS, None)):
+            denials = Denials(stage, space, platform, limits)
+            for config in space.heuristics + space.fallbacks:
+                slow = stage.traits.compiles == "in_process" and needs_compiling(stage, space, config)
+                if denials.reason(config) or (slow and not may_wait):
+                    continue
+                with suppress(CudaError):
+                    if not fits(scratch_bytes + provider.screen(stage, config)):
+                        continue
+                    if stage.traits.compiles == "in_thread":
+                        return config, None, None  # compiled once the other stages are known to build
+                    binary = provider.compile(stage, config) if slow else None
+                    return config, binary, provider.load(stage, config, binary)
+        return None
+
+    for formulation, may_wait in _attempts(problem):
+        scratch_bytes = memory_plan(problem, formulation).total_bytes
+        found = (first(stage, scratch_bytes, may_wait) for stage in formulation.stages if fits(scratch_bytes))
+        if len(chosen := list(takewhile(bool, found))) == len(formulation.stages):
+            configs, binaries, loaded = zip(*chosen, strict=True)
+            trial = Trial(Candidate(formulation.name, configs), Outcome.TIMED, _UNTUNED)
+            key, program = Key(problem, platform, limits), Program(formulation, configs, binaries)
+            return UntunedChoice(Entry(key, describe(problem), 1, program, trial, trial, tuned=False), loaded)
+    return None
 
 
 def _attempts(problem: Problem) -> Iterator[tuple[Formulation, bool]]:
-    """Each with whether cuDNN may compile for it. The first spares most problems the listing of the rest."""
+    """Each with whether a slow compiler may run. The first spares most problems the listing of the rest."""
     yield (first := as_given(simplified(problem))), False
-    offered = sorted(formulations(problem), key=_has_our_kernels)
-    yield from ((each, False) for each in offered if each != first)
-    yield from ((each, True) for each in offered)
-
-
-def _has_our_kernels(formulation: Formulation) -> bool:
-    return not all(isinstance(stage, CudnnStage) for stage in formulation.stages)
-
-
-class _Chosen(NamedTuple):
-    config: EngineConfig
-    binary: SerializedPlan | None = None
-    plan: CudnnPlan | None = None
-
-
-class _Chooser:
-    def __init__(
-        self, problem: Problem, limits: Limits, planner: Planner, fits: Callable[[int], bool]
-    ) -> None:
-        self._problem, self._limits, self._planner, self._fits = problem, limits, planner, fits
-        self._whole: dict[Problem | Stage, KnobSpace] = {}
-
-    def choice(self, formulation: Formulation, runtime_compiled: bool) -> UntunedChoice | None:
-        memory = memory_plan(self._problem, formulation)
-        scratch_bytes = memory.scratch_bytes + memory.constant_bytes
-        if not self._fits(scratch_bytes):
-            return None
-        stages = []
-        for stage in formulation.stages:
-            found = (
-                self._first(stage, each, scratch_bytes, runtime_compiled) for each in self._spaces(stage)
-            )
-            if (chosen := next(filter(None, found), None)) is None:
-                return None
-            stages.append(chosen)
-        configs, binaries, plans = zip(*stages, strict=True)
-        trial = Trial(Candidate(formulation.name, configs), Outcome.TIMED, _UNTUNED)
-        key, program = (
-            Key(self._problem, self._planner.platform, self._limits),
-            Program(formulation, configs, binaries),
-        )
-        return UntunedChoice(
-            Entry(key, describe(self._problem), 1, program, trial, trial, tuned=False), plans
-        )
-
-    def _spaces(self, stage: Stage) -> Iterator[KnobSpace]:
-        subject = stage.problem if isinstance(stage, CudnnStage) else stage
-        if subject not in self._whole:
-            if isinstance(stage, CudnnStage):
-                yield self._planner.leaders(stage.problem, _LEADERS)
-            self._whole[subject] = stage_space(stage, self._planner)
-        yield self._whole[subject]
-
-    def _first(
-        self, stage: Stage, space: KnobSpace, scratch_bytes: int, runtime_compiled: bool
-    ) -> _Chosen | None:
-        denials = Denials(stage, space, self._planner.platform, self._limits)
-        for config in space.heuristics + space.fallbacks:
-            if denials.reason(config):
-                continue
-            if not isinstance(stage, CudnnStage):
-                return _Chosen(config)  # compiled once the other stages are known to build
-            compiles = space.engine(config.engine).runtime_compiled
-            if compiles and not runtime_compiled:
-                continue
-            with suppress(CudaError):
-                if self._fits(scratch_bytes + self._planner.screen(stage.problem, config)):
-                    plan = self._planner.build(stage.problem, config)
-                    return _Chosen(config, SerializedPlan(plan.serialize()) if compiles else None, plan)
-        return None
+    ranked = sorted(offered(problem), key=lambda each: not all(s.traits.precompiled for s in each.stages))
+    yield from ((each, False) for each in ranked if each != first)
+    yield from ((each, True) for each in ranked)

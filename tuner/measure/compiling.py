@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 from tuner.cuda.driver import why_not_shared
 from tuner.errors import CudaError, TunerError
-from tuner.execution.executable import compile_stage
-from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Stage, stage_key
+from tuner.graphs.stages import Stage, stage_key
 from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.platform import Platform
 from tuner.measure.worker import Worker, WorkerTimeoutError
-from tuner.program import Binary, SerializedPlan
-from tuner.providers.cudnn.planner import Planner
+from tuner.program import Binary
+from tuner.providers.registry import Providers
 
 _MOST_SLOTS = 12
 _FREE_BYTES_PER_SLOT = 4 << 30  # a context takes about an eighth of this
@@ -25,7 +24,7 @@ Compiled = Binary | str  # or why it does not build
 
 @dataclass
 class _Tally:
-    """How the compiler processes have fared in one search."""
+    """How the compiler processes that need the device have fared in one search."""
 
     asked: bool = False
     answered: bool = False
@@ -45,55 +44,43 @@ def why_no_compilers(ordinal: int) -> str:
     return why_not_shared(ordinal) or tally.loss
 
 
-class PlanCompiler:
-    """Runs in a process of its own, as the frontend holds the GIL while cuDNN compiles.
+class Compiler:
+    """The provider of `sample`, made at once, so that no config is blamed for a device that is refused."""
 
-    It needs a CUDA context: from a device profile, the engines that use clusters do not build.
-    """
+    def __init__(self, sample: Stage, platform: Platform, ordinal: int | None) -> None:
+        self._provider = Providers(platform, ordinal).provider_for(sample)
 
-    def __init__(self, ordinal: int) -> None:
-        self._planner = Planner.for_device(ordinal)
-
-    def compile(self, problem: Problem, config: EngineConfig) -> SerializedPlan | str:
+    def compile(self, stage: Stage, config: EngineConfig) -> Compiled:
         try:
-            return SerializedPlan(self._planner.build(problem, config).serialize())
+            return self._provider.compile(stage, config)
         except CudaError as error:
             return error.status
 
 
 class CompilePool:
-    """Its threads are daemons, so a program never waits at exit for a compile that nobody needs."""
+    """Each provider has a queue and compilers of its own, so that a quick one never waits for a slow one.
 
-    def __init__(self, ordinal: int, architecture: int, free_bytes: int) -> None:
+    Its threads are daemons, so a program never waits at exit for a compile that nobody needs.
+    """
+
+    def __init__(self, ordinal: int, platform: Platform, free_bytes: int) -> None:
         # Two cores stay free for the search and the worker.
         cores = len(os.sched_getaffinity(0)) - 2
         self.slots = max(1, min(_MOST_SLOTS, cores, free_bytes // _FREE_BYTES_PER_SLOT))
-        self._ordinal, self._architecture = ordinal, architecture
+        self._ordinal, self._platform = ordinal, platform
         self._tally = _Tally()
-        self._workers = [Worker(f"{__name__}:PlanCompiler", ordinal) for _ in range(self.slots)]
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # a running process is taken first
-        for worker in self._workers:
-            self._idle.put(worker)
-        # Our kernels compile ten times as fast as cuDNN's, and must not queue behind them.
-        self._plans: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._kernels: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        for jobs in [self._plans, self._kernels] * self.slots:
-            threading.Thread(
-                target=self._serve, args=(jobs,), name="cudnn-tuner-compile", daemon=True
-            ).start()
-        self._futures: dict[tuple[object, EngineConfig], Future[Compiled]] = {}
+        self._workers: list[Worker] = []
+        self._queues: dict[str, queue.SimpleQueue[_Job]] = {}
+        self._futures: dict[tuple[Stage, EngineConfig], Future[Compiled]] = {}
 
     def submit(self, stage: Stage, config: EngineConfig) -> "Future[Compiled]":
         key = (stage_key(stage), config)
         if key not in self._futures:
             self._futures[key] = Future()
-            job = (self._futures[key], stage, config, self._tally)
-            if isinstance(stage, CudnnStage):
-                self._tally.asked = True
-                _tallies[self._ordinal] = self._tally
-                self._plans.put(job)
-            else:
-                self._kernels.put(job)
+            tally = self._tally if stage.traits.needs_device else _Tally()
+            tally.asked, _tallies[self._ordinal] = True, self._tally
+            jobs = self._queues.get(stage.traits.provider) or self._new_queue(stage)
+            jobs.put((self._futures[key], stage, config, tally))
         return self._futures[key]
 
     def forget(self) -> None:
@@ -110,12 +97,24 @@ class CompilePool:
         for worker in self._workers:
             worker.kill()
 
-    def _serve(self, jobs: "queue.SimpleQueue[_Job]") -> None:
+    def _new_queue(self, stage: Stage) -> "queue.SimpleQueue[_Job]":
+        jobs = self._queues[stage.traits.provider] = queue.SimpleQueue()
+        idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # a running process is taken first
+        ordinal = self._ordinal if stage.traits.needs_device else None
+        for _ in range(self.slots):
+            self._workers.append(Worker(f"{__name__}:Compiler", stage, self._platform, ordinal))
+            idle.put(self._workers[-1])
+            threading.Thread(
+                target=self._serve, args=(jobs, idle), name="cudnn-tuner-compile", daemon=True
+            ).start()
+        return jobs
+
+    def _serve(self, jobs: "queue.SimpleQueue[_Job]", idle: "queue.LifoQueue[Worker]") -> None:
         while True:
             future, stage, config, tally = jobs.get()
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._compile(stage, config, tally))
+                    future.set_result(self._compile(stage, config, tally, idle))
                 except TunerError as error:
                     future.set_result(
                         error.status if isinstance(error, CudaError) else f"compiling failed: {error}"
@@ -123,19 +122,19 @@ class CompilePool:
                 except Exception as error:
                     future.set_exception(error)
 
-    def _compile(self, stage: Stage, config: EngineConfig, tally: _Tally) -> Compiled:
-        if not isinstance(stage, CudnnStage):
-            return compile_stage(stage, config, self._architecture)
-        worker = self._idle.get()
+    def _compile(
+        self, stage: Stage, config: EngineConfig, tally: _Tally, idle: "queue.LifoQueue[Worker]"
+    ) -> Compiled:
+        if stage.traits.compiles == "in_thread":
+            return Compiler(stage, self._platform, None).compile(stage, config)
+        worker = idle.get()
         try:
-            compiled: Compiled = worker.call(
-                "compile", stage.problem, config, returns=SerializedPlan | str, timeout_s=_TIMEOUT_S
-            )
+            compiled: Compiled = worker.call("compile", stage, config, returns=Compiled, timeout_s=_TIMEOUT_S)
         except TunerError as error:
             if not (worker.alive or isinstance(error, WorkerTimeoutError)):  # those are the config's doing
                 tally.loss = str(error)
             raise
         finally:
-            self._idle.put(worker)
+            idle.put(worker)
         tally.answered = True
         return compiled

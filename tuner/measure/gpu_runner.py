@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
+from functools import cache
 from math import inf
 from typing import Any
 from weakref import WeakSet
@@ -13,20 +14,20 @@ from weakref import WeakSet
 from msgspec.structs import replace
 
 from tuner.errors import CudaError, WorkerError
-from tuner.graphs.formulations import formulations
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Formulation, Stage
+from tuner.graphs.stages import Formulation, Stage, stage_key
 from tuner.knob_spaces.engines import EngineConfig
-from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.limits import Limits, over_workspace
+from tuner.knob_spaces.space import KnobSpace, needs_compiling
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.compiling import Compiled, CompilePool
 from tuner.measure.turns import Turns
 from tuner.measure.worker import Worker, WorkerTimeoutError
 from tuner.memory_plan import memory_plan
 from tuner.program import Binary, Program
-from tuner.providers.kernels import compile_cubin, kernel_source, kernel_space
+from tuner.providers.kernels import compile_cubin
 from tuner.providers.platform import live_platform
+from tuner.providers.registry import Providers, offered
 from tuner.thread_pool import ThreadPool
 
 _TIMEOUT_S = 15.0  # while there is no time to go by
@@ -50,7 +51,8 @@ class GpuRunner:
             # A process's first compile takes a second longer, which the first search should not pay.
             meanwhile.submit(compile_cubin, _EMPTY_KERNEL, self.platform.device.architecture)
             free_bytes = self._worker.call("free_bytes", returns=int, timeout_s=_OPEN_TIMEOUT_S)
-        self._pool = CompilePool(ordinal, self.platform.device.architecture, free_bytes)
+        self._pool = CompilePool(ordinal, self.platform, free_bytes)
+        self._providers = Providers(self.platform)  # for those that need no device
         self.turns = Turns(ordinal)
         self._starting_s = self._paused_s = 0.0
         self._was_noisy = False
@@ -64,10 +66,10 @@ class GpuRunner:
     def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
         self._pool.forget()
         self._problem, self._limits = problem, limits
-        self._formulations = {each.name: each for each in formulations(problem)}
-        self._scratch_bytes: dict[str, int] = {}
-        self._spaces: dict[Problem | Stage, KnobSpace] = {}
-        self._screened: dict[tuple[Problem | Stage, EngineConfig], int | str] = {}
+        self._formulations = {each.name: each for each in offered(problem)}
+        self._scratch_bytes = cache(lambda name: memory_plan(problem, self._formulations[name]).total_bytes)
+        self._spaces: dict[Stage, KnobSpace] = {}
+        self._screened: dict[tuple[Stage, EngineConfig], int | str] = {}
         start_s = time.perf_counter()
         self._worker.start()
         self._starting_s += time.perf_counter() - start_s
@@ -88,10 +90,9 @@ class GpuRunner:
                 needed = max(needed, answer)
         except WorkerError as error:
             return self._fatal(candidate, error)
-        needed += self._scratch(candidate.formulation)
-        if needed <= self._max_workspace_bytes:
+        needed += self._scratch_bytes(candidate.formulation)
+        if not (reason := over_workspace(needed, self._max_workspace_bytes)):
             return None
-        reason = f"needs {needed} bytes of workspace; the limit is {self._max_workspace_bytes}"
         return Trial(
             candidate, Outcome.OVER_WORKSPACE, reason, workspace_bytes=needed, cost_s=self.now_s() - start_s
         )
@@ -220,36 +221,29 @@ class GpuRunner:
         return zip(self._formulations[candidate.formulation].stages, candidate.configs, strict=True)
 
     def _space(self, stage: Stage) -> KnobSpace:
-        key = stage.problem if isinstance(stage, CudnnStage) else stage
-        if key not in self._spaces:
-            is_ours = not isinstance(key, Problem)
-            self._spaces[key] = kernel_space(stage) if is_ours else self._ask("space", key, returns=KnobSpace)
+        if (key := stage_key(stage)) not in self._spaces:
+            if stage.traits.needs_device:
+                self._spaces[key] = self._ask("space", stage, returns=KnobSpace)
+            else:
+                self._spaces[key] = self._providers.provider_for(stage).space(stage)
         return self._spaces[key]
 
     def _screen(self, stage: Stage, config: EngineConfig) -> int | str:
-        key = stage.problem if isinstance(stage, CudnnStage) else stage
-        if (key, config) not in self._screened:
-            if isinstance(key, Problem):
-                answer = self._ask("screen", key, config, returns=int | str)
+        if (key := (stage_key(stage), config)) not in self._screened:
+            if stage.traits.needs_device:
+                self._screened[key] = self._ask("screen", stage, config, returns=int | str)
             else:
-                answer = 0 if kernel_source(stage, config) else f"{config} does not apply"
-            self._screened[key, config] = answer
-        return self._screened[key, config]
-
-    def _scratch(self, formulation: str) -> int:
-        if formulation not in self._scratch_bytes:
-            memory = memory_plan(self._problem, self._formulations[formulation])
-            self._scratch_bytes[formulation] = memory.scratch_bytes + memory.constant_bytes
-        return self._scratch_bytes[formulation]
+                self._screened[key] = self._providers.screen(stage, config)
+        return self._screened[key]
 
     def _compiles(self, candidate: Candidate) -> "Iterator[Future[Compiled] | None]":
         """For each stage, its compilation, started if need be; None if its engine is precompiled."""
         for stage, config in self._parts(candidate):
-            compiled = not isinstance(stage, CudnnStage) or any(
-                engine.id == config.engine and engine.runtime_compiled
-                for engine in self._space(stage).engines
+            future = (
+                self._pool.submit(stage, config)
+                if needs_compiling(stage, self._space(stage), config)
+                else None
             )
-            future = self._pool.submit(stage, config) if compiled else None
             if future:
                 self._submitted.add(future)
             yield future

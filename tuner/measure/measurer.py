@@ -9,22 +9,24 @@ from msgspec.structs import replace
 
 from tuner.cuda.driver import CapturedGraph, driver
 from tuner.errors import CudaError, UnsupportedError
-from tuner.execution.executable import BuiltStage, Executable, build_stage
+from tuner.execution.executable import Executable
+from tuner.graphs.formulations.layout import as_given
 from tuner.graphs.operations import conv_problem, matmul_problem
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Stage
 from tuner.graphs.tensor import channels_last, packed
 from tuner.knob_spaces.engines import EngineConfig
-from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.limits import Limits, over_workspace
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.data import Data, GuardedBuffer, hard_data
 from tuner.measure.launch import load_kernels
 from tuner.measure.neighbours import Watch
-from tuner.measure.timing import FINAL_SAMPLE_US, Replay, Timer, repeats_for
+from tuner.measure.timing import FINAL_SAMPLE_US, TimedGraph, Timer, repeats_for
 from tuner.measure.verify import Verifier
 from tuner.program import Program
-from tuner.providers.cudnn.planner import Planner
+from tuner.providers.protocol import LoadedStage
+from tuner.providers.registry import Providers
 
 _WORKSPACE_SHARE = 0.25  # of the memory that is free once the problem's tensors are allocated
 _TWO_SETS_SHARE = 0.1  # of the memory: a problem that takes less gets a second set of tensors
@@ -48,7 +50,7 @@ class _Verified(NamedTuple):
     executable: Executable
     launch: Callable[[int], None]  # on a workspace
     workspace: int
-    single: Replay
+    single: TimedGraph
 
 
 class _RejectedError(Exception):
@@ -75,14 +77,14 @@ class Measurer:
         self._ordinal = ordinal
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
-        self._planner = Planner.for_device(ordinal)
+        self._providers = Providers.for_device(ordinal)
         self._timer = Timer(self._stream.ptr)
         # Now, so that the first search's budget does not pay for loading code.
         load_kernels(ordinal)
         for problem in _warm_up_problems():
-            self._planner.space(problem)
+            self.space(as_given(problem).stages[0])
         self._watch = Watch()
-        self._built: dict[tuple[Stage, EngineConfig], BuiltStage] = {}
+        self._built: dict[tuple[Stage, EngineConfig], LoadedStage] = {}
         self._passed: set[tuple[Candidate, Data]] = set()
 
     def free_bytes(self) -> int:
@@ -114,15 +116,11 @@ class Measurer:
             vars(self).pop(name, None)
         cupy.get_default_memory_pool().free_all_blocks()
 
-    def space(self, problem: Problem) -> KnobSpace:
-        return self._planner.space(problem)
+    def space(self, stage: Stage) -> KnobSpace:
+        return self._providers.provider_for(stage).space(stage)
 
-    def screen(self, problem: Problem, config: EngineConfig) -> int | str:
-        """The bytes of workspace that a config needs, or why cuDNN declines it."""
-        try:
-            return self._planner.screen(problem, config)
-        except CudaError as error:
-            return error.status
+    def screen(self, stage: Stage, config: EngineConfig) -> int | str:
+        return self._providers.screen(stage, config)
 
     def run(self, program: Program, cutoff_us: float | None) -> Trial:
         try:
@@ -135,11 +133,9 @@ class Measurer:
             first_us = min(first_us, *self._timer.samples_us([single, single]))
         if first_us > slow_us:
             return replace(trial, time_us=first_us, dropped=True)
-        replay = self._timer.capture(
-            lambda: launch(workspace), repeats_for(cutoff_us or first_us, _SAMPLE_US)
-        )
+        graph = self._timer.capture(lambda: launch(workspace), repeats_for(cutoff_us or first_us, _SAMPLE_US))
         samples = 2 if first_us >= 5 * _SAMPLE_US else _COLD_SAMPLES if self._limits.cold_l2 else 3
-        timing = self._timer.time(replay, samples)
+        timing = self._timer.time(graph, samples)
         # Rounding partial sums is fast, so a search that learnt of it only in the finals would climb there.
         if self._hard is not self._verifier and timing.time_us <= _CONTENDING * (cutoff_us or inf):
             try:
@@ -174,10 +170,10 @@ class Measurer:
         workspace = self._verifier.arm(max(trials[number].workspace_bytes or 0 for number in launches))
         times_us = [trials[number].time_us or 1.0 for number in launches]
         repeats = repeats_for(min(times_us), FINAL_SAMPLE_US)
-        replays = [self._timer.capture(lambda run=run: run(workspace), repeats) for run in launches.values()]  # type: ignore[misc]
+        graphs = [self._timer.capture(lambda run=run: run(workspace), repeats) for run in launches.values()]  # type: ignore[misc]
         rounds = min(11, max(3, int(_FINALS_US / (sum(times_us) * repeats))))
         alone_before = self.alone()
-        timings = self._timer.compare(replays, rounds, seed)
+        timings = self._timer.compare(graphs, rounds, seed)
         noisy = not (alone_before and self.alone())
         for number, (time_us, spread_us) in zip(launches, timings, strict=True):
             trials[number] = replace(
@@ -206,19 +202,14 @@ class Measurer:
             raise _RejectedError(trial, Outcome.UNSUPPORTED, reason) from None
 
     def _build(self, program: Program) -> Executable:
-        built = []
-        for stage, config, binary in zip(
-            program.formulation.stages, program.configs, program.binaries, strict=True
-        ):
+        for stage, config, binary in program.parts:
             if (stage, config) not in self._built:
-                self._built[stage, config] = build_stage(stage, config, binary, self._planner, self._ordinal)
-            built.append(self._built[stage, config])
+                self._built[stage, config] = self._providers.load(stage, config, binary)
+        built = [self._built[stage, config] for stage, config, _ in program.parts]
         return Executable(self._problem, program, self._ordinal, built)
 
     def _run_once(self, trial: Trial, executable: Executable) -> _Verified:
-        needed = trial.workspace_bytes or 0
-        if needed > self._max_workspace_bytes:
-            reason = f"needs {needed} bytes of workspace; the limit is {self._max_workspace_bytes}"
+        if reason := over_workspace(trial.workspace_bytes or 0, self._max_workspace_bytes):
             raise _RejectedError(trial, Outcome.OVER_WORKSPACE, reason)
         pointers, stream = self._verifier.pointers, self._stream.ptr
         constants = GuardedBuffer(executable.constant_bytes) if executable.constant_bytes else None
@@ -239,7 +230,7 @@ class Measurer:
         self._check_shared_memory(trial)
         if constants:
             graphs[1].instantiate(stream).launch(stream)
-        single = Replay(graphs[0].instantiate(stream), 1)
+        single = TimedGraph(graphs[0].instantiate(stream), 1)
         (first_us,) = self._timer.samples_us([single])
         return _Verified(
             self._judged(replace(trial, time_us=first_us)), executable, launch, workspace, single
@@ -264,7 +255,7 @@ class Measurer:
         self._passed.add((trial.candidate, data))
 
     def _check_shared_memory(self, trial: Trial) -> None:
-        limit = self._planner.platform.device.shared_memory_bytes
+        limit = self._providers.platform.device.shared_memory_bytes
         if self._limits.max_shared_memory_bytes is not None:
             limit = min(limit, self._limits.max_shared_memory_bytes)
         if (trial.shared_memory_bytes or 0) > limit:

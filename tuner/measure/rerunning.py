@@ -13,7 +13,7 @@ from tuner.knob_spaces.trials import Candidate
 from tuner.measure.gpu_runner import GpuRunner
 from tuner.measure.worker import WorkerStartError
 from tuner.program import Program
-from tuner.providers.cudnn.planner import Planner
+from tuner.providers.registry import Providers
 
 
 class StoredRunner(GpuRunner):
@@ -32,7 +32,7 @@ class StoredRunner(GpuRunner):
     def rerun(self, check: EntryCheck, entry: Entry, most_slowdown: float) -> EntryCheck:
         try:
             if entry.needs_rebuild:
-                entry = rebuilt(entry, Planner.for_device(self._stored_on))
+                entry = rebuilt(entry, Providers.for_device(self._stored_on))
             self._stored = entry.program
             with closing(self):
                 self.open(entry.key.problem, entry.key.limits)

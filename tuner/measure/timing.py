@@ -1,4 +1,4 @@
-"""Timing by CUDA events over graph replays."""
+"""Timing by CUDA events over launches of captured graphs."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class Timing(NamedTuple):
         return cls(median(samples_us), high - low)
 
 
-class Replay(NamedTuple):
+class TimedGraph(NamedTuple):
     """A graph that holds the same work `repeats` times, which spreads the cost of launching it."""
 
     graph: CapturedGraph
@@ -59,40 +59,40 @@ class Timer:
         if self._flush is not None:
             self._free(self._flush)
 
-    def capture(self, work: Callable[[], object], repeats: int) -> Replay:
+    def capture(self, work: Callable[[], object], repeats: int) -> TimedGraph:
         if self.cold_l2:
             repeats = 1  # a repeat would find L2 warm
         graph = CapturedGraph(self.stream, lambda: [work() for _ in range(repeats)])
-        return Replay(graph.instantiate(self.stream), repeats)
+        return TimedGraph(graph.instantiate(self.stream), repeats)
 
-    def samples_us(self, replays: Sequence[Replay]) -> list[float]:
+    def samples_us(self, graphs: Sequence[TimedGraph]) -> list[float]:
         """Launch them back to back, and give the time of one repeat of each."""
         # With a warm L2, the event that ends one span also starts the next.
         step = 2 if self.cold_l2 else 1
-        while len(self._events) <= step * len(replays):
+        while len(self._events) <= step * len(graphs):
             self._events.append(call("cuEventCreate", 0))
-        spans = [self._events[step * number : step * number + 2] for number in range(len(replays))]
-        for number, (replay, (start, end)) in enumerate(zip(replays, spans, strict=True)):
+        spans = [self._events[step * number : step * number + 2] for number in range(len(graphs))]
+        for number, (timed, (start, end)) in enumerate(zip(graphs, spans, strict=True)):
             if self.cold_l2:
                 call("cuMemsetD32Async", self._flush, 0, self._flush_bytes // 4, self.stream)
             if self.cold_l2 or number == 0:
                 call("cuEventRecord", start, self.stream)
-            replay.graph.launch(self.stream)
+            timed.graph.launch(self.stream)
             call("cuEventRecord", end, self.stream)
         call("cuEventSynchronize", spans[-1][1])
-        pairs = zip(spans, replays, strict=True)
-        return [1000 * call("cuEventElapsedTime", *span) / replay.repeats for span, replay in pairs]
+        pairs = zip(spans, graphs, strict=True)
+        return [1000 * call("cuEventElapsedTime", *span) / timed.repeats for span, timed in pairs]
 
-    def time(self, replay: Replay, samples: int) -> Timing:
+    def time(self, timed: TimedGraph, samples: int) -> Timing:
         # The first launch warms the caches, and keeps the GPU busy while the rest are queued.
-        return Timing.of(self.samples_us([replay] * (samples + 1))[1:])
+        return Timing.of(self.samples_us([timed] * (samples + 1))[1:])
 
-    def compare(self, replays: Sequence[Replay], rounds: int, seed: int) -> list[Timing]:
+    def compare(self, graphs: Sequence[TimedGraph], rounds: int, seed: int) -> list[Timing]:
         """Time each once a round, in shuffled order, so that drifting clocks favour none."""
         generator = random.Random(seed)
         # A first round is thrown away.
-        order = [n for _ in range(rounds + 1) for n in generator.sample(range(len(replays)), len(replays))]
-        samples: list[list[float]] = [[] for _ in replays]
-        for n, sample_us in zip(order, self.samples_us([replays[n] for n in order]), strict=True):
+        order = [n for _ in range(rounds + 1) for n in generator.sample(range(len(graphs)), len(graphs))]
+        samples: list[list[float]] = [[] for _ in graphs]
+        for n, sample_us in zip(order, self.samples_us([graphs[n] for n in order]), strict=True):
             samples[n].append(sample_us)
         return [Timing.of(each[1:]) for each in samples]

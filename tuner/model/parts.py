@@ -22,8 +22,8 @@ from tuner.knob_spaces.limits import Limits
 from tuner.model.file import SavedModel
 from tuner.program import CompiledKernel
 from tuner.providers.cudnn.handles import Handle
-from tuner.providers.cudnn.planner import Planner
 from tuner.providers.platform import live_platform
+from tuner.providers.registry import Providers
 from tuner.settings import Settings
 from tuner.thread_pool import ThreadPool
 from tuner.tuning.lookup import find, load_entry
@@ -42,7 +42,7 @@ class KernelExecutable:
         self, pointers: list[int], workspace: int, constants: int, stream: int, handle: Handle
     ) -> None:
         with self._lock:
-            self._kernel.launch(pointers, stream)
+            self._kernel.launch(pointers, 0, stream)
 
 
 class Parts:
@@ -80,7 +80,7 @@ class Parts:
     ) -> tuple[Entry, Executable]:
         reason = saved and self._mismatch(saved)
         if saved and not reason:
-            if why_withheld(saved, Planner.for_device(ordinal)):
+            if why_withheld(saved, Providers.for_device(ordinal)):
                 return load_entry(open_cache(settings).get(saved.key) or saved, settings, ordinal)
             try:
                 entry = saved if trust else _rebuilt(saved, ordinal)
@@ -160,4 +160,4 @@ def _rebuilt(entry: Entry, ordinal: int) -> Entry:
 
     if reason := objection(entry, trusted=False):
         raise NoCandidateError(reason)
-    return rebuilt(without_code(entry), Planner.for_device(ordinal))
+    return rebuilt(without_code(entry), Providers.for_device(ordinal))

@@ -3,6 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
+from typing import Self
 
 from tuner.cuda.driver import call, device_handle, driver
 from tuner.errors import InputError
@@ -66,7 +67,8 @@ def read_profile(source: str | Path) -> str:
         profile_device(profile)
     except OSError as error:
         raise InputError(
-            f"device {str(source)!r} is not {', '.join(shipped)} or a readable file ({error.strerror})"
+            f"device {str(source)!r} is not {', '.join(shipped)} or a readable file ({error.strerror}); "
+            "the profiles other than h100 and h200 are written from specifications"
         ) from None
     except KeyError as error:
         raise InputError(f"device profile {path} lacks the key {error}") from None
@@ -79,3 +81,20 @@ def profile_device(profile: str) -> Device:
     values = json.loads(profile)
     numbers = {field: int(values[key]) for field, (_, key) in _FIELDS.items()}
     return Device(values["deviceName"], int(values["deviceVer"]) // 10, **numbers)
+
+
+class OnDevice:
+    """What works for one device: a GPU that is here, one that a cuDNN profile describes, or only its kind."""
+
+    def __init__(self, platform: Platform, ordinal: int | None = None, profile: str | None = None) -> None:
+        self.platform, self.ordinal, self.profile = platform, ordinal, profile
+
+    @classmethod
+    def for_device(cls, ordinal: int) -> Self:
+        return cls(live_platform(ordinal), ordinal, None)
+
+    @classmethod
+    def for_profile(cls, source: str | Path) -> Self:
+        """Without a GPU, for a shipped profile such as `h100` or the device that a JSON file describes."""
+        profile = read_profile(source)
+        return cls(Platform(profile_device(profile), libraries()), None, profile)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Depthwise, Gather, Ref, Stage
+from tuner.graphs.stages import Gather, Ref, Stage
 from tuner.graphs.tensor import Tensor
 
 _NAMES = {
@@ -22,10 +22,10 @@ def stage_texts(stages: Sequence[Stage], problem: Problem) -> list[str]:
 
 def _stage_text(stage: Stage, problem: Problem) -> str:
     *sources, target = (_buffer_name(ref, problem) for ref in stage.refs)
-    if isinstance(stage, Gather):
+    if stage.problem is None:
         return _gather_text(stage, sources[0], target)
-    who = {CudnnStage: "cuDNN", Depthwise: "Our depthwise kernel"}.get(type(stage), "Our kernel")
-    return f"{who} computes {target} from {sources[0]} and {sources[1]}: {describe(stage.problem)}"
+    action = f"computes {target} from {sources[0]} and {sources[1]}"
+    return f"{stage.traits.title} {action}: {describe(stage.problem)}"
 
 
 def _gather_text(stage: Gather, source: str, target: str) -> str:

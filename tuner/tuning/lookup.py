@@ -16,8 +16,8 @@ from tuner.graphs.describe import describe
 from tuner.graphs.problem import Problem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.trials import Candidate
-from tuner.providers.cudnn.planner import Planner
 from tuner.providers.platform import live_platform
+from tuner.providers.registry import Providers
 from tuner.settings import Settings
 
 _WORKSPACE_SHARE = 0.25  # of the free memory, as in a search
@@ -57,7 +57,7 @@ def find(problem: Problem, settings: Settings, ordinal: int) -> tuple[Entry, Exe
 def load_entry(entry: Entry, settings: Settings, ordinal: int) -> tuple[Entry, Executable]:
     """Build a cached entry. Native code that is absent or does not load is made again, and stored."""
     problem, store = entry.key.problem, open_cache(settings)
-    if reason := why_withheld(entry, Planner.for_device(ordinal)):
+    if reason := why_withheld(entry, Providers.for_device(ordinal)):
         settings = replace(settings, limits=entry.key.limits)
         return stand_in(entry, reason, store, ordinal, partial(_untuned, entry.key, settings, ordinal))
     if not entry.needs_rebuild:
@@ -66,7 +66,7 @@ def load_entry(entry: Entry, settings: Settings, ordinal: int) -> tuple[Entry, E
         except CudaError as error:
             if isinstance(error, MemoryError) or not any(entry.program.binaries):
                 raise
-    fresh = rebuilt(entry, Planner.for_device(ordinal))
+    fresh = rebuilt(entry, Providers.for_device(ordinal))
     executable = Executable(problem, fresh.program, ordinal)
     if store.get(entry.key) == entry:  # a search may have stored a better one meanwhile
         store.put(fresh)
@@ -95,12 +95,10 @@ def _untuned(
         with on_device(ordinal):
             return int(call("cuMemGetInfo")[0] * _WORKSPACE_SHARE)
 
-    planner = Planner.for_device(ordinal)
-    choice = untuned_choice(key.problem, key.limits, planner, share_bytes)
+    providers = Providers.for_device(ordinal)
+    choice = untuned_choice(key.problem, key.limits, providers, share_bytes)
     if choice and choice.entry.winner.candidate not in inaccurate:
-        return choice.entry, Executable(
-            key.problem, choice.entry.program, ordinal, choice.stages(planner, ordinal)
-        )
+        return choice.entry, Executable(key.problem, choice.entry.program, ordinal, choice.stages(providers))
     from tuner.tuning import searches
 
     entry = replace(searches.heuristic_entry(key.problem, settings, ordinal), tuned=False)

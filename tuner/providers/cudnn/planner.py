@@ -5,10 +5,8 @@ import ctypes
 import sys
 import weakref
 from array import array
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from tuner.cuda.driver import on_device
@@ -18,10 +16,10 @@ from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.platform import Platform
 from tuner.knob_spaces.space import KnobSpace
 from tuner.providers.cudnn.catalogue import Catalogue
-from tuner.providers.cudnn.handles import thread_handle
+from tuner.providers.cudnn.handles import Handle, thread_handle
 from tuner.providers.cudnn.library import calling, frontend, translated
 from tuner.providers.cudnn.lowering import empty_graph, frontend_graph, lower, scalars_of
-from tuner.providers.platform import libraries, live_platform, profile_device, read_profile
+from tuner.providers.platform import OnDevice
 
 _lower = lru_cache(maxsize=64)(lower)
 
@@ -29,22 +27,22 @@ _lower = lru_cache(maxsize=64)(lower)
 class CudnnPlan:
     """A built engine config."""
 
-    def __init__(self, graph: Any, problem: Problem) -> None:
+    def __init__(self, graph: Any, problem: Problem, ordinal: Any) -> None:
         _plans.add(self)
-        self._graph = graph
+        self._graph, self._ordinal = graph, ordinal
         self._execute = graph._execute_with_raw_ptrs
         self._scalars = [ctypes.c_float(value) for value in scalars_of(problem)]
         self._scalar_pointers = [ctypes.addressof(scalar) for scalar in self._scalars]
         with calling("get_workspace_size"):
             self.workspace_bytes: int = graph.get_workspace_size()
 
-    def launch(self, pointers: Sequence[int], workspace: int, handle: int) -> None:
-        """Queue the work on the handle's stream. `pointers` follows the problem's tensors."""
+    def launch(self, pointers: list[int], workspace: int, stream: int, handle: Handle | None = None) -> None:
+        on_stream = (handle or thread_handle(self._ordinal)).on(stream)
         packed = array("Q", pointers)
         if self._scalars:
             packed.extend(self._scalar_pointers)
         try:
-            self._execute(*packed.buffer_info(), workspace, handle)
+            self._execute(*packed.buffer_info(), workspace, on_stream)
         except Exception as error:
             raise translated("cudnnBackendExecute", error) from None
 
@@ -71,56 +69,41 @@ class _Farewell:
 atexit.register(lambda: sys.modules.update({f"{__name__}.farewell": _Farewell()}))  # type: ignore[dict-item]
 
 
-class Planner:
+class Planner(OnDevice):
     """cuDNN for one device. Use it from the thread that made it."""
 
     def __init__(self, platform: Platform, ordinal: int | None, profile: str | None) -> None:
-        self.platform = platform
-        self._ordinal = ordinal
+        super().__init__(platform, ordinal, profile)
         self._handle = None if ordinal is None else thread_handle(ordinal).pointer
         self._target: dict[str, Any] = {"handle": self._handle}
         if profile is not None:
-            with calling("create_device_properties"):
-                properties = frontend().create_device_properties(profile)
+            try:
+                with calling("create_device_properties"):
+                    properties = frontend().create_device_properties(profile)
+            except CudaError as error:
+                raise InputError(
+                    f"cuDNN refuses the device profile of {platform.device.name}: {error.status}"
+                ) from None
             self._target = {"device_property": properties, "sm_version": platform.device.architecture}
         handle = self._handle
         self._catalogue = lru_cache(maxsize=64)(lambda problem: Catalogue(_lower(problem), handle, profile))
 
-    @classmethod
-    def for_device(cls, ordinal: int) -> "Planner":
-        return cls(live_platform(ordinal), ordinal, None)
+    def space(self, problem: Problem, leaders: int | None = None) -> KnobSpace:
+        """Whole knob ranges and the heuristic lists. It has no engines if cuDNN declines the graph.
 
-    @classmethod
-    def for_profile(cls, source: str | Path) -> "Planner":
-        """Plan without a GPU, for `h100`, `h200` or the device that a JSON file describes."""
-        profile = read_profile(source)
-        try:
-            return cls(Platform(profile_device(profile), libraries()), None, profile)
-        except CudaError as error:
-            raise InputError(f"cuDNN refuses the device profile {source}: {error.status}") from None
-
-    def space(self, problem: Problem) -> KnobSpace:
-        """Whole knob ranges and the heuristic lists. It has no engines if cuDNN declines the graph."""
+        With `leaders`, only so many heuristic entries and their engines, in a fraction of the time.
+        """
         with self._current():
             try:
                 catalogue = self._catalogue(problem)
             except UnsupportedError:
                 return KnobSpace(0, ())
-            engines = catalogue.engines(range(catalogue.engine_count))
-            heuristics, fallbacks = (self._heuristics(problem, mode) for mode in ("A", "FALLBACK"))
-        fallbacks = tuple(config for config in fallbacks if config not in heuristics)
+            heuristics = self._heuristics(problem, "A")[:leaders]
+            leading = sorted({config.engine for config in heuristics})
+            engines = catalogue.engines(leading if leaders else range(catalogue.engine_count))
+            listed = () if leaders else self._heuristics(problem, "FALLBACK")
+        fallbacks = tuple(config for config in listed if config not in heuristics)
         return KnobSpace(catalogue.engine_count, engines, heuristics, fallbacks)
-
-    def leaders(self, problem: Problem, count: int) -> KnobSpace:
-        """The start of the heuristic list with only its engines, in a fraction of the time of `space`."""
-        with self._current():
-            try:
-                catalogue = self._catalogue(problem)
-            except UnsupportedError:
-                return KnobSpace(0, ())
-            configs = self._heuristics(problem, "A")[:count]
-            engines = catalogue.engines(sorted({config.engine for config in configs}))
-        return KnobSpace(catalogue.engine_count, engines, configs)
 
     def engine(self, problem: Problem, number: int) -> Engine | None:
         """One engine with its notes, if it applies."""
@@ -146,7 +129,7 @@ class Planner:
                 if "BAD_PARAM" in error.status:
                     raise UnsupportedError(error.call, error.status) from None
                 raise
-            return CudnnPlan(graph, problem)
+            return CudnnPlan(graph, problem, self.ordinal)
 
     def restore(self, problem: Problem, code: bytes) -> CudnnPlan:
         """The plan that `CudnnPlan.serialize` wrote, without compiling or running it."""
@@ -154,7 +137,7 @@ class Planner:
             graph = empty_graph(**self._target)
             on_handle = () if self._handle is None else (self._handle,)
             graph.deserialize(*on_handle, code, run_warmup=False)
-            return CudnnPlan(graph, problem)
+            return CudnnPlan(graph, problem, self.ordinal)
 
     def _heuristics(self, problem: Problem, mode: str) -> tuple[EngineConfig, ...]:
         configs = []
@@ -167,4 +150,4 @@ class Planner:
         return tuple(dict.fromkeys(configs))
 
     def _current(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._ordinal is None else on_device(self._ordinal)
+        return nullcontext() if self.ordinal is None else on_device(self.ordinal)

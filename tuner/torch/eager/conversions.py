@@ -38,7 +38,7 @@ class Conversion:
 
     def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
         with self._lock:
-            self._kernel.launch([*pointers, *self._rest], stream)
+            self._kernel.launch([*pointers, *self._rest], 0, stream)
 
 
 def blocks(counts: Sequence[int]) -> int:
