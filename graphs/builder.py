@@ -10,7 +10,7 @@ from tuner.graphs.core import GraphCore, Value
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import Padding, PerAxis
 from tuner.graphs.pooling import window_for
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import TENSOR_NAMES, Problem
 
 __all__ = ["Graph", "Value"]
 
@@ -203,8 +203,8 @@ class Graph(GraphCore):
     def from_problem(cls, problem: Problem) -> "Graph":
         """The graph of a problem. The epilogue's operands are named operand0, operand1 and so on."""
         graph = cls()
-        *names, result = _NAMES[problem.op]
-        names += [f"operand{number}" for number in range(len(problem.inputs) - 2)]
+        first, (result,) = TENSOR_NAMES[problem.op]
+        names = [*first, *(f"operand{number}" for number in range(len(problem.inputs) - 2))]
         a, b, *rest = (
             graph.input(name, t.shape, t.dtype, strides=t.strides, constant=position in problem.constants)
             for position, (name, t) in enumerate(zip(names, problem.inputs, strict=True))
@@ -250,14 +250,6 @@ class Graph(GraphCore):
         node = kind((x.source, other.source), axis)
         node.step(operands, name)
         return self._append(node)
-
-
-_NAMES = {
-    "conv_fprop": ("x", "w", "y"),
-    "conv_dgrad": ("dy", "w", "dx"),
-    "conv_wgrad": ("x", "dy", "dw"),
-    "matmul": ("a", "b", "c"),
-}
 
 
 def _number(name: str, value: object) -> float:

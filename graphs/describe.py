@@ -4,21 +4,21 @@ from collections.abc import Iterable
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.operations import bias_axis
-from tuner.graphs.problem import Conv, Problem, Step
+from tuner.graphs.problem import CONV_OPS, AnyProblem, ByOp, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_first
 
 _OPS = {"conv_fprop": "conv", "conv_dgrad": "dgrad", "conv_wgrad": "wgrad"}
 _SPATIAL_AXES = {3: "w", 4: "hw", 5: "dhw"}
 
 
-def describe(problem: Problem) -> str:
+def describe(problem: AnyProblem) -> str:
     """Such as "conv 32x64x56x56 k64 3x3 p1 fp16 nhwc +bias +relu", or "matmul m64 n32 k16 nt bf16"."""
-    words = _conv_words(problem, problem.conv) if problem.conv else _matmul_words(problem)
-    return " ".join([*words, *(f"+{_step_word(problem, step)}" for step in problem.epilogue)])
+    return " ".join(DESCRIPTIONS[problem.op](problem))
 
 
-def _conv_words(problem: Problem, conv: Conv) -> list[str]:
-    x, w = problem.x, problem.w
+def _conv_words(problem: Problem) -> list[str]:
+    x, w, conv = problem.x, problem.w, problem.conv
+    assert conv is not None
     words = [_OPS[problem.op], _joined(x.shape), f"k{w.shape[0]}", _joined(w.shape[2:])]
     padding = [a if a == b else f"{a}:{b}" for a, b in zip(conv.pre_padding, conv.post_padding, strict=True)]
     for letter, values, usual in (
@@ -34,7 +34,7 @@ def _conv_words(problem: Problem, conv: Conv) -> list[str]:
         layout = f"nc{spatial}" if order == channels_first(x.rank) else f"n{spatial}c"
     else:
         layout = "mixed" if all(tensor.is_dense for tensor in (x, w, problem.y)) else "strided"
-    return [*words, DTYPES[problem.dtype].spellings[0], layout]
+    return [*words, DTYPES[problem.dtype].spellings[0], layout, *_step_words(problem)]
 
 
 def _matmul_words(problem: Problem) -> list[str]:
@@ -45,11 +45,18 @@ def _matmul_words(problem: Problem) -> list[str]:
         words.append("broadcast")
     if not all(tensor.is_dense for tensor in (problem.a, problem.b, problem.out)):
         words.append("strided")
-    return words
+    return words + _step_words(problem)
+
+
+DESCRIPTIONS = ByOp("description", {**dict.fromkeys(CONV_OPS, _conv_words), "matmul": _matmul_words})
 
 
 def _transpose_letter(tensor: Tensor) -> str:
     return "n" if tensor.is_ordered((tensor.rank - 2, tensor.rank - 1)) else "t"
+
+
+def _step_words(problem: Problem) -> list[str]:
+    return [f"+{_step_word(problem, step)}" for step in problem.epilogue]
 
 
 def _step_word(problem: Problem, step: Step) -> str:

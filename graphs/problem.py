@@ -1,8 +1,9 @@
 """A problem: one convolution or matmul and the pointwise steps fused after it, with no names."""
 
 import hashlib
+from collections.abc import Mapping
 from math import isfinite, prod
-from typing import Literal
+from typing import Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
@@ -12,10 +13,37 @@ from tuner.graphs.errors import InputError
 from tuner.graphs.tensor import Shape, Tensor, channels_first, layout_of
 
 Op = Literal["conv_fprop", "conv_dgrad", "conv_wgrad", "matmul"]
+PRODUCT_OPS: tuple[str, ...] = get_args(Op)
+CONV_OPS = ("conv_fprop", "conv_dgrad", "conv_wgrad")
 
 ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 _WITH_OPERAND = ("add", "mul")
 _WITH_VALUE = ("scale", "leaky_relu")
+
+_Entry = TypeVar("_Entry")
+
+
+class ByOp(dict[str, _Entry]):
+    """A table with an entry for each `op` that it serves. Any other is refused."""
+
+    def __init__(self, holds: str, entries: Mapping[str, _Entry]) -> None:
+        super().__init__(entries)
+        self._holds = holds
+
+    def __missing__(self, op: str) -> _Entry:
+        raise InputError(f"op {op!r} has no {self._holds}; use one of {', '.join(self)}")
+
+
+# Of the inputs that come before the epilogue's, and of the outputs.
+TENSOR_NAMES = ByOp[tuple[tuple[str, ...], tuple[str, ...]]](
+    "names for its tensors",
+    {
+        "conv_fprop": (("x", "w"), ("y",)),
+        "conv_dgrad": (("dy", "w"), ("dx",)),
+        "conv_wgrad": (("x", "dy"), ("dw",)),
+        "matmul": (("a", "b"), ("c",)),
+    },
+)
 
 
 class Conv(Struct, frozen=True):
@@ -124,6 +152,8 @@ class Problem(Struct, frozen=True, omit_defaults=True):
         force_setattr(self, "epilogue", tuple(steps))
 
     def _check(self) -> None:
+        if self.op not in PRODUCT_OPS:
+            raise InputError(f"op {self.op!r} is not a product; use one of {', '.join(PRODUCT_OPS)}")
         if (self.conv is None) != (self.op == "matmul"):
             raise InputError(f"{self.op} must {'have' if self.conv is None else 'not have'} a conv geometry")
         if self.a.dtype != self.b.dtype:
@@ -150,8 +180,12 @@ class Problem(Struct, frozen=True, omit_defaults=True):
         return (self.a, self.b, *(step.operand for step in self.epilogue if step.operand))
 
     @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.out,)
+
+    @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """The inputs and then the output: the order in which pointers are passed everywhere."""
+        """The inputs and then the outputs: the order in which pointers are passed everywhere."""
         return (*self.inputs, self.out)
 
     @property
@@ -212,6 +246,11 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     def key(self) -> str:
         """A digest that is the same for equal problems, in every process and release."""
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
+
+
+# What code that serves every kind takes; another kind's struct joins it as a union. Such code reads only op,
+# inputs, outputs, tensors, constants, epilogue, dtype, flops, traffic_bytes and key, and `ByOp` tables.
+AnyProblem = Problem
 
 
 def matmul_shape(a: Shape, b: Shape) -> Shape:

@@ -1,6 +1,6 @@
 """Formulations as data: the stages that compute a problem, and the buffers between them.
 
-Buffers are numbered: first the problem's `tensors` (inputs, then the output), then the scratch buffers.
+Buffers are numbered: first the problem's `tensors` (inputs, then outputs), then the scratch buffers.
 Every buffer starts at a multiple of `ALIGNMENT_BYTES`.
 """
 
@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tuner.graphs.problem import Problem, Step
+from tuner.graphs.problem import AnyProblem, Step
 from tuner.graphs.tensor import Shape, Tensor
 
 ALIGNMENT_BYTES = 16
@@ -40,7 +40,7 @@ class Traits(Struct, frozen=True):
 class ProblemStage(Struct, frozen=True):
     """A stage that computes a problem. `refs` follows `problem.tensors`, and each is aligned."""
 
-    problem: Problem
+    problem: AnyProblem
     refs: tuple[Ref, ...]
 
 
@@ -115,6 +115,10 @@ class Depthwise(ProblemStage, frozen=True, tag="depthwise"):
 Stage = CudnnStage | Gather | Depthwise
 
 
+def written_refs(stage: Stage) -> tuple[Ref, ...]:
+    return stage.refs[-1:] if stage.problem is None else stage.refs[len(stage.problem.inputs) :]
+
+
 def stage_key(stage: Stage) -> Stage:
     """Equal for stages that do the same work on different buffers, and so share code and behave alike."""
     return replace(stage, refs=tuple(Ref(0, ref.offset_bytes % ALIGNMENT_BYTES) for ref in stage.refs))
@@ -123,7 +127,7 @@ def stage_key(stage: Stage) -> Stage:
 class Formulation(Struct, frozen=True):
     """One way to compute a problem. Its name is unique among that problem's formulations.
 
-    A stage writes only through its last ref. No stage may rely on what a buffer held before the run.
+    A stage writes only through its `written_refs`. No stage may rely on what a buffer held before the run.
     """
 
     name: str

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.problem import Op
+from tuner.graphs.problem import CONV_OPS, Op
 from tuner.graphs.stages import Stage
 from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.limits import Limits
@@ -104,11 +104,13 @@ def never_allowed(stage: Stage, engine: Engine) -> str | None:
     """What an engine's notes admit that no setting allows."""
     if (problem := stage.problem) is None:
         return None
+    rounds = any(DTYPES[out.dtype].rounds_sums for out in problem.outputs)
+    grouped = problem.op in CONV_OPS and problem.conv and problem.conv.groups > 1
     for note, applies, effect in (
         ("DOWN_CONVERT_INPUTS", True, "its operands lose their range"),
-        ("REDUCED_PRECISION_REDUCTION", DTYPES[problem.out.dtype].rounds_sums, "it rounds partial sums"),
+        ("REDUCED_PRECISION_REDUCTION", rounds, "it rounds partial sums"),
         # Engine 4 ran for over 15 s on a depthwise data gradient that others finish in 51 us.
-        ("FFT", problem.conv and problem.conv.groups > 1, "it takes each group by itself, for seconds"),
+        ("FFT", grouped, "it takes each group by itself, for seconds"),
     ):
         if applies and note in engine.numerical_notes:
             return f"engine {engine.id} is noted {note}, so {effect}"

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tuner.graphs.problem import Problem
-from tuner.graphs.stages import Formulation
+from tuner.graphs.problem import AnyProblem
+from tuner.graphs.stages import Formulation, written_refs
 from tuner.graphs.tensor import block_bytes
 
 
@@ -20,15 +20,14 @@ class MemoryPlan(NamedTuple):
         return self.scratch_bytes + self.constant_bytes
 
 
-def memory_plan(problem: Problem, formulation: Formulation) -> MemoryPlan:
+def memory_plan(problem: AnyProblem, formulation: Formulation) -> MemoryPlan:
     first_scratch = len(problem.tensors)
     constant = {*problem.constants, *range(first_scratch, first_scratch + len(formulation.scratch_bytes))}
     # Scratch is constant until a stage that writes it is seen to read something that varies.
     while True:
         once = tuple(all(ref.buffer in constant for ref in stage.refs) for stage in formulation.stages)
-        varying = {
-            stage.refs[-1].buffer for stage, fixed in zip(formulation.stages, once, strict=True) if not fixed
-        }
+        repeated = (stage for stage, fixed in zip(formulation.stages, once, strict=True) if not fixed)
+        varying = {ref.buffer for stage in repeated for ref in written_refs(stage)}
         if not varying & constant:
             break
         constant -= varying

@@ -13,7 +13,7 @@ from tuner.graphs.formulations.products import as_convolution, padded_sizes, rep
 from tuner.graphs.formulations.sketch import Sketch
 from tuner.graphs.formulations.splitting import split_batch, split_k
 from tuner.graphs.formulations.views import simplified
-from tuner.graphs.problem import Problem, Step
+from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem, Step
 from tuner.graphs.stages import CudnnStage, Formulation, Stage
 
 Rule = Callable[[Problem], Iterable[Formulation]]
@@ -62,8 +62,15 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
 )
 
 
-def formulations(problem: Problem) -> tuple[Formulation, ...]:
+def formulations(problem: AnyProblem) -> tuple[Formulation, ...]:
     """The graph as given, then the others on offer, no two with the same stages."""
+    distinct: dict[tuple[Stage, ...], Formulation] = {}
+    for each in RULES[problem.op](problem):
+        distinct.setdefault(each.stages, each)
+    return tuple(distinct.values())
+
+
+def _of_product(problem: Problem) -> Iterator[Formulation]:
     problem = simplified(problem)
     made: dict[tuple[Rule, ...], list[Formulation]] = {}
 
@@ -78,13 +85,13 @@ def formulations(problem: Problem) -> tuple[Formulation, ...]:
                 made[chain] = list(rule(problem))
         return made[chain]
 
-    first = as_given(problem)
-    distinct = {first.stages: first}
+    yield as_given(problem)
     # Shorter chains first, so that equal formulations go by the simplest name.
     for each in (each for chain in sorted(_CHAINS, key=len) for each in apply(chain)):
-        stages = tuple(map(_served, each.stages))
-        distinct.setdefault(stages, replace(each, stages=stages))
-    return tuple(distinct.values())
+        yield replace(each, stages=tuple(map(_served, each.stages)))
+
+
+RULES = ByOp("formulation rules", dict.fromkeys(PRODUCT_OPS, _of_product))
 
 
 def _served(stage: Stage) -> Stage:

@@ -19,6 +19,7 @@ from tests.measure.devices import (  # noqa: F401
 from tests.oracle import evaluate
 from tuner.graphs.problem import Conv, Step
 from tuner.graphs.tensor import Tensor, packed
+from tuner.knob_spaces.tolerance import tolerance
 from tuner.measure.data import GUARD_BYTES
 from tuner.measure.verify import Verifier
 
@@ -100,9 +101,9 @@ def test_one_element_that_is_not_finite_fails(value):
 def test_one_wrong_element_fails_though_the_norm_hides_it(dtype, epilogue):
     verifier = Verifier(matmul(300, 250, 4, dtype, epilogue))
     values = exact(verifier)
-    values[-1, -1] += 60 * verifier.tolerance
+    values[-1, -1] += 60 * tolerance(verifier.problem)
     verdict = judge(verifier, values)
-    assert verdict.error < verifier.tolerance
+    assert verdict.error < tolerance(verifier.problem)
     assert "1 of 75000 elements far" in verdict.fault
 
 

@@ -21,7 +21,7 @@ from tuner.cache.format import (
     read_summary,
 )
 from tuner.cache.locks import is_marked_shared, locked, open_marker
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import CONV_OPS, AnyProblem, Problem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
 
@@ -206,10 +206,10 @@ def _relative_path(key: Key) -> str:
     return "/".join((*_folder_names(key.problem), key.digest + SUFFIX))
 
 
-def _folder_names(problem: Problem) -> tuple[str, str]:
+def _folder_names(problem: AnyProblem) -> tuple[str, str]:
     family = [problem.op, problem.dtype]
-    shapes = (problem.a.shape, problem.b.shape)
-    if problem.conv:
+    shapes = tuple(tensor.shape for tensor in problem.inputs[:2])
+    if problem.op in CONV_OPS:
         family.append("x".join(map(str, problem.w.shape[2:])))
         shapes = (problem.x.shape, problem.w.shape)
     sizes = "-".join("x".join(map(str, shape)) for shape in shapes)

@@ -1,15 +1,17 @@
-"""A problem's output in float64, from kernels of ours that share nothing with cuDNN."""
+"""A problem's outputs in float64, from kernels of ours that share nothing with cuDNN."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod, sqrt
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.errors import InputError
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem
 from tuner.graphs.tensor import Shape, packed_strides
-from tuner.measure.data import GuardedBuffer
+from tuner.knob_spaces.tolerance import ELEMENT_TOLERANCES, exact_bounds, tolerance
+from tuner.measure.data import CANCELLATION, Data, GuardedBuffer, product_size
 from tuner.measure.launch import (
     FLOAT64_CODE,
     THREADS,
@@ -39,46 +41,61 @@ _THIN_SHARE = 1 / 16  # tiles that are emptier than this lose to a thread for ea
 _EXTRA_ELEMENTS = 8
 
 
-class Reference:
-    """The expected output, with the sizes that errors are measured against.
+class Expected(NamedTuple):
+    """What one output is held to. An element's scale is what its honest error grows with."""
 
-    `values` holds float64 without gaps, in the output's order of axes. An element's scale is what
-    its honest error grows with: `unit`, or after an epilogue its float32 in `scales`. `norm` is the
-    denominator of the relative L2 error.
-    """
+    values: int  # points to float64 without gaps, in the output's order of axes
+    scales: int  # points to a float32 for each element; 0 where `unit` is the scale of all
+    unit: float
+    bound: float  # the error that an element may have, relative to its value plus its scale
+    underflow: float  # what it may lose besides
+    norm: float  # the denominator of the relative L2 error
+    tolerance: float  # the bound on that error, on the usual data
 
+
+class Reference(Protocol):
+    buffers: list[GuardedBuffer]  # all that `Expected` points to
+
+    def compute(self, inputs: Sequence[int], data: Data, allow_tf32: bool) -> Sequence[Expected]:
+        """One for each of the problem's outputs, from inputs that were filled with `data`."""
+
+
+class _ProductReference:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self.buffers = [GuardedBuffer(size) for size in _buffer_bytes(problem)]
+        self.buffers = [GuardedBuffer(problem.out.elements * 8)]
+        if problem.epilogue:
+            self.buffers.append(GuardedBuffer(problem.out.elements * 4))
         self.values = self.buffers[0].pointer
         self.scales = self.buffers[1].pointer if problem.epilogue else 0
         self._totals = GuardedBuffer(16)
-        self.unit = self.norm = 0.0
 
-    def compute(
-        self, inputs: Sequence[int], bound: float, size: float = 1.0, unit: float | None = None
-    ) -> None:
-        """Evaluate the problem. `bound` is the relative error that one element may have.
-
-        The inputs were drawn for products of about `size`. Their measured size is the `unit` by default.
-        """
+    def compute(self, inputs: Sequence[int], data: Data, allow_tf32: bool) -> Sequence[Expected]:
         problem, out = self._problem, self._problem.out
         set_bytes(self.values, 0, out.elements * 8)
         _contract(problem, inputs[0], inputs[1], self.values)
         squares, nonzero = self._measure(self.values, FLOAT64_CODE)
-        self.unit = unit or sqrt((squares + _EXTRA_ELEMENTS * size**2) / (nonzero + _EXTRA_ELEMENTS))
-        typical = self.unit**2
+        most_error = tolerance(problem, allow_tf32)
+        if data is Data.CANCELLING:
+            bound, of_parts = exact_bounds(problem, allow_tf32)
+            unit = CANCELLATION * of_parts / bound
+        else:
+            bound, size = ELEMENT_TOLERANCES * most_error, product_size(problem, data)
+            unit = sqrt((squares + _EXTRA_ELEMENTS * size**2) / (nonzero + _EXTRA_ELEMENTS))
+        typical = unit**2
         if problem.epilogue:
-            self._apply_epilogue(inputs[2:], bound)
+            self._apply_epilogue(inputs[2:], unit, bound)
             scale_squares, nonzero = self._measure(self.scales, dtype_code("float32"))
             squares = max(self._measure(self.values, FLOAT64_CODE)[0], scale_squares)
             typical = scale_squares / max(nonzero, 1)
-        self.norm = sqrt(squares + _EXTRA_ELEMENTS * typical)
+        underflow = DTYPES[out.dtype].smallest * (1 + len(problem.epilogue))  # the steps may each round
+        norm = sqrt(squares + _EXTRA_ELEMENTS * typical)
+        return [Expected(self.values, self.scales, unit, bound, underflow, norm, most_error)]
 
-    def _apply_epilogue(self, operands: Sequence[int], bound: float) -> None:
+    def _apply_epilogue(self, operands: Sequence[int], unit: float, bound: float) -> None:
         out, pointers = self._problem.out, iter(operands)
         for position, step in enumerate(self._problem.epilogue):
-            job = pack(self.values, self.scales, out.elements, 0.0 if position else self.unit, bound)
+            job = pack(self.values, self.scales, out.elements, 0.0 if position else unit, bound)
             job += pack(_KINDS.index(step.kind), step.value or 0.0)
             if step.operand:
                 job += pack(next(pointers), dtype_code(step.operand.dtype))
@@ -95,8 +112,9 @@ class Reference:
         return download(totals, 2, np.float64).tolist()
 
 
-def _buffer_bytes(problem: Problem) -> list[int]:
-    return [problem.out.elements * item_bytes for item_bytes in ((8, 4) if problem.epilogue else (8,))]
+REFERENCES = ByOp[Callable[[AnyProblem], Reference]](
+    "reference", dict.fromkeys(PRODUCT_OPS, _ProductReference)
+)
 
 
 class _Axis(NamedTuple):
@@ -187,9 +205,8 @@ def _least_step(axes: list[_Axis], field: int) -> float:
 
 def _contract(problem: Problem, a: int, b: int, c: int) -> None:
     strides = packed_strides(problem.out.shape, problem.out.order)
-    groups, rows, columns, terms, corner, extent = (_conv_loops if problem.conv else _matmul_loops)(
-        problem, strides
-    )
+    loops = _conv_loops if problem.conv else _matmul_loops
+    groups, rows, columns, terms, corner, extent = loops(problem, strides)
     row_tiles, column_tiles = -(-_count(rows) // _TILE), -(-_count(columns) // _TILE)
     tiles, kernel = _count(groups) * row_tiles * column_tiles, "contract"
     results = _count(groups) * _count(rows) * _count(columns)

@@ -1,4 +1,4 @@
-"""Holding a candidate's output, and the memory round it, to the reference."""
+"""Holding a candidate's outputs, and the memory round them, to the reference."""
 
 from math import inf, sqrt
 
@@ -6,26 +6,17 @@ import numpy as np
 from msgspec import Struct
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.problem import Problem
-from tuner.knob_spaces.tolerance import ELEMENT_TOLERANCES, exact_bounds, tolerance
-from tuner.measure.data import (
-    CANCELLATION,
-    GUARD_BYTES,
-    Data,
-    GuardedBuffer,
-    can_cancel,
-    fill_inputs,
-    guarded_bytes,
-    product_size,
-)
+from tuner.graphs.problem import TENSOR_NAMES, AnyProblem
+from tuner.graphs.tensor import Tensor
+from tuner.measure.data import FILLERS, GUARD_BYTES, Data, GuardedBuffer, guarded_bytes
 from tuner.measure.launch import blocks_for, download, dtype_code, launch, pack, pack_layout, set_bytes
-from tuner.measure.reference import Reference
+from tuner.measure.reference import REFERENCES, Expected
 
 _FINDINGS = 7  # the doubles of `Findings` in verify.cu
 
 
 class Verification(Struct, frozen=True):
-    """The relative L2 error (infinite, never NaN), and what is wrong; `fault` is empty when nothing is."""
+    """The outputs' largest relative L2 error (infinite, never NaN), and what is wrong, if anything is."""
 
     error: float
     fault: str = ""
@@ -38,20 +29,19 @@ class Verifier:
     """
 
     def __init__(
-        self, problem: Problem, seed: int = 0, allow_tf32: bool = False, data: Data = Data.USUAL
+        self, problem: AnyProblem, seed: int = 0, allow_tf32: bool = False, data: Data = Data.USUAL
     ) -> None:
         self.problem = problem
-        self.tolerance = tolerance(problem, allow_tf32)
         self.data = data
         self._seed, self._allow_tf32 = seed, allow_tf32
         self._inputs = [GuardedBuffer(tensor.span_bytes) for tensor in problem.inputs]
-        self._output = GuardedBuffer(problem.out.span_bytes)
-        self._reference = Reference(problem)
-        self._results = GuardedBuffer(_FINDINGS * 8)
+        self._outputs = [GuardedBuffer(tensor.span_bytes) for tensor in problem.outputs]
+        self._reference = REFERENCES[problem.op](problem)
+        self._results = GuardedBuffer(len(self._outputs) * _FINDINGS * 8)
         # Kept for good, so that there is a workspace to check even after a larger one could not be had.
         self._no_workspace = self._workspace = GuardedBuffer(0)
         self._workspace_bytes = 0
-        self.pointers = tuple(buffer.pointer for buffer in (*self._inputs, self._output))
+        self.pointers = tuple(buffer.pointer for buffer in self._inputs + self._outputs)
         self._fill()
 
     def use(self, data: Data) -> None:
@@ -61,7 +51,7 @@ class Verifier:
             self._fill()
 
     def arm(self, workspace_bytes: int) -> int:
-        """Poison the output, and give the pointer of a dirty workspace with guards hard against both ends.
+        """Poison the outputs, and give the pointer of a dirty workspace with guards hard against both ends.
 
         The workspace moves only when it must grow, which frees the one before.
         """
@@ -71,43 +61,30 @@ class Verifier:
         else:
             self._workspace.poison(workspace_bytes)
         self._workspace_bytes = workspace_bytes
-        self._output.poison()
+        for buffer in self._outputs:
+            buffer.poison()
         return self._workspace.pointer
 
     def check(self) -> Verification:
         """Wait for the stream, and judge every element, gap and guard."""
-        set_bytes(self._results.pointer, 0, _FINDINGS * 8)
-        launch(
-            "compare", self._blocks, self._comparison + pack(self._workspace.pointer, self._workspace_bytes)
-        )
-        findings = download(self._results.pointer, _FINDINGS, np.float64).tolist()
-        squares, not_finite, wrong, lost_nans, gaps, output_guards, workspace_guards = findings
-        norm = self._reference.norm
-        error = inf if not_finite or (squares and not norm) else sqrt(squares) / (norm or 1.0)
-
-        faults = []
-        if self.data is Data.NAN:  # which may spread further than the direct sum would take it
-            error = 0.0
-            if lost_nans:
-                faults.append(f"{lost_nans:.0f} of {self.problem.out.elements} elements lost it")
-        elif not_finite:
-            faults.append(f"{not_finite:.0f} of {self.problem.out.elements} elements unwritten or not finite")
-        elif error > self.tolerance and self.data is Data.USUAL:
-            faults.append(f"relative error {error:.2e} is over the tolerance of {self.tolerance:.2e}")
-        elif wrong:
-            faults.append(f"{wrong:.0f} of {self.problem.out.elements} elements far from the reference")
-        if gaps:
-            faults.append(f"wrote to {gaps:.0f} of the gaps between the output's elements")
-        if output_guards:
-            faults.append(f"wrote outside the output, changing {output_guards:.0f} of its guard bytes")
-        if workspace_guards:
+        set_bytes(self._results.pointer, 0, self._results.size_bytes)
+        for blocks, job in self._comparisons:
+            launch("compare", blocks, job + pack(self._workspace.pointer, self._workspace_bytes))
+        findings = download(self._results.pointer, len(self._outputs) * _FINDINGS, np.float64)
+        rows, (_, names) = findings.reshape(-1, _FINDINGS).tolist(), TENSOR_NAMES[self.problem.op]
+        most_error, faults = 0.0, []
+        for name, out, expected, row in zip(names, self.problem.outputs, self._expected, rows, strict=True):
+            error, found = self._judge(out, expected, row)
+            most_error = max(most_error, error)
+            faults += [f"{name}: {fault}" if len(names) > 1 else fault for fault in found]
+        if workspace_guards := findings[-1]:
             faults.append(f"wrote outside the workspace, changing {workspace_guards:.0f} of its guard bytes")
         where = f"on {self.data.value}: " if faults and self.data is not Data.USUAL else ""
-        return Verification(error, where + "; ".join(faults))
+        return Verification(most_error, where + "; ".join(faults))
 
     def digest(self) -> int:
-        """A 64-bit hash of the output's bits and their positions."""
-        return self._hash([self._output])
+        """A 64-bit hash of the outputs' bits and their positions."""
+        return self._hash(self._outputs)
 
     def inputs_intact(self) -> bool:
         """Whether the inputs, their guards and the reference are as they were made."""
@@ -120,25 +97,44 @@ class Verifier:
         self.arm(self._workspace_bytes)
         self._fill()
 
+    def _judge(self, out: Tensor, expected: Expected, findings: list[float]) -> tuple[float, list[str]]:
+        squares, not_finite, wrong, lost_nans, gaps, output_guards, _ = findings
+        norm = expected.norm
+        error = inf if not_finite or (squares and not norm) else sqrt(squares) / (norm or 1.0)
+        faults = []
+        if self.data is Data.NAN:  # which may spread further than the direct sum would take it
+            error = 0.0
+            if lost_nans:
+                faults.append(f"{lost_nans:.0f} of {out.elements} elements lost it")
+        elif not_finite:
+            faults.append(f"{not_finite:.0f} of {out.elements} elements unwritten or not finite")
+        elif error > expected.tolerance and self.data is Data.USUAL:
+            faults.append(f"relative error {error:.2e} is over the tolerance of {expected.tolerance:.2e}")
+        elif wrong:
+            faults.append(f"{wrong:.0f} of {out.elements} elements far from the reference")
+        if gaps:
+            faults.append(f"wrote to {gaps:.0f} of the gaps between the output's elements")
+        if output_guards:
+            faults.append(f"wrote outside the output, changing {output_guards:.0f} of its guard bytes")
+        return error, faults
+
     def _fill(self) -> None:
-        problem, out, reference = self.problem, self.problem.out, self._reference
-        fill_inputs(problem, self._inputs, self._seed, self.data)
-        bound, unit = ELEMENT_TOLERANCES * self.tolerance, None
-        if self.data is Data.CANCELLING and can_cancel(problem):
-            bound, of_parts = exact_bounds(problem, self._allow_tf32)
-            unit = CANCELLATION * of_parts / bound
-        reference.compute(self.pointers[:-1], bound, product_size(problem, self.data), unit)
-        largest = DTYPES[out.dtype].largest
-        smallest = DTYPES[out.dtype].smallest * (1 + len(problem.epilogue))  # the steps may each round
-        self._inputs_digest = self._hash(self._inputs + reference.buffers)
+        FILLERS[self.problem.op].fill(self.problem, self._inputs, self._seed, self.data)
+        inputs = self.pointers[: len(self._inputs)]
+        self._expected = self._reference.compute(inputs, self.data, self._allow_tf32)
+        self._inputs_digest = self._hash(self._inputs + self._reference.buffers)
+        self._comparisons = [self._comparison(position) for position in range(len(self._outputs))]
+
+    def _comparison(self, position: int) -> tuple[int, bytes]:
+        """The blocks, and all of `Compare` but the workspace: packed once, as every trial is checked."""
+        out, pointer = self.problem.outputs[position], self._outputs[position].pointer
+        values, scales, unit, bound, underflow, *_ = self._expected[position]
         span = out.span_bytes // out.item_bytes
-        self._blocks = blocks_for(max(span, GUARD_BYTES))
-        # All of `Compare` but the workspace, packed once because `check` runs for every trial.
-        self._comparison = (
-            pack(self._results.pointer, self._output.pointer, dtype_code(out.dtype), span)
-            + pack(reference.values, reference.scales, reference.unit, bound, smallest, largest)
+        return blocks_for(max(span, GUARD_BYTES)), (
+            pack(self._results.pointer + position * _FINDINGS * 8, pointer, dtype_code(out.dtype), span)
+            + pack(values, scales, *map(float, (unit, bound, underflow, DTYPES[out.dtype].largest)))
             + pack_layout(out.shape, out.strides, out.order)
-            + pack(GUARD_BYTES, self._output.pointer, out.span_bytes)
+            + pack(GUARD_BYTES, pointer, out.span_bytes)
         )
 
     def _hash(self, buffers: list[GuardedBuffer]) -> int:

@@ -3,29 +3,23 @@
 from collections.abc import Sequence
 
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import Problem
-from tuner.graphs.stages import Gather, Ref, Stage
+from tuner.graphs.problem import TENSOR_NAMES, AnyProblem
+from tuner.graphs.stages import Gather, Ref, Stage, written_refs
 from tuner.graphs.tensor import Tensor
 
-_NAMES = {
-    "conv_fprop": ("x", "w", "y"),
-    "conv_dgrad": ("dy", "w", "dx"),
-    "conv_wgrad": ("x", "dy", "dw"),
-    "matmul": ("a", "b", "c"),
-}
 
-
-def stage_texts(stages: Sequence[Stage], problem: Problem) -> list[str]:
+def stage_texts(stages: Sequence[Stage], problem: AnyProblem) -> list[str]:
     """Such as "Our copy kernel expands x (8x3x9x9) into scratch 1 (8x4x9x9)"."""
     return [_stage_text(stage, problem) for stage in stages]
 
 
-def _stage_text(stage: Stage, problem: Problem) -> str:
-    *sources, target = (_buffer_name(ref, problem) for ref in stage.refs)
+def _stage_text(stage: Stage, problem: AnyProblem) -> str:
+    names = [_buffer_name(ref, problem) for ref in stage.refs]
+    target = " and ".join(_buffer_name(ref, problem) for ref in written_refs(stage))
     if stage.problem is None:
-        return _gather_text(stage, sources[0], target)
-    action = f"computes {target} from {sources[0]} and {sources[1]}"
-    return f"{stage.traits.title} {action}: {describe(stage.problem)}"
+        return _gather_text(stage, names[0], target)
+    sources = " and ".join(names[: len(TENSOR_NAMES[stage.problem.op][0])])
+    return f"{stage.traits.title} computes {target} from {sources}: {describe(stage.problem)}"
 
 
 def _gather_text(stage: Gather, source: str, target: str) -> str:
@@ -45,9 +39,9 @@ def _gather_text(stage: Gather, source: str, target: str) -> str:
     return f"{text}, applying {steps}" if steps else text
 
 
-def _buffer_name(ref: Ref, problem: Problem) -> str:
-    a, b, out = _NAMES[problem.op]
-    names = [a, b, *["an operand of the epilogue"] * (len(problem.inputs) - 2), out]
+def _buffer_name(ref: Ref, problem: AnyProblem) -> str:
+    inputs, outputs = TENSOR_NAMES[problem.op]
+    names = [*inputs, *["an operand of the epilogue"] * (len(problem.inputs) - len(inputs)), *outputs]
     return names[ref.buffer] if ref.buffer < len(names) else f"scratch {ref.buffer - len(names) + 1}"
 
 

@@ -61,8 +61,8 @@ class _PerThread(threading.local):
 
 
 class Launcher:
-    """`tensors` are the problem's as the caller's arrays show them: a bias may have fewer axes.
-    `constants` are the positions of its constant inputs.
+    """`inputs` and `outputs` are the problem's as the caller's arrays show them: a bias may have fewer
+    axes. `constants` are the positions of its constant inputs. Only `run` is limited to one output.
 
     Without an `allocator`, memory comes from the arrays' library. `eager` is for pointers that are
     known to repeat, and captures the first launch. Without `replays` none is captured.
@@ -72,13 +72,14 @@ class Launcher:
         self,
         executable: Code,
         constants: Sequence[int],
-        tensors: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
         allocator: Allocator | None = None,
         eager: bool = False,
         replays: bool = True,
     ) -> None:
         self.executable = executable
-        self.tensors = tensors
+        self.inputs, self.outputs = inputs, outputs
         self.allocator = allocator
         self.direct_launches = self.captures = 0  # launches that no replay served, and replays made
         self._eager, self._replays = eager, replays
@@ -87,7 +88,7 @@ class Launcher:
         self._ordinal = executable.ordinal
         self._workspace_bytes = executable.workspace_bytes
         self._context = int(primary_context(self._ordinal))
-        self._spans = [tensor.span_bytes for tensor in tensors]
+        self._spans = [tensor.span_bytes for tensor in (*inputs, *outputs)]
         self._makers: dict[Library, Callable[[], Any]] = {}
         self._local = _PerThread()
         self._current_context = driver().cuCtxGetCurrent
@@ -141,16 +142,16 @@ class Launcher:
         with on_device(self._ordinal):
             return self.launch(library, inputs, pointers, stream)
 
-    def can_write(self, inputs: Sequence[int], out: int) -> bool:
-        """Whether an output at `out` is aligned and clear of the inputs."""
-        end = out + self._spans[-1]
-        for pointer, span in zip(inputs, self._spans):  # noqa: B905 (the keyword takes as long as the loop)
+    def can_write(self, earlier: Sequence[int], out: int) -> bool:
+        """Whether an output at `out` is aligned and clear of all the tensors that come before it."""
+        end = out + self._spans[len(earlier)]
+        for pointer, span in zip(earlier, self._spans):  # noqa: B905 (the keyword takes as long as the loop)
             if pointer < end and out < pointer + span:
                 return False
         return not out % ALIGNMENT_BYTES
 
     def launch(self, library: Library, inputs: Sequence[Any], pointers: Sequence[int], stream: int) -> None:
-        """Queue the work, with the device current. `pointers` are aligned, and the output's comes last."""
+        """Queue the work, with the device current. `pointers` are aligned, and the outputs' come last."""
         status, capturing = self._is_capturing(stream)
         if status:
             raise failure("cuStreamIsCapturing", status)
@@ -190,7 +191,8 @@ class Launcher:
         retire(self.executable)
 
     def _maker(self, library: Library) -> Callable[[], Any]:
-        return self._makers.setdefault(library, library.maker(self.tensors[-1], self._ordinal))
+        (output,) = self.outputs
+        return self._makers.setdefault(library, library.maker(output, self._ordinal))
 
     def _allocator(self, library: Library) -> Allocator:
         return library.allocator if self.allocator is None else self.allocator
@@ -265,14 +267,15 @@ class Launcher:
 
     def _run_on_copies(self, library: Library, inputs: Sequence[Any], out: Any) -> Any:
         aligned = list(inputs)
-        for position, (array, tensor) in enumerate(zip(inputs, self.tensors, strict=False)):
+        for position, (array, tensor) in enumerate(zip(inputs, self.inputs, strict=False)):
             if library.pointer(array) % ALIGNMENT_BYTES:
                 aligned[position] = temporary(library, tensor, self._ordinal)
                 note_copy(self.allocator, f"input {position}, to align it", tensor.size_bytes)
                 library.copy(aligned[position], array)
         if out is None or self.can_write(list(map(library.pointer, aligned)), library.pointer(out)):
             return self.run(library, aligned, out)
-        result = self.run(library, aligned, temporary(library, self.tensors[-1], self._ordinal))
-        note_copy(self.allocator, "the result to the output", self.tensors[-1].size_bytes)
+        (output,) = self.outputs
+        result = self.run(library, aligned, temporary(library, output, self._ordinal))
+        note_copy(self.allocator, "the result to the output", output.size_bytes)
         library.copy(out, result)
         return out

@@ -89,11 +89,12 @@ def _first_call(
             return arguments.delivered(_run_empty(describe, arguments, options), out_name)
         tensors = {name: usable(view) for name, view in arguments.views.items()}
         problem, result = describe(tensors, *options)
-        shown = (*(tensors[name] for name in named), result)
-        launcher = _by_tensors.get((problem, shown, arguments.ordinal))
+        shown = tuple(tensors[name] for name in named)
+        launcher = _by_tensors.get((problem, shown, result, arguments.ordinal))
         if launcher is None:
-            launcher = Launcher(_executable(problem, arguments, since), problem.constants, shown, _allocator)
-            _by_tensors.keep((problem, shown, arguments.ordinal), launcher, since, [problem])
+            executable = _executable(problem, arguments, since)
+            launcher = Launcher(executable, problem.constants, shown, [result], _allocator)
+            _by_tensors.keep((problem, shown, result, arguments.ordinal), launcher, since, [problem])
 
         inputs = [arguments.conformed(name, tensors[name]) for name in named]
         target = arguments.target(out_name, result)

@@ -91,11 +91,12 @@ class Plan:
     ) -> None:
         self._inputs = graph.input_tensors
         ((self._output_name, self._output),) = graph.output_tensors.items()
+        self._tensors = {"out": self._output, **graph.output_tensors, **self._inputs}
         self._order = graph.input_names
         self._problem = entry.key.problem
         self._winner = entry.winner
-        tensors = [*(self._inputs[name] for name in self._order), self._output]
-        self._launcher = Launcher(executable, self._problem.constants, tensors, allocator)
+        inputs = [self._inputs[name] for name in self._order]
+        self._launcher = Launcher(executable, self._problem.constants, inputs, [self._output], allocator)
         self._launchers = weakref.WeakSet([self._launcher])  # with those of its bound plans
         # For calls that need no copies: how to pick the inputs from their arrays, and where the output is.
         self._routes = Memo(64)
@@ -141,11 +142,10 @@ class Plan:
             out, tensor = self._output_name, self._output
             with on_device(self.device):
                 given[out] = library.empty(tensor.shape, tensor.strides, tensor.dtype, self.device)
-        launcher = Launcher(
-            shared.executable, self._problem.constants, shared.tensors, shared.allocator, eager=True
-        )
+        constants, tensors = self._problem.constants, (shared.inputs, shared.outputs)
+        launcher = Launcher(shared.executable, constants, *tensors, shared.allocator, eager=True)
         self._launchers.add(launcher)
-        in_place = partial(_in_place, launcher, self._inputs, self._order, given, out)
+        in_place = partial(_in_place, launcher, self._tensors, self._order, given, out)
         return BoundPlan(launcher, library, in_place(), given[out], in_place)
 
     def refresh_constants(self) -> None:
@@ -162,7 +162,7 @@ class Plan:
         given, out = self._by_name(arrays, named)
         library = library_of(next(iter(given.values()))) or cupy_library()
         with on_device(self.device), nullcontext() if stream is None else library.using(stream, self.device):
-            arguments = _checked(self._launcher, self._inputs, given, out)
+            arguments = _checked(self._launcher, self._tensors, given, out)
             used = {name: arguments.conformed(name, tensor) for name, tensor in self._inputs.items()}
             if out:
                 used[out] = arguments.target(out, self._output)
@@ -198,24 +198,24 @@ class Plan:
 
 
 def _checked(
-    launcher: Launcher, inputs: Mapping[str, Tensor], given: dict[str, Any], out: str | None
+    launcher: Launcher, tensors: Mapping[str, Tensor], given: dict[str, Any], out: str | None
 ) -> Arguments:
     arguments = Arguments(given, launcher.executable.ordinal, launcher.allocator)
     for name, view in arguments.views.items():
-        _check(name, view, inputs.get(name, launcher.tensors[-1]))
+        _check(name, view, tensors[name])
     if out:
         arguments.check_writable(out)
     return arguments
 
 
 def _in_place(
-    launcher: Launcher, inputs: Mapping[str, Tensor], order: Sequence[str], given: dict[str, Any], out: str
+    launcher: Launcher, tensors: Mapping[str, Tensor], order: Sequence[str], given: dict[str, Any], out: str
 ) -> list[Any]:
     """The arrays as the launcher takes them, where they lie now. None may need a copy."""
-    arguments = _checked(launcher, inputs, given, out)
+    arguments = _checked(launcher, tensors, given, out)
     pointers = {name: arguments.library.pointer(array) for name, array in arguments.arrays.items()}
     for name, view in arguments.views.items():
-        tensor = inputs.get(name, launcher.tensors[-1])
+        tensor = tensors[name]
         if name in arguments.uploaded:
             rule = "is in host memory that the GPU cannot use in place; pass a device or pinned array"
         elif not tensor.has_strides(view.strides):

@@ -17,7 +17,7 @@ def time_entry(entry: Entry, ordinal: int) -> float:
     problem = entry.key.problem
     executable = Executable(problem, entry.program, ordinal)
     with on_device(ordinal), translating("timing the plan"), cupy.cuda.Stream(non_blocking=True) as stream:
-        buffers = [*random_inputs(problem), GuardedBuffer(problem.out.span_bytes)]
+        buffers = [*random_inputs(problem), *(GuardedBuffer(out.span_bytes) for out in problem.outputs)]
         blocks = [GuardedBuffer(executable.workspace_bytes), GuardedBuffer(executable.constant_bytes)]
         pointers = [buffer.pointer for buffer in buffers]
         workspace, constants = (block.pointer for block in blocks)

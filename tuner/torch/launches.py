@@ -89,7 +89,7 @@ class LaunchSequence:
         self._library = torch_library()
         self._makers = [self._library.maker(tensor, self.ordinal) for tensor in self.made]
         # Without tensors it does not look for managed memory, which PyTorch's allocator never hands out.
-        self._launcher = Launcher(self._steps, (), (), eager=eager, replays=replays)
+        self._launcher = Launcher(self._steps, (), (), (), eager=eager, replays=replays)
         return self._launcher
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -55,7 +55,7 @@ class Catalogue:
 
     def __init__(self, lowered: Lowered, handle: int | None, profile: str | None) -> None:
         self._tensors: dict[int, Descriptor] = {}
-        operations, source = [self._contraction(lowered)], lowered.product
+        operations, source = [self._contraction(lowered)], lowered.results[0]
         for step in lowered.pointwise:
             operations.append(self._pointwise(source, step))
             source = step.result
@@ -109,12 +109,8 @@ class Catalogue:
         return name, Type.DESCRIPTOR, self._tensors[operand.uid]
 
     def _contraction(self, lowered: Lowered) -> Descriptor:
-        kind, geometry, a, b, product = _CONTRACTIONS[lowered.problem.op]
-        operands = (
-            self._tensor(a, lowered.a),
-            self._tensor(b, lowered.b),
-            self._tensor(product, lowered.product),
-        )
+        kind, geometry, *names = _CONTRACTIONS[lowered.problem.op]
+        operands = list(map(self._tensor, names, lowered.inputs + lowered.results))
         conv = lowered.problem.conv
         if conv is None:
             matmul = Descriptor(Kind.MATMUL, (1500, Type.DATA_TYPE, _COMPUTE_TYPE))

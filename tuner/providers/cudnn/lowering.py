@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.views import simplified
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem
 from tuner.graphs.tensor import Tensor, packed
 from tuner.providers.cudnn.library import calling, frontend
 
@@ -28,24 +28,28 @@ class Pointwise(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    """Uids count from 1 through `problem.tensors`, then through `scalars`, which are passed by value."""
+    """One operation, and pointwise ones on the first of its `results`.
 
-    problem: Problem
-    a: Operand
-    b: Operand
-    product: Operand
-    pointwise: tuple[Pointwise, ...]
-    scalars: tuple[float, ...]
+    Uids count from 1 through `problem.tensors`, then through `scalars`, which are passed by value.
+    """
+
+    problem: AnyProblem
+    method: str
+    attributes: dict[str, Any]  # the method's keyword arguments
+    inputs: tuple[Operand, ...]
+    results: tuple[Operand, ...]
+    pointwise: tuple[Pointwise, ...] = ()
+    scalars: tuple[float, ...] = ()
 
 
-def scalars_of(problem: Problem) -> tuple[float, ...]:
-    return tuple(step.value or 0.0 for step in problem.epilogue if step.kind == "scale")
+def lower(problem: AnyProblem) -> Lowered:
+    return LOWERINGS[problem.op](problem)
 
 
-def lower(problem: Problem) -> Lowered:
+def _lower_product(problem: Problem) -> Lowered:
     problem = simplified(problem)
     a, b, *rest, out = (Operand(uid, tensor) for uid, tensor in enumerate(problem.tensors, 1))
-    scalars = scalars_of(problem)
+    scalars = tuple(step.value or 0.0 for step in problem.epilogue if step.kind == "scale")
     scalar = packed((1,) * out.tensor.rank, "float32")
     given = iter(rest)
     by_value = (Operand(out.uid + 1 + number, scalar, by_value=True) for number in range(len(scalars)))
@@ -64,7 +68,12 @@ def lower(problem: Problem) -> Lowered:
         Pointwise(_METHODS.get(step.kind, step.kind), operand, None if operand else step.value, result)
         for (step, operand), result in zip(steps, results, strict=True)
     )
-    return Lowered(problem, a, b, product, pointwise, scalars)
+    names = ("pre_padding", "post_padding", "stride", "dilation") if problem.conv else ()
+    geometry = {name: getattr(problem.conv, name) for name in names}
+    return Lowered(problem, problem.op, geometry, (a, b), (product,), pointwise, scalars)
+
+
+LOWERINGS = ByOp("lowering to cuDNN", dict.fromkeys(PRODUCT_OPS, _lower_product))
 
 
 def empty_graph(**target: Any) -> Any:
@@ -97,16 +106,11 @@ def frontend_graph(lowered: Lowered, **target: Any) -> Any:
         value.set_dim(tensor.shape).set_stride(tensor.strides).set_uid(operand.uid)
         return value.set_data_type(data_type(tensor)).set_output(not operand.virtual)
 
-    problem = lowered.problem
     with calling("build_operation_graph"):
         graph = empty_graph(**target)
-        geometry = {}
-        if problem.conv:
-            names = ("pre_padding", "post_padding", "stride", "dilation")
-            geometry = {name: getattr(problem.conv, name) for name in names}
-        value = made(
-            getattr(graph, problem.op)(given(lowered.a), given(lowered.b), **geometry), lowered.product
-        )
+        values = getattr(graph, lowered.method)(*map(given, lowered.inputs), **lowered.attributes)
+        pairs = zip(values if len(lowered.results) > 1 else [values], lowered.results, strict=True)
+        value, *_ = [made(*pair) for pair in pairs]
         for step in lowered.pointwise:
             extra = [given(step.operand)] if step.operand else [] if step.slope is None else [step.slope]
             value = made(getattr(graph, step.method)(value, *extra), step.result)

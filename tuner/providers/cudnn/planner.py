@@ -18,7 +18,7 @@ from tuner.knob_spaces.space import KnobSpace
 from tuner.providers.cudnn.catalogue import Catalogue
 from tuner.providers.cudnn.handles import Handle, thread_handle
 from tuner.providers.cudnn.library import calling, frontend, translated
-from tuner.providers.cudnn.lowering import empty_graph, frontend_graph, lower, scalars_of
+from tuner.providers.cudnn.lowering import empty_graph, frontend_graph, lower
 from tuner.providers.platform import OnDevice
 
 _lower = lru_cache(maxsize=64)(lower)
@@ -31,7 +31,7 @@ class CudnnPlan:
         _plans.add(self)
         self._graph, self._ordinal = graph, ordinal
         self._execute = graph._execute_with_raw_ptrs
-        self._scalars = [ctypes.c_float(value) for value in scalars_of(problem)]
+        self._scalars = [ctypes.c_float(value) for value in _lower(problem).scalars]
         self._scalar_pointers = [ctypes.addressof(scalar) for scalar in self._scalars]
         with calling("get_workspace_size"):
             self.workspace_bytes: int = graph.get_workspace_size()
