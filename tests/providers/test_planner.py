@@ -92,7 +92,13 @@ def test_a_profile_is_read_from_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [(None, "h100, h200"), ("{}", "lacks the key"), ("[1", "JSON"), ("[]", "JSON")]
+    ("text", "message"),
+    [
+        (None, "h100, h200.*written from specifications"),
+        ("{}", "lacks the key"),
+        ("[1", "JSON"),
+        ("[]", "JSON"),
+    ],
 )
 def test_a_bad_profile_is_named(tmp_path, text, message):
     if text:
