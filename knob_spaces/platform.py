@@ -1,6 +1,11 @@
 """The device and the libraries that engine ids and timings belong to."""
 
+from collections.abc import Iterable
+from functools import cache
+
 from msgspec import Struct
+
+from tuner.graphs.stages import Stage
 
 
 class Device(Struct, frozen=True):
@@ -27,3 +32,17 @@ class Libraries(Struct, frozen=True):
 class Platform(Struct, frozen=True):
     device: Device
     libraries: Libraries
+
+
+def optional_libraries(stages: Iterable[Stage]) -> tuple[tuple[str, str], ...]:
+    """Those that the stages use beyond `Libraries`, each with its version here."""
+    names = sorted({stage.traits.library for stage in stages if stage.traits.library})
+    return tuple((name, version) for name in names if (version := installed_version(name)))
+
+
+@cache
+def installed_version(package: str) -> str | None:
+    """Without importing the package."""
+    from importlib import metadata  # slow to import, and most winners use no optional library
+
+    return next((each.version for each in metadata.distributions(name=package)), None)

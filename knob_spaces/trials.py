@@ -43,3 +43,4 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     cost_s: float = 0.0  # what the trial took out of the budget
     noisy: bool = False  # other work shared the GPU during its final rounds
     hard_checked: bool = False  # it passed on hard data too, as finalists must
+    libraries: tuple[tuple[str, str], ...] = ()  # the optional ones that a finalist uses, with their versions

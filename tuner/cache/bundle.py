@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from tuner.cache.changes import platform_changes
-from tuner.cache.entry import Entry
+from tuner.cache.entry import Entry, outdated
 from tuner.cache.files import replacing
 from tuner.cache.format import DamagedEntryError, NewerEntryError, encode, read_entry
 from tuner.cache.store import Cache
@@ -95,6 +95,7 @@ def import_bundle(
                 yield Imported("", member.filename[:100], "refused", str(error))
                 continue
             changes = [text for _, text in platform_changes(entry.key.platform, device, libraries)]
+            changes += outdated(entry.winner)
             status, reason = _merge(entry, cache, trust, replace, for_here=not changes)
             if changes and status in ("added", "kept"):
                 status = "unusable"
@@ -144,7 +145,7 @@ def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool, for_here: boo
 
 def _flaws(entry: Entry) -> tuple[bool, ...]:
     """The worst comes first. Missing code takes only a compile to mend."""
-    return *flaws(entry), not entry.winner.hard_checked, entry.needs_rebuild
+    return bool(outdated(entry.winner)), *flaws(entry), not entry.winner.hard_checked, entry.needs_rebuild
 
 
 def _open(path: Path, most_bytes: int) -> zipfile.ZipFile:

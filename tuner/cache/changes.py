@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from tuner.cache.entry import Key
+from tuner.cache.entry import Key, Summary, outdated
 from tuner.cache.store import Cache
 from tuner.graphs.describe import describe
 from tuner.graphs.workload import Item
@@ -35,8 +35,8 @@ class Miss(Struct, frozen=True):
 
 def explain_miss(cache: Cache, key: Key) -> Miss:
     """How `key` differs from the nearest one that is cached."""
-    others = (summary.key for summary in cache.same_shapes(key.problem) if summary.key != key)
-    ranked = [(other.problem != key.problem, list(_changes(other, key))) for other in others]
+    others = (other for other in cache.same_shapes(key.problem) if other.key != key or outdated(other.winner))
+    ranked = [(other.key.problem != key.problem, list(_changes(other, key))) for other in others]
     if not ranked:
         return Miss((), "it is not cached under any key")
     _, changes = min(ranked, key=lambda each: (each[0], len(each[1])))
@@ -50,7 +50,7 @@ def stale_items(cache: Cache, platform: Platform) -> list[tuple[Item, Limits]]:
     elsewhere: dict[Key, Item] = {}
     for summary in cache.summaries():
         key = summary.key
-        if key.platform != platform:
+        if key.platform != platform or outdated(summary.winner):
             elsewhere.setdefault(
                 replace(key, platform=platform), Item(summary.name, key.problem, summary.count)
             )
@@ -79,11 +79,13 @@ def platform_changes(
             yield "libraries", f"{_LIBRARY_NAMES.get(name, name)} {old}, not {new}"
 
 
-def _changes(then: Key, now: Key) -> Iterator[tuple[str, str]]:
+def _changes(summary: Summary, now: Key) -> Iterator[tuple[str, str]]:
+    then = summary.key
     if then.problem != now.problem:
         parts = {_PROBLEM_PARTS.get(name, name) for name, _, _ in _differing(then.problem, now.problem)}
         yield "problem", f"{describe(then.problem)}, which differs in its {', '.join(sorted(parts))}"
     yield from platform_changes(then.platform, now.platform.device, now.platform.libraries)
+    yield from (("libraries", text) for text in outdated(summary.winner))
     for name, old, new in _differing(then.limits, now.limits):
         yield "limits", f"{name.removesuffix('_bytes')}={old}, not {new}"
     if then.alignment_bytes != now.alignment_bytes:

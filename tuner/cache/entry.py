@@ -13,7 +13,7 @@ from tuner.graphs.problem import Problem
 from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.platform import Platform, installed_version
 from tuner.knob_spaces.trials import Outcome, Trial
 from tuner.program import Program
 from tuner.result import TuneResult
@@ -30,6 +30,12 @@ class Key(Struct, frozen=True, omit_defaults=True):
     @property
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:32]
+
+
+def outdated(winner: Trial) -> list[str]:
+    """Each optional library that it uses and that has another version here. A cubin needs none installed."""
+    versions = ((name, then, installed_version(name)) for name, then in winner.libraries)
+    return [f"{name} {then}, not {now}" for name, then, now in versions if now not in (None, then)]
 
 
 class Summary(Struct, frozen=True):

@@ -11,10 +11,14 @@ from msgspec.structs import asdict, replace
 
 from tuner.cache.entry import Entry, Summary
 from tuner.errors import TunerError
+from tuner.graphs.stages import CudnnStage, Depthwise, Gather
 from tuner.knob_spaces.trials import Trial
-from tuner.program import Program
+from tuner.program import CompiledKernel, Program, SerializedPlan
 
-VERSION = 1
+VERSION = 2
+
+# An entry with only these is written in version 1, which every release reads.
+_FIRST_KINDS = {CudnnStage, Gather, Depthwise, SerializedPlan, CompiledKernel, type(None)}
 
 _MAGIC = b"cudnn-tuner plan"
 _PREAMBLE = struct.Struct("<16sII")  # the same in every version: magic, version, CRC-32 of those two
@@ -83,13 +87,17 @@ def encode(entry: Entry) -> bytes:
         msgspec.msgpack.encode(entry.program),
         trials.packed if isinstance(trials, _History) else zlib.compress(msgspec.msgpack.encode(trials)),
     )
-    return preamble() + b"".join(_SECTION.pack(len(data), zlib.crc32(data)) + data for data in sections)
+    kinds = set(map(type, (*entry.program.formulation.stages, *entry.program.binaries)))
+    start = preamble(1 if kinds <= _FIRST_KINDS else VERSION)
+    return start + b"".join(_SECTION.pack(len(data), zlib.crc32(data)) + data for data in sections)
 
 
 def begins_as_an_entry(file: BinaryIO) -> bool:
     """True of one that is cut short too, however early, and of one with damage to its magic alone."""
     start, checked = file.read(_PREAMBLE.size), len(_MAGIC)
-    return _MAGIC.startswith(start[:checked]) or start[checked:] == preamble()[checked:]
+    return _MAGIC.startswith(start[:checked]) or any(
+        start[checked:] == preamble(n)[checked:] for n in range(1, VERSION + 1)
+    )
 
 
 def check_version(file: BinaryIO) -> None:

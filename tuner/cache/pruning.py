@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tuner.cache import misses
-from tuner.cache.entry import Summary
+from tuner.cache.entry import Summary, outdated
 from tuner.cache.files import names_in
 from tuner.cache.format import DamagedEntryError, NewerEntryError, begins_as_an_entry, read_entry
 from tuner.cache.store import COMPARISONS, ENTRY_NAME, problem_folders, read_file
@@ -76,7 +76,7 @@ def removals(
         if summary is None:
             continue
         group = [file._replace(created_s=summary.created_s, name=summary.name), *own]
-        if libraries and summary.key.platform.libraries != libraries:
+        if libraries and (summary.key.platform.libraries != libraries or outdated(summary.winner)):
             found += [each.removal("stale") for each in group]
         else:
             groups.append(group)

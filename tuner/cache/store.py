@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from tuner import memo
 from tuner.cache import misses
-from tuner.cache.entry import Entry, Key, Summary
+from tuner.cache.entry import Entry, Key, Summary, outdated
 from tuner.cache.files import names_in, publish, warn, warn_if_closed_to_group
 from tuner.cache.format import (
     DamagedEntryError,
@@ -73,7 +73,8 @@ class Cache:
 
     def get(self, key: Key) -> Entry | None:
         relative = _relative_path(key)
-        return next(filter(None, (_read(layer / relative, read_entry) for layer in self.layers)), None)
+        found = (_read(layer / relative, read_entry) for layer in self.layers)
+        return next((entry for entry in found if entry and not outdated(entry.winner)), None)
 
     def put(self, entry: Entry) -> bool:
         """Store `entry` in place of any other with its key, and say whether that worked."""

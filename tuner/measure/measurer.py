@@ -17,6 +17,7 @@ from tuner.graphs.stages import Stage
 from tuner.graphs.tensor import channels_last, packed
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits, over_workspace
+from tuner.knob_spaces.platform import optional_libraries
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.data import Data, GuardedBuffer, hard_data
@@ -151,7 +152,9 @@ class Measurer:
             try:
                 verified = self._verify(program)
                 self._check_repeats(verified)
-                trials.append(verified.trial)
+                trials.append(
+                    replace(verified.trial, libraries=optional_libraries(program.formulation.stages))
+                )
                 sound[number] = verified
             except _RejectedError as rejected:
                 trials.append(rejected.trial)

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tuner.cache import Entry, open_cache
+from tuner.cache.entry import outdated
 from tuner.cache.format import encode
 from tuner.cuda.launch import LoadedKernel
 from tuner.errors import CacheMissError, CacheWarning, CudaError, NoCandidateError
@@ -102,6 +103,8 @@ class Parts:
         key, limits = entry.key, self.limits
         if key.platform != self.platform:
             return f"is for {key.platform.device.name} with {key.platform.libraries}"
+        if changes := outdated(entry.winner):
+            return f"is for {'; '.join(changes)}"
         sizes = (
             (limits.max_workspace_bytes, key.limits.max_workspace_bytes, entry.winner.workspace_bytes),
             (
