@@ -1,6 +1,6 @@
 """The tools that rules write formulations with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -61,6 +61,14 @@ class Indices:
     def sum(self, size: int) -> Affine:
         self.sums.append(size)
         return self._variable()
+
+    def stage(
+        self, target: Tensor, source: Tensor, at: Sequence[Affine | int], steps: Iterable[Step], *refs: Ref
+    ) -> Gather:
+        """`target[self] = steps(sum(source[at]))`."""
+        sums = (Affine({}) + coordinate for coordinate in at)
+        written = tuple(Coordinate(tuple(sorted(each.terms.items())), each.offset) for each in sums)
+        return Gather(source, target, tuple(self.axes), written, refs, tuple(self.sums), tuple(steps))
 
     def _variable(self) -> Affine:
         self._count += 1
@@ -212,11 +220,8 @@ class Sketch:
         epilogue: Epilogue = NO_EPILOGUE,
     ) -> Place:
         """`target[indices] = epilogue(sum(source[coordinates]))`."""
-        sums = (Affine({}) + coordinate for coordinate in coordinates)
-        written = tuple(Coordinate(tuple(sorted(each.terms.items())), each.offset) for each in sums)
         refs = (source.ref, *epilogue.refs, target.ref)
-        axes, extents = tuple(indices.axes), tuple(indices.sums)
-        self.add(Gather(source.tensor, target.tensor, axes, written, refs, extents, epilogue.steps))
+        self.add(indices.stage(target.tensor, source.tensor, coordinates, epilogue.steps, *refs))
         return target
 
     def copy(

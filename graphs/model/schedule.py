@@ -18,7 +18,7 @@ from tuner.graphs.nodes import Node, Source
 from tuner.graphs.operations import with_rank
 from tuner.graphs.pooling import MaxPooling
 from tuner.graphs.problem import Problem, Step
-from tuner.graphs.stages import Coordinate, Gather, Ref
+from tuner.graphs.stages import Gather, Ref
 from tuner.graphs.tensor import Tensor, channels_first, packed
 
 Kernel = Gather | MaxPooling
@@ -252,15 +252,8 @@ class _Scheduler:
         offset_bytes: int = 0,
     ) -> None:
         read = (x.location, *(at for _, at in steps if at is not None))
-        gather = Gather(
-            x.tensor,
-            target.tensor,
-            tuple(indices.axes),
-            tuple(Coordinate(tuple(sorted(each.terms.items())), each.offset) for each in coordinates),
-            (*map(Ref, range(len(read))), Ref(len(read), offset_bytes)),
-            tuple(indices.sums),
-            tuple(step for step, _ in steps),
-        )
+        refs = (*map(Ref, range(len(read))), Ref(len(read), offset_bytes))
+        gather = indices.stage(target.tensor, x.tensor, coordinates, (step for step, _ in steps), *refs)
         self._tasks.append(Task(gather, (*read, target.location)))
 
     def _buffer(self, tensor: Tensor) -> _Stored:
