@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+WORKSPACE_SHARE = 0.25  # of the free memory, where no limit is set
+
 
 class Limits(Struct, frozen=True, omit_defaults=True):
     """None means a share of the free memory for the workspace, and the device's limit for shared memory."""

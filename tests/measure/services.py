@@ -6,9 +6,12 @@ import os
 import cupy
 
 from tuner.errors import CudaError
+from tuner.graphs.problem import Problem
+from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Trial
 from tuner.measure.measurer import Measurer
 from tuner.program import Program
+from tuner.providers.registry import Providers
 
 
 class Unruly:
@@ -45,3 +48,16 @@ class Sabotaged(Measurer):
         if cutoff_us in (-1, -2):
             cupy.RawKernel(_MISCHIEF, "fault" if cutoff_us == -1 else "spin")((1,), (1,), ())
         return super().run(program, cutoff_us)
+
+
+class Deviceless(Measurer):
+    """A measurer that lists and screens from a profile, and runs nothing."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._providers = Providers.for_profile("h100")
+
+    def free_bytes(self) -> int:
+        return 0
+
+    def open(self, problem: Problem, limits: Limits) -> int:
+        return limits.max_workspace_bytes

@@ -1,19 +1,24 @@
 """Searches whose processes do not start or die. The processes are real, and a recording does the timing."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 import tuner
+from tests.problems import problem
 from tuner import settings
 from tuner.cache import Cache, missed_items
 from tuner.graphs.formulations import formulations
 from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Candidate, Outcome
 from tuner.measure import compiling, gpu_runner
 from tuner.measure.recording import SHIPPED_RECORDING, read_recording
 from tuner.measure.replay import ReplayRunner
 from tuner.measure.worker import Worker
-from tuner.program import Program
+from tuner.program import CompiledKernel, Program
+from tuner.providers.registry import Providers
 from tuner.tuning import live, searches
 
 RECORDING = read_recording(SHIPPED_RECORDING)
@@ -110,3 +115,24 @@ def test_a_worker_that_is_kept_off_an_exclusive_gpu_is_explained(recorded_gpu, m
     exclusive(monkeypatch)
     with pytest.raises(tuner.UnavailableError, match=r"EXCLUSIVE_PROCESS.*nvidia-smi -c DEFAULT"):
         tune()
+
+
+def test_the_runner_asks_each_provider_where_its_traits_say(monkeypatch):
+    providers = Providers.for_profile("h100")
+    monkeypatch.setattr(gpu_runner, "live_platform", lambda ordinal: providers.platform)
+    monkeypatch.setattr(gpu_runner, "Turns", lambda ordinal: SimpleNamespace(waited_s=0, take=nullcontext))
+    runner = gpu_runner.GpuRunner(0, "tests.measure.services:Deviceless")
+    layer = problem("conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1 bias=1 activation=gelu")
+    try:
+        unfused = next(f for f in runner.open(layer, Limits(2**30)) if f.name == "unfused")
+        cudnn, ours = spaces = runner.spaces("unfused")
+        assert spaces == tuple(map(providers.space, unfused.stages))
+        first = next(each for each in cudnn.heuristics if not cudnn.engine(each.engine).runtime_compiled)
+        candidate, absurd = Candidate("unfused", (first, ours.heuristics[0])), EngineConfig(9999)
+        assert runner.screen(candidate) is None
+        for configs in ((absurd, ours.heuristics[0]), (first, absurd)):
+            assert runner.screen(Candidate("unfused", configs)).outcome is Outcome.UNSUPPORTED
+        assert runner.ready([candidate], 60) == [candidate]
+        assert [type(each) for each in runner.program(candidate).binaries] == [type(None), CompiledKernel]
+    finally:
+        runner.stop()

@@ -25,9 +25,10 @@ def direct_launches(monkeypatch):
 
     streams, launch = [], Executable.launch
 
-    def counted(self, pointers, workspace, constants, stream):
-        streams.append(stream)
-        launch(self, pointers, workspace, constants, stream)
+    def counted(self, pointers, workspace, constants, stream, handle=None, once=False):
+        if not once:
+            streams.append(stream)
+        launch(self, pointers, workspace, constants, stream, handle, once)
 
     monkeypatch.setattr(Executable, "launch", counted)
     monkeypatch.setattr(cached_graphs, "may_capture_unasked", lambda: True)

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import Ref
 from tuner.memory_plan import memory_plan
 from tuner.program import Program
 from tuner.providers.cudnn.handles import Handle
@@ -44,7 +43,7 @@ class Executable:
         handle: Handle | None = None,
     ) -> None:
         """Repack the constant inputs into the `constant_bytes` at `constants`."""
-        self._launch(self._once, pointers, workspace, constants, stream, handle)
+        self.launch(pointers, workspace, constants, stream, handle, once=True)
 
     def launch(
         self,
@@ -53,22 +52,12 @@ class Executable:
         constants: int,
         stream: int,
         handle: Handle | None = None,
-    ) -> None:
-        self._launch(self._always, pointers, workspace, constants, stream, handle)
-
-    def _launch(
-        self,
-        steps: Sequence[tuple[LoadedStage, Sequence[Ref]]],
-        pointers: Sequence[int],
-        workspace: int,
-        constants: int,
-        stream: int,
-        handle: Handle | None,
+        once: bool = False,  # the stages of `prepare`
     ) -> None:
         if placements := self._memory.placements:
             pointers = [*pointers, *[(constants if kept else workspace) + at for kept, at in placements]]
             workspace += self._memory.scratch_bytes
         with self._lock:
-            for step, refs in steps:
+            for step, refs in self._once if once else self._always:
                 arguments = [pointers[ref.buffer] + ref.offset_bytes for ref in refs]
                 step.launch(arguments, workspace, stream, handle)

@@ -16,7 +16,7 @@ from tuner.graphs.stages import Formulation, Stage, stage_key
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.space import KnobSpace, needs_compiling
+from tuner.knob_spaces.space import needs_compiling
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.memory_plan import memory_plan
 from tuner.program import Binary, Program
@@ -57,9 +57,7 @@ def untuned_choice(
             return size_bytes == 0 or size_bytes <= default_workspace_bytes()
         return size_bytes <= limits.max_workspace_bytes
 
-    @cache
-    def space_of(stage: Stage, leaders: int | None) -> KnobSpace:
-        return providers.provider_for(stage).space(stage, leaders)
+    space_of = cache(providers.space)
 
     def first(stage: Stage, scratch_bytes: int, may_wait: bool) -> _Chosen | None:
         provider = providers.provider_for(stage)

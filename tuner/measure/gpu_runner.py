@@ -68,8 +68,7 @@ class GpuRunner:
         self._problem, self._limits = problem, limits
         self._formulations = {each.name: each for each in offered(problem)}
         self._scratch_bytes = cache(lambda name: memory_plan(problem, self._formulations[name]).total_bytes)
-        self._spaces: dict[Stage, KnobSpace] = {}
-        self._screened: dict[tuple[Stage, EngineConfig], int | str] = {}
+        self._answers: dict[tuple[object, ...], Any] = {}
         start_s = time.perf_counter()
         self._worker.start()
         self._starting_s += time.perf_counter() - start_s
@@ -84,7 +83,7 @@ class GpuRunner:
         needed = 0
         try:
             for stage, config in self._parts(candidate):
-                answer = self._screen(stage, config)
+                answer = self._query("screen", stage, config, returns=int | str)
                 if isinstance(answer, str):
                     return Trial(candidate, Outcome.UNSUPPORTED, answer, cost_s=self.now_s() - start_s)
                 needed = max(needed, answer)
@@ -220,21 +219,17 @@ class GpuRunner:
     def _parts(self, candidate: Candidate) -> Iterator[tuple[Stage, EngineConfig]]:
         return zip(self._formulations[candidate.formulation].stages, candidate.configs, strict=True)
 
-    def _space(self, stage: Stage) -> KnobSpace:
-        if (key := stage_key(stage)) not in self._spaces:
+    def _query(self, method: str, stage: Stage, *arguments: Any, returns: Any) -> Any:
+        """What `Providers` answers, in the worker if it needs the device. Each question is asked once."""
+        if (key := (method, stage_key(stage), *arguments)) not in self._answers:
             if stage.traits.needs_device:
-                self._spaces[key] = self._ask("space", stage, returns=KnobSpace)
+                self._answers[key] = self._ask(method, stage, *arguments, returns=returns)
             else:
-                self._spaces[key] = self._providers.provider_for(stage).space(stage)
-        return self._spaces[key]
+                self._answers[key] = getattr(self._providers, method)(stage, *arguments)
+        return self._answers[key]
 
-    def _screen(self, stage: Stage, config: EngineConfig) -> int | str:
-        if (key := (stage_key(stage), config)) not in self._screened:
-            if stage.traits.needs_device:
-                self._screened[key] = self._ask("screen", stage, config, returns=int | str)
-            else:
-                self._screened[key] = self._providers.screen(stage, config)
-        return self._screened[key]
+    def _space(self, stage: Stage) -> KnobSpace:
+        return self._query("space", stage, returns=KnobSpace)
 
     def _compiles(self, candidate: Candidate) -> "Iterator[Future[Compiled] | None]":
         """For each stage, its compilation, started if need be; None if its engine is precompiled."""

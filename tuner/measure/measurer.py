@@ -16,7 +16,7 @@ from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Stage
 from tuner.graphs.tensor import channels_last, packed
 from tuner.knob_spaces.engines import EngineConfig
-from tuner.knob_spaces.limits import Limits, over_workspace
+from tuner.knob_spaces.limits import WORKSPACE_SHARE, Limits, over_workspace
 from tuner.knob_spaces.platform import optional_libraries
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
@@ -29,7 +29,6 @@ from tuner.program import Program
 from tuner.providers.protocol import LoadedStage
 from tuner.providers.registry import Providers
 
-_WORKSPACE_SHARE = 0.25  # of the memory that is free once the problem's tensors are allocated
 _TWO_SETS_SHARE = 0.1  # of the memory: a problem that takes less gets a second set of tensors
 _CONTENDING = 1.1  # times the best
 _SAMPLE_US = 200.0
@@ -106,7 +105,7 @@ class Measurer:
             self._hard = Verifier(problem, allow_tf32=limits.allow_tf32, data=Data.CANCELLING)
         self._max_workspace_bytes = limits.max_workspace_bytes or 0
         if limits.max_workspace_bytes is None:
-            self._max_workspace_bytes = int(self.free_bytes() * _WORKSPACE_SHARE)
+            self._max_workspace_bytes = int(self.free_bytes() * WORKSPACE_SHARE)
         return self._max_workspace_bytes
 
     def close(self) -> None:
@@ -118,7 +117,7 @@ class Measurer:
         cupy.get_default_memory_pool().free_all_blocks()
 
     def space(self, stage: Stage) -> KnobSpace:
-        return self._providers.provider_for(stage).space(stage)
+        return self._providers.space(stage)
 
     def screen(self, stage: Stage, config: EngineConfig) -> int | str:
         return self._providers.screen(stage, config)

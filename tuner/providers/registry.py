@@ -10,6 +10,7 @@ from tuner.graphs.formulations import formulations
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Formulation, Stage
 from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.space import KnobSpace
 from tuner.program import Binary, Cubin
 from tuner.providers.platform import OnDevice
 from tuner.providers.protocol import LoadedStage, Provider
@@ -45,6 +46,9 @@ class Providers(OnDevice):
                 raise UnsupportedError("building a stage", f"{stage.traits.library} is not installed")
             self._made[name] = resolve_name(PROVIDERS[name])(self.platform, self.ordinal, self.profile)
         return self._made[name]
+
+    def space(self, stage: Stage, leaders: int | None = None) -> KnobSpace:
+        return self.provider_for(stage).space(stage, leaders)
 
     def screen(self, stage: Stage, config: EngineConfig) -> int | str:
         """The bytes of workspace that a config needs, or why it is declined."""

@@ -15,12 +15,11 @@ from tuner.execution.stand_ins import stand_in, why_withheld
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import Problem
 from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import WORKSPACE_SHARE
 from tuner.knob_spaces.trials import Candidate
 from tuner.providers.platform import live_platform
 from tuner.providers.registry import Providers
 from tuner.settings import Settings
-
-_WORKSPACE_SHARE = 0.25  # of the free memory, as in a search
 
 
 def find(problem: Problem, settings: Settings, ordinal: int) -> tuple[Entry, Executable]:
@@ -93,7 +92,7 @@ def _untuned(
     @cache
     def share_bytes() -> int:
         with on_device(ordinal):
-            return int(call("cuMemGetInfo")[0] * _WORKSPACE_SHARE)
+            return int(call("cuMemGetInfo")[0] * WORKSPACE_SHARE)
 
     providers = Providers.for_device(ordinal)
     choice = untuned_choice(key.problem, key.limits, providers, share_bytes)
