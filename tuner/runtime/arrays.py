@@ -71,16 +71,15 @@ class Library(Protocol):
 
 class _Torch:
     def __init__(self) -> None:
+        from tuner import torch_compat
+
         self._torch = torch = sys.modules["torch"]
+        self._compat = torch_compat
         self._dtypes = {name: getattr(torch, name) for name in DTYPES}
         self._device = cache(lambda ordinal: torch.device("cuda", ordinal))
         self.pointer = torch.Tensor.data_ptr
-        # What `torch.autograd.graph.increment_version` calls. It passes over inference tensors.
-        self.note_written = torch._C._increment_version
-        # The public route builds a Stream object, which takes as long as the rest of a call.
-        self.stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
-            lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
-        )
+        self.note_written = torch_compat.increment_version  # it passes over inference tensors
+        self.stream = torch_compat.current_stream
 
     @property
     def allocator(self) -> Allocator:
@@ -125,18 +124,15 @@ class _Torch:
             )
 
     def maker(self, tensor: Tensor, ordinal: int) -> Callable[[], Any]:
-        # What torch.compile's own code allocates with: it skips the dispatcher, and most of the time.
-        guards = getattr(getattr(self._torch._C, "_dynamo", None), "guards", None)
-        if direct := getattr(guards, "_empty_strided_cuda", None):
-            self._torch.cuda.init()
-            return partial(direct, tuple(tensor.shape), tuple(tensor.strides), self._dtypes[tensor.dtype])
-        return partial(self.empty, tensor.shape, tensor.strides, tensor.dtype, ordinal)
+        self._torch.cuda.init()
+        shape, strides = tuple(tensor.shape), tuple(tensor.strides)
+        return partial(self._compat.empty_strided_cuda, shape, strides, self._dtypes[tensor.dtype])
 
     def wrap(self, pointer: int, view: View, owner: Any) -> Any:
         size_bytes, _ = _extent(view.shape, view.strides, view.dtype)
         array = self.empty((0,), (1,), view.dtype, view.ordinal)
         with translating("torch.Tensor.set_"):
-            storage = self._torch._C._construct_storage_from_data_pointer(pointer, array.device, size_bytes)
+            storage = self._compat.storage_at(pointer, array.device, size_bytes)
             array.set_(storage, 0, view.shape, view.strides)
         array._owner = owner
         return array

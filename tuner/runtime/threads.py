@@ -14,14 +14,9 @@ def runs_alone() -> bool:
     main, caller = threading.main_thread(), threading.current_thread()
     if caller is not main and not isinstance(caller, threading._DummyThread):
         return False
-    compilers = _inductors_threads()
+    compilers: Container[threading.Thread] = ()
+    if sys.modules.get("torch"):
+        from tuner import torch_compat
+
+        compilers = torch_compat.inductors_threads()
     return all(thread is main or thread.daemon or thread in compilers for thread in threading.enumerate())
-
-
-def _inductors_threads() -> Container[threading.Thread]:
-    """They build `torch.compile`'s C++ kernels when its cache is cold, and then idle until the exit."""
-    try:
-        pool = sys.modules["torch._inductor.async_compile"].AsyncCompile.pool
-        return pool()._threads if pool.cache_info().currsize else ()
-    except (KeyError, AttributeError):
-        return ()

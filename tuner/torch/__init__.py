@@ -3,9 +3,9 @@
 from importlib.metadata import EntryPoint
 
 try:
-    from torch._dynamo.backends import registry as _registry
+    import torch  # noqa: F401
 except ModuleNotFoundError as error:
-    if error.name not in ("torch", "torch._dynamo"):
+    if error.name != "torch":
         raise
     raise ModuleNotFoundError(
         "tuner.torch needs PyTorch; install it with: pip install 'cudnn-tuner[torch]'", name="torch"
@@ -14,11 +14,9 @@ except ModuleNotFoundError as error:
 from tuner.torch.eager.modules import optimize, undo
 from tuner.torch.recording import record
 from tuner.torch.summaries import summary
+from tuner.torch_compat import add_backend
 
 __all__ = ["optimize", "record", "summary", "undo"]
 
-# A checkout that is not installed has no entry point. `register_backend` will not do: PyTorch calls it
-# too once the real entry point has imported this package, and refuses a name that comes twice.
-_registry._BACKENDS.setdefault(
-    "cudnn_tuner", EntryPoint("cudnn_tuner", "tuner.torch.backend:backend", "torch_dynamo_backends")
-)
+# A checkout that is not installed has no entry point.
+add_backend(EntryPoint("cudnn_tuner", "tuner.torch.backend:backend", "torch_dynamo_backends"))

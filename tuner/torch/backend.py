@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config, list_mode_options
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
+from tuner import torch_compat as compat
 from tuner.graphs.arguments import flag
 from tuner.torch import recording
 from tuner.torch.compile.attention import open_attention
@@ -37,8 +37,9 @@ class _Backend:
 
         PyTorch passes on those of `torch.compile`'s arguments that were set, and releases add to them.
         """
-        from torch._inductor.compile_fx import compile_fx
-
+        if (inductor := compat.inductor()) is None:
+            return module.forward
+        compile_fx, config, list_mode_options = inductor
         if unknown:
             warnings.warn(
                 f"the cudnn_tuner backend ignores {', '.join(unknown)}", RuntimeWarning, stacklevel=2
@@ -49,13 +50,11 @@ class _Backend:
         ignores_host = flag("ignore_host_time", patches.pop("ignore_host_time", graphed))
         replace_patterns(module, example_inputs, host_counts=not ignores_host)
         named: dict[str, Any] = {"compile_region_name": name} if name else {}
-        return compile_fx(module, example_inputs, config_patches=patches, **named)  # type: ignore[return-value]
+        return compile_fx(module, example_inputs, config_patches=patches, **named)
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
-        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-        reset_cudagraph_trees()
+        compat.reset_inductors_graphs()
 
 
 backend = _Backend()
@@ -63,7 +62,10 @@ backend = _Backend()
 
 def replace_patterns(module: GraphModule, example_inputs: Sequence[Any], host_counts: bool) -> None:
     graph = module.graph
-    if any(name_of(node) in _RESHAPING or _starts_forward_mode(node) for node in graph.nodes):
+    if not compat.CAN_REWRITE:
+        return
+    # Dual tensors look like plain ones in a graph, and our operators would drop their tangents.
+    if any(name_of(node) in _RESHAPING or compat.starts_forward_mode(node.target) for node in graph.nodes):
         return
     # A recording takes every pattern, so that the workload holds all that a later run will ask for.
     records = recording.is_active()
@@ -80,8 +82,3 @@ def replace_patterns(module: GraphModule, example_inputs: Sequence[Any], host_co
         patterns = [pattern for pattern, rows in judged.items() if any_planned(rows)]
     rewrite(graph, patterns)
     module.recompile()
-
-
-def _starts_forward_mode(node: Node) -> bool:
-    """Dual tensors look like plain ones in a graph, and our operators would drop their tangents."""
-    return getattr(node.target, "__name__", None) == "_enter_dual_level"

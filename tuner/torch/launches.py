@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from tuner import torch_compat as compat
 from tuner.cuda.driver import is_capturing, on_device
 from tuner.execution.executable import Executable
 from tuner.graphs.stages import ALIGNMENT_BYTES
@@ -97,7 +98,7 @@ class LaunchSequence:
         if self._steps.workspace_bytes > MOST_KEPT_WORKSPACE_BYTES:
             return self.run_pooled(inputs)
         launcher, ordinal = self._launcher or self.start(), self.ordinal
-        if torch._C._cuda_getDevice() != ordinal:
+        if compat.current_device() != ordinal:
             with torch.cuda.device(ordinal):
                 return self.run(inputs)
         tensors = [*inputs, *[make() for make in self._makers]]

@@ -6,11 +6,12 @@ from functools import cache
 
 import torch
 
+from tuner import torch_compat as compat
 from tuner.measure.turns import Turns
 from tuner.providers.platform import live_platform
 from tuner.thread_pool import ThreadPool
 from tuner.torch.comparisons import Comparison, Cost
-from tuner.torch.flags import cudnn_benchmark
+from tuner.torch.flags import benchmarking
 from tuner.torch.launches import LaunchSequence
 from tuner.torch.ops import LayerOp
 
@@ -68,7 +69,7 @@ def measured(
             torch.cuda.synchronize()
             works = make(torch.device("cuda", ordinal))
             # PyTorch picks its kernel on the first call and keeps it.
-            with cudnn_benchmark(benchmark):
+            with benchmarking(benchmark):
                 for work in works.values():
                     work()
             return _costs(works)
@@ -103,7 +104,7 @@ def _sample(work: Work, repeats: int, delay_us: float) -> Cost:
     """The GPU spins while the host queues the runs, so neither time includes waiting for the other."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     clock_khz = live_platform(torch.cuda.current_device()).device.clock_khz
-    torch.cuda._sleep(int(delay_us * clock_khz / 1000))
+    compat.spin_gpu(int(delay_us * clock_khz / 1000))
     start.record()
     began_s = time.perf_counter()
     for _ in range(repeats):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
-from torch._prims_common import suggest_memory_format
 from torch.nn import functional
 
+from tuner import torch_compat as compat
 from tuner.graphs import dtypes
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_rank
@@ -60,7 +60,7 @@ class Geometry(NamedTuple):
     def laid_out_for(self, x: torch.Tensor, w: torch.Tensor) -> "Geometry":
         """With the layout that PyTorch gives the result: channels-last if either operand is."""
         last = _CHANNELS_LAST.get(len(self.stride))
-        return self._replace(channels_last=last in (suggest_memory_format(x), suggest_memory_format(w)))
+        return self._replace(channels_last=last in map(compat.memory_format_of, (x, w)))
 
     def output_shape(self, x: Sequence[Any], w: Sequence[Any]) -> tuple[Any, ...]:
         """Unchecked, so that the sizes may be symbolic."""

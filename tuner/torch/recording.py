@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tuner.errors import InputError
+from tuner import torch_compat as compat
+from tuner.errors import InputError, UnavailableError
 from tuner.graphs.describe import describe
 from tuner.graphs.operations import matmul_problem, with_epilogue
 from tuner.graphs.problem import Problem
@@ -43,6 +43,10 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         raise InputError(f"{file} cannot be written; name a file in a writable folder")
     if is_active():
         raise InputError("a recording is already in progress; end it before starting another")
+    if not compat.CAN_RECORD:
+        raise UnavailableError(
+            f"nothing can be recorded with PyTorch {torch.__version__}; upgrade cudnn-tuner"
+        )
     watcher = _Watcher()
     counts = _counts.setdefault(watcher, Counter())
     try:
@@ -65,7 +69,7 @@ def _note(problem: Problem) -> None:
             counts[problem] += 1
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(compat.DispatchMode or object):  # type: ignore[misc]
     """It sits below autograd and autocast, so it sees gradients, and the dtypes that really run."""
 
     supports_higher_order_operators = True
@@ -76,10 +80,10 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        if not hasattr(func, "overloadpacket"):  # a higher-order operator
             return func(*args, **kwargs)
         # Under inference mode, operators such as conv2d and linear arrive whole.
-        if func.namespace == "aten" and func._can_decompose():
+        if func.namespace == "aten" and compat.can_decompose(func):
             with self:
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
@@ -89,7 +93,7 @@ class _Watcher(TorchDispatchMode):
 
 
 def _note_call(operator: Any, args: tuple[Any, ...]) -> None:
-    if operator in (_aten.convolution, _aten._convolution):
+    if operator in (_aten.convolution, compat.inner_convolution):
         x, w, bias, *fields = args
         note_op(_conv_op(x, w, *fields[:6])._replace(bias=bias is not None))
     elif operator is _aten.convolution_backward:
@@ -99,7 +103,7 @@ def _note_call(operator: Any, args: tuple[Any, ...]) -> None:
                 note_op(_conv_op(x, w, *fields).bare(direction))
     elif operator is _aten.mm:
         _note(matmul_problem(*map(_matrix, args[:2])))
-    elif operator in (_aten.addmm, _aten._addmm_activation):
+    elif operator in (_aten.addmm, compat.addmm_activation):
         problem = matmul_problem(*map(_matrix, args[1:3]))
         is_bias = args[0].shape == problem.out.shape[1:]
         _note(with_epilogue(problem, packed(args[0].shape, problem.dtype)) if is_bias else problem)

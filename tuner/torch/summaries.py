@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tuner import torch_compat as compat
 from tuner.graphs.describe import describe
 from tuner.memo import Memo
 from tuner.runtime.cached_graphs import REPLAY_VARIABLE
@@ -86,7 +87,7 @@ def note_compiled(weight: torch.Tensor, rows: Sequence[Row]) -> None:
 def summary(model: nn.Module) -> Summary:
     """A row for each layer, direction and shape that has run, for an optimized or a compiled model."""
     check_module(model)
-    model = getattr(model, "_orig_mod", model)
+    model = compat.uncompiled(model)
     rows: list[Row] = []
     for name, module in model.named_modules():
         found = [row for w in module.parameters(recurse=False) for row in _compiled.get(w, {}).values()]

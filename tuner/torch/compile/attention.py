@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
+from tuner import torch_compat as compat
 from tuner.torch.compile.nodes import arguments, emit, value_of
 
 _NATIVE = (
@@ -23,7 +24,7 @@ _EXTRAS = (
 
 def open_attention(graph: Graph, node: Node) -> None:
     """Spell out plain self-attention on a batch-first input. Any other node is left as it is."""
-    is_native = node.target is torch._native_multi_head_attention
+    is_native = node.target is compat.native_attention
     if is_native:
         given = arguments(node, _NATIVE, need_weights=True)
     elif node.target is functional.multi_head_attention_forward:

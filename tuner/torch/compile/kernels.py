@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tuner import memo
+from tuner import torch_compat as compat
 from tuner.torch import recording
 from tuner.torch.decisions import decide
 from tuner.torch.flags import read_flags
@@ -47,7 +48,7 @@ def _run(
     steps: tuple[Any, ...] = (),
 ) -> torch.Tensor:
     stride, padding, dilation, transposed, extra, groups, last = fields
-    dtype, benchmark = inputs[0].dtype, torch._C._get_cudnn_benchmark()
+    dtype, benchmark = inputs[0].dtype, compat.cudnn_benchmark()
     key = (
         (direction, x_shape, w_shape, steps, benchmark, read_flags(bool(stride), dtype)),
         (tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups, last),
@@ -62,7 +63,7 @@ def _run(
         inputs = [each.contiguous(memory_format=_layout(op, each)) for each in inputs]
     if plan:
         return plan.run(inputs)[-1]
-    with torch._C._DisableAutocast():
+    with compat.no_autocast():
         return op.in_pytorch(inputs).contiguous(memory_format=op.geometry.memory_format)
 
 

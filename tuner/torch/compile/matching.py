@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
+from tuner import torch_compat as compat
 from tuner.errors import InputError
 from tuner.torch.compile.nodes import (
     arguments,
@@ -22,7 +22,6 @@ from tuner.torch.compile.nodes import (
 )
 from tuner.torch.ops import ACTIVATIONS, DTYPES, LINEAR, Geometry, LayerOp, conv_geometry
 
-_LOG_USE = torch._C._log_api_usage_once
 _CONVS = {f"conv{axes}d" for axes in (1, 2, 3)}
 _TRANSPOSED = {f"conv_transpose{axes}d" for axes in (1, 2, 3)}
 # Inductor generates these itself, and would fuse a pointwise step before them into their kernels.
@@ -163,7 +162,7 @@ def _can_wait(pattern: Pattern, last: Node, node: Node) -> bool:
     between = last.next
     while between is not node:
         # A call without a result may switch a mode. torchvision's functions all log their use with one.
-        switches = between.meta.get("example_value") is None and between.target is not _LOG_USE
+        switches = between.meta.get("example_value") is None and between.target is not compat.log_use
         if switches or written(between) & read:
             return False
         between = between.next

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tuner import torch_compat as compat
+
+_OWN_MODULES = ("torch", "torch.nn.functional", torch.nn.functional.linear.__module__, "_operator")
 _AUGMENTED = {
     "iadd",
     "isub",
@@ -26,7 +28,7 @@ _AUGMENTED = {
 def value_of(node: Any) -> Any:
     """A node's fake tensor, or None if it is not a plain dense one."""
     value = node.meta.get("example_value") if isinstance(node, Node) else None
-    is_plain = isinstance(value, torch._subclasses.FakeTensor)
+    is_plain = isinstance(value, compat.FakeTensor)
     return value if is_plain and value.layout is torch.strided else None  # type: ignore[union-attr]
 
 
@@ -35,7 +37,7 @@ def name_of(node: Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     module = getattr(node.target, "__module__", None) or ""
-    if node.op == "call_function" and module in ("torch", "torch._C._nn", "torch.nn.functional", "_operator"):
+    if node.op == "call_function" and module in _OWN_MODULES:
         return getattr(node.target, "__name__", "")
     return ""
 
@@ -46,16 +48,16 @@ def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any]:
     return dict.fromkeys(order) | defaults | dict(zip(order, node.args, strict=False)) | dict(node.kwargs)
 
 
-def storages(nodes: Iterable[Any]) -> set[int]:
-    return {value.untyped_storage()._cdata for value in map(value_of, nodes) if value is not None}
+def storages(nodes: Iterable[Any]) -> set[torch.UntypedStorage]:
+    return {value.untyped_storage() for value in map(value_of, nodes) if value is not None}
 
 
-def written(node: Node) -> set[int]:
+def written(node: Node) -> set[torch.UntypedStorage]:
     """The storages that a node may change."""
     if node.op in ("placeholder", "get_attr", "output"):
         return set()
     name = name_of(node)
-    if isinstance(node.target, torch._ops.OpOverload) and not node.target._schema.is_mutable:
+    if compat.is_pure_operator(node.target):
         return set()
     if not name or "out" in node.kwargs or (name.startswith("_") and name.endswith("_")):
         return storages(node.all_input_nodes)
@@ -113,7 +115,7 @@ def emit(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
     source: Any = node.all_input_nodes[0].meta["example_value"]
     with (
         (source[0] if isinstance(source, list | tuple) else source).fake_mode,
-        enable_python_dispatcher(),
+        compat.python_dispatcher(),
     ):
         result = getattr(values[0], target)(*values[1:], **kwargs) if is_method else target(*values, **kwargs)
     node.meta["example_value"] = result

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tuner import torch_compat as compat
 from tuner.torch.compile import kernels
 from tuner.torch.ops import Geometry
 
@@ -110,14 +111,14 @@ def _wgrad_backward(ctx: Any, g: torch.Tensor) -> tuple[Any, ...]:
 
 def _add_shortcut(operator: Any, kernel: Callable[..., torch.Tensor], backend: str) -> None:
     """Compiled code calls with plain tensors and gradients off, and need not be dispatched a second time."""
-    key, keys = f"Autograd{backend}", torch._C.DispatchKey
+    key, keys = f"Autograd{backend}", torch.DispatchKey
     general = torch.library.get_kernel(operator, key).call_boxed
     plain = torch.DispatchKeySet(getattr(keys, backend)).add(getattr(keys, key))
 
     def shortcut(keyset: torch.DispatchKeySet, *arguments: Any) -> torch.Tensor:
         if torch.is_grad_enabled() or keyset != plain:
             return general(keyset, *arguments)
-        with torch._C._AutoDispatchBelowAutograd():
+        with compat.below_autograd():
             return kernel(*arguments)
 
     _library.impl(operator, shortcut, key, with_keyset=True)
@@ -132,5 +133,5 @@ for _operator, _kernel, _fake, _save, _backward in _RULES:
     _library.impl(_operator, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(_operator, _fake, lib=_library)
     torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_library)
-    for _backend in ("CPU", "CUDA"):
+    for _backend in ("CPU", "CUDA") if compat.below_autograd else ():
         _add_shortcut(_operator, _kernel, _backend)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from tuner import torch_compat as compat
 from tuner.graphs.tensor import packed_strides
 from tuner.torch.compile.matching import Pattern
 from tuner.torch.compile.nodes import (
@@ -105,8 +106,8 @@ class _Rewriter:
             weights, factors, shifts, offsets = zip(
                 *(self._terms(each, dtype) for each in group), strict=True
             )
-            scaled = self._add(torch._foreach_mul, list(weights), list(factors))
-            biases = self._add(torch._foreach_sub, list(shifts), list(offsets))
+            scaled = self._add(compat.foreach_mul, list(weights), list(factors))
+            biases = self._add(compat.foreach_sub, list(shifts), list(offsets))
             for number, pattern in enumerate(group):
                 w, bias = (self._add(operator.getitem, each, number) for each in (scaled, biases))
                 folded[pattern.nodes[-1]] = (w, bias)

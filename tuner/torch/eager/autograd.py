@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from tuner.execution.executable import Executable
 from tuner.graphs.tensor import Tensor
 from tuner.torch.eager.conversions import Conversion
-from tuner.torch.flags import intercepted
 from tuner.torch.launches import LaunchSequence, Step, plan_step
 from tuner.torch.ops import Signature
+from tuner.torch_compat import has_storage, intercepted
 
 _GRADIENTS = ("dgrad", "wgrad")  # of the operands 0 and 1
 
@@ -141,7 +141,7 @@ class TunedLayer(torch.autograd.Function):
         if dy is None:
             gradients: list[Any] = [None, None]
         # Double backward and batched gradients need PyTorch's own operators.
-        elif torch.is_grad_enabled() or type(dy) is not torch.Tensor or intercepted() or not _has_storage(dy):
+        elif torch.is_grad_enabled() or type(dy) is not torch.Tensor or intercepted() or not has_storage(dy):
             gradients = [autograd.in_pytorch(n, dy, x, w) if needs[n] else None for n in (0, 1)]
         else:
             gradients = autograd.backward(dy, x, w)
@@ -156,6 +156,5 @@ class TunedLayer(torch.autograd.Function):
         return None, *gradients, autograd.op.geometry.channel_sums(dy, dtype)
 
 
-_has_storage = torch._C._has_storage
 # `Function.apply` first looks for functorch's transforms in Python, which the layers have ruled out.
 _apply = super(torch.autograd.Function, TunedLayer).apply  # type: ignore[misc]

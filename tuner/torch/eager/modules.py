@@ -15,8 +15,9 @@ from tuner.errors import InputError
 from tuner.torch import recording
 from tuner.torch.decisions import decide
 from tuner.torch.eager.policies import LayerPolicy
-from tuner.torch.flags import intercepted, makes_gradients, read_flags
+from tuner.torch.flags import makes_gradients, read_flags
 from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
+from tuner.torch_compat import PARAMETERS, intercepted
 
 KINDS = (
     nn.Conv1d,
@@ -109,7 +110,8 @@ class Tuned:
             packs = recording.is_active() and not is_conv and input.layout is torch.strided
             return _packed_linear(self, input) if packs else original(self, input)
         try:  # `Module.__getattr__` is slow
-            w, bias = self._parameters["weight"], self._parameters["bias"]
+            parameters = self.__dict__[PARAMETERS]
+            w, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # pruned, parametrized or replicated
             w, bias = self.weight, self.bias
         if type(w) not in _PLAIN or type(bias) not in _PLAIN:
@@ -233,20 +235,20 @@ def _rehearse(model: nn.Module, inputs: Any) -> None:
     args = inputs if isinstance(inputs, tuple) else () if isinstance(inputs, Mapping) else (inputs,)
     clones = {each: each.clone() for each in model.buffers() if not nn.parameter.is_lazy(each)}
     places = [
-        (module._buffers, name, buffer)
+        (module, name, buffer)
         for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and buffer in clones
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if buffer in clones
     ]
     devices = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
     try:
-        for buffers, name, buffer in places:
-            buffers[name] = clones[buffer]
+        for module, name, buffer in places:
+            setattr(module, name, clones[buffer])
         with torch.random.fork_rng(sorted(devices)):
             model(*args, **(inputs if isinstance(inputs, Mapping) else {}))
     finally:
-        for buffers, name, buffer in places:
-            now = buffers.get(name)
+        for module, name, buffer in places:
+            now = getattr(module, name, None)
             # One that was replaced by another size is a table that grew, and the module may remember that.
             if now is clones[buffer] or (now is not None and now.shape == buffer.shape):
-                buffers[name] = buffer
+                setattr(module, name, buffer)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
+from tuner import torch_compat as compat
 from tuner.errors import UnavailableError
 from tuner.torch.comparisons import LayerComparison
 from tuner.torch.decisions import OpDecision
 from tuner.torch.eager.autograd import TunedAutograd
 from tuner.torch.eager.comparing import compare_layer
-from tuner.torch.flags import cudnn_benchmark, has_saved_tensor_hooks
+from tuner.torch.flags import benchmarking
 from tuner.torch.ops import LayerOp, Signature
 
 REVIEW_CALLS = 256
@@ -69,10 +70,10 @@ class LayerPolicy:
             if self._calls >= REVIEW_CALLS:
                 self._review()
         # A checkpoint's first run may have come before the change.
-        return self.abandoned if self.abandoned and has_saved_tensor_hooks() else self.eager
+        return self.abandoned if self.abandoned and compat.has_saved_tensor_hooks() else self.eager
 
     def wants_priming(self) -> bool:
-        return torch._C._get_cudnn_benchmark() or bool(self._unwarmed)
+        return compat.cudnn_benchmark() or bool(self._unwarmed)
 
     def prime(self, device: torch.device, forward: bool) -> None:
         """Run the directions left to PyTorch once, without the search that `cudnn.benchmark` would start.
@@ -83,7 +84,7 @@ class LayerPolicy:
         ops = [op for op in self.unprimed if (op.direction == "fprop") == forward]
         self.unprimed = [op for op in self.unprimed if op not in ops]
         self._unwarmed = self._unwarmed - {op.direction for op in ops}
-        with cudnn_benchmark(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with benchmarking(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             for op in ops:
                 op.in_pytorch(op.empty_inputs(device))
 
@@ -93,7 +94,7 @@ class LayerPolicy:
             return
         direct_launches, captures = map(sum, zip(*(each.counts for each in autograd.sequences), strict=True))
         share = (direct_launches - self._direct_launches) / (REVIEW_CALLS * len(autograd.sequences))
-        if share > _MOST_DIRECT_SHARE and not has_saved_tensor_hooks():
+        if share > _MOST_DIRECT_SHARE and not compat.has_saved_tensor_hooks():
             if captures > self._captures and self._waits < MOST_WAITS:
                 self._waits += 1
             else:

@@ -1,0 +1,203 @@
+"""Every private name of PyTorch's that we use, and what is done where a release lacks it.
+
+Importing this imports PyTorch, so the runtime does it only once the user has. Most of the names are here
+because the public way takes as long as the rest of a call.
+"""
+
+import pkgutil
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib.metadata import EntryPoint
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+@cache
+def _warn(path: str, otherwise: str) -> None:
+    message = f"PyTorch {torch.__version__} lacks {path.replace(':', '.')}, so {otherwise}"
+    warnings.warn(f"{message}; upgrade cudnn-tuner", RuntimeWarning, stacklevel=3)
+
+
+def _find(path: str, otherwise: str = "a slower way is taken") -> Any:
+    """What `module:attribute` names, or else None after one warning."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        _warn(path, otherwise)
+        return None
+
+
+def _all_found(*values: Any) -> bool:
+    return all(value is not None for value in values)
+
+
+def _find_for_cuda(path: str) -> Any:
+    """Builds for other devices lack these, and never need them."""
+    return torch.version.cuda and _find(path)
+
+
+def _public_storage_at(pointer: int, device: torch.device, size_bytes: int) -> torch.UntypedStorage:
+    interface = {"shape": (size_bytes,), "typestr": "|u1", "data": (pointer, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface)).untyped_storage()
+
+
+def _public_fp32_precision(backend: str, operator: str) -> str:
+    backends: Any = torch.backends
+    return (backends.cudnn.conv if operator == "conv" else backends.cuda.matmul).fp32_precision
+
+
+def _public_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim(), torch.contiguous_format)
+    is_last = tensor.is_contiguous(memory_format=last) and not tensor.is_contiguous()
+    return last if is_last else torch.contiguous_format
+
+
+@contextmanager
+def _public_no_autocast() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+_cudnn = torch.backends.cudnn
+increment_version = _find("torch:_C._increment_version") or torch.autograd.graph.increment_version
+storage_at = _find("torch:_C._construct_storage_from_data_pointer") or _public_storage_at
+current_device = _find_for_cuda("torch:_C._cuda_getDevice") or torch.cuda.current_device
+current_stream = _find_for_cuda("torch:_C._cuda_getCurrentRawStream") or (
+    lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
+)
+empty_strided_cuda = _find_for_cuda("torch:_C._dynamo.guards._empty_strided_cuda") or (
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+)
+fp32_precision = _find("torch:_C._get_fp32_precision_getter") or _public_fp32_precision
+cudnn_enabled = _find("torch:_C._get_cudnn_enabled") or (lambda: _cudnn.enabled)
+cudnn_deterministic = _find("torch:_C._get_cudnn_deterministic") or (lambda: _cudnn.deterministic)
+cudnn_benchmark = _find("torch:_C._get_cudnn_benchmark") or (lambda: _cudnn.benchmark)
+set_cudnn_benchmark = _find("torch:_C._set_cudnn_benchmark") or partial(setattr, _cudnn, "benchmark")
+all_deterministic = (
+    _find("torch:_C._get_deterministic_algorithms") or torch.are_deterministic_algorithms_enabled
+)
+no_autocast = _find("torch:_C._DisableAutocast") or _public_no_autocast
+memory_format_of = _find("torch._prims_common:suggest_memory_format") or _public_memory_format
+has_storage = _find("torch:_C._has_storage", "gradients are left to PyTorch") or (lambda tensor: False)
+spin_gpu = _find("torch.cuda:_sleep", "GPU times include waits for the host") or (lambda cycles: None)
+below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
+_top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", "a layer never gives up its plans")
+PARAMETERS = "_parameters"  # in a module's `__dict__`
+if PARAMETERS not in vars(torch.nn.Module()):
+    _warn(f"torch.nn:Module.{PARAMETERS}", "a slower way is taken")
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True in both runs of a non-reentrant checkpoint, which must save the same tensors."""
+    return _top_hooks is None or _top_hooks(True) is not None
+
+
+_for_layers = partial(_find, otherwise="optimized layers are left to PyTorch")
+_CAN_SEE_MODES = _all_found(
+    _dispatch_modes := _for_layers("torch:_C._len_torch_dispatch_stack"),
+    _transformed := _for_layers("torch:_C._are_functorch_transforms_active"),
+    _tracing := _for_layers("torch:_C._is_tracing"),
+    _function_modes := _for_layers("torch:_C._len_torch_function_stack"),
+    _function_mode_at := _for_layers("torch:_C._get_function_stack_at"),
+    _DefaultDevice := _for_layers("torch.utils._device:DeviceContext"),
+    _for_layers("torch.autograd.forward_ad:_current_level"),
+)
+
+
+def _intercepted() -> bool:
+    """Whether a tracer, a transform or a mode must see the operators that run."""
+    return bool(
+        _dispatch_modes()
+        or _transformed()
+        or _tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (_function_modes() and _has_function_mode())
+    )
+
+
+def _has_function_mode() -> bool:
+    """Other than the default device, which concerns only new tensors."""
+    return not all(isinstance(_function_mode_at(n), _DefaultDevice) for n in range(_function_modes()))
+
+
+intercepted: Callable[[], bool] = _intercepted if _CAN_SEE_MODES else lambda: True
+
+_for_recording = partial(_find, otherwise="nothing can be recorded")
+CAN_RECORD = _all_found(
+    DispatchMode := _for_recording("torch.utils._python_dispatch:TorchDispatchMode"),
+    can_decompose := _for_recording("torch._ops:OpOverload._can_decompose"),
+)
+inner_convolution = _find("torch:ops.aten._convolution", "it is not recorded")
+addmm_activation = _find("torch:ops.aten._addmm_activation", "it is not recorded")
+
+_for_rewriting = partial(_find, otherwise="the backend replaces no layer")
+CAN_REWRITE = _all_found(
+    FakeTensor := _for_rewriting("torch._subclasses:FakeTensor"),
+    OpOverload := _for_rewriting("torch._ops:OpOverload"),
+    python_dispatcher := _for_rewriting("torch._dispatch.python:enable_python_dispatcher"),
+    _for_rewriting("torch:_C._enter_dual_level"),
+    foreach_mul := _for_rewriting("torch:_foreach_mul"),
+    foreach_sub := _for_rewriting("torch:_foreach_sub"),
+    _for_rewriting("torch:ops.aten.add.Tensor._schema"),
+)
+native_attention = _find("torch:_native_multi_head_attention", "it is not opened up")
+log_use = _find("torch:_C._log_api_usage_once", "fewer steps may be fused")
+
+
+def starts_forward_mode(target: Any) -> bool:
+    """By name, as releases differ in which function of that name a graph calls."""
+    return getattr(target, "__name__", None) == "_enter_dual_level"
+
+
+def is_pure_operator(target: Any) -> bool:
+    return isinstance(target, OpOverload) and not target._schema.is_mutable
+
+
+# Dynamo and Inductor take seconds to import, so their names are sought at each use.
+
+
+def inductor() -> tuple[Any, ...] | None:
+    """Its compiler, its configuration, and the function that gives a mode's options."""
+    paths = (
+        "torch._inductor.compile_fx:compile_fx",
+        "torch._inductor:config",
+        "torch._inductor:list_mode_options",
+    )
+    found = tuple(_find(path, "the backend runs its graphs uncompiled") for path in paths)
+    return found if _all_found(*found) else None
+
+
+def reset_inductors_graphs() -> None:
+    if reset := _find("torch._inductor.cudagraph_trees:reset_cudagraph_trees", "its CUDA graphs are kept"):
+        reset()
+
+
+def inductors_threads() -> Container[threading.Thread]:
+    """They build `torch.compile`'s C++ kernels when its cache is cold, and then idle until the exit."""
+    try:
+        pool = sys.modules["torch._inductor.async_compile"].AsyncCompile.pool
+        return pool()._threads if pool.cache_info().currsize else ()
+    except KeyError:
+        return ()
+    except AttributeError:
+        _warn("torch._inductor.async_compile:AsyncCompile.pool", "its threads may prevent replays")
+        return ()
+
+
+def add_backend(entry: EntryPoint) -> None:
+    """`register_backend` will not do: PyTorch calls it too for an entry point, and refuses a name twice."""
+    backends = _find("torch._dynamo.backends.registry:_BACKENDS", "the backend's name needs an install")
+    if backends is not None:
+        backends.setdefault(entry.name, entry)
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """What `torch.compile` was given, if it made this."""
+    wrapper = _find("torch._dynamo:OptimizedModule", "a summary's names begin with the wrapper's")
+    return next(model.children()) if isinstance(model, wrapper or ()) else model
