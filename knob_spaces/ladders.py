@@ -7,6 +7,7 @@ from math import prod
 
 from msgspec.structs import replace
 
+from tuner.graphs.errors import InputError
 from tuner.knob_spaces.deny import held_knobs
 from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
 from tuner.knob_spaces.space import KnobSpace
@@ -46,6 +47,22 @@ def core(space: KnobSpace) -> KnobSpace:
     popularity = value_counts(space.heuristics + space.fallbacks)
     engines = (_core_of(engine, space.listed(engine.id), popularity) for engine in space.engines)
     return replace(space, engines=tuple(engines))
+
+
+def check_belongs(space: KnobSpace, whole: KnobSpace) -> None:
+    """Raises unless `space` is a restriction of `whole`, reduced or not."""
+
+    def ranges(engine: Engine) -> list[Knob]:
+        # A reduced space may lack the knobs that the deny rules hold.
+        return [replace(knob, values=()) for knob in engine.knobs if knob.name not in held_knobs(engine)]
+
+    advertised = {engine.id: ranges(engine) for engine in whole.engines}
+    for engine in space.engines:
+        if space.engine_count != whole.engine_count or advertised.get(engine.id) != ranges(engine):
+            raise InputError(
+                f"space has an engine {engine.id} that this graph does not have on this device; "
+                "start from tuner.knob_space(graph)"
+            )
 
 
 def configs_of(engine: Engine) -> Iterator[EngineConfig]:

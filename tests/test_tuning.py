@@ -11,7 +11,7 @@ from tuner.graphs.workload import Item
 from tuner.measure.recording import read_recording, write_recording
 from tuner.measure.replay import ReplayRunner
 from tuner.result import TuneFailure
-from tuner.search.request import carry_out
+from tuner.search.request import run_search
 from tuner.settings import resolve
 from tuner.tuning import live
 from tuner.tuning.searches import heuristic_entry, tune, tune_all, tune_for_comparison
@@ -92,7 +92,7 @@ def test_one_config_does_not_replace_a_faster_winner_that_is_noisy(tape, tmp_pat
     graph, cache = conv_graph(), Cache(tmp_path)
 
     def replayed(ordinal, item, request, recorder):
-        result, _ = carry_out(ReplayRunner(read_recording(tape)), item, request, "searched")
+        result, _ = run_search(ReplayRunner(read_recording(tape)), item, request, "searched")
         return result, {"tuned": entry(PROBLEM).program}
 
     monkeypatch.setattr(live, "search_on", replayed)

@@ -101,8 +101,23 @@ def test_a_report_and_the_studies_are_written(cli, replay, tmp_path):
     assert [name.partition(":")[0] for name in optuna.get_all_study_names(url)] == ["replayed"] * 2
 
 
+def test_a_named_sampler_chooses_here_and_on_several_devices(cli, replay):
+    def outcomes(*arguments):
+        printed = cli.json(*replay, RECORDED, "--trials", 12, *arguments)
+        return (printed[0] if "--devices" in arguments else printed)["results"][0]["outcomes"]
+
+    assert outcomes("--sampler", "random", "--devices", "0") == outcomes("--sampler", "random") != outcomes()
+
+
 @pytest.mark.parametrize(
-    "arguments", [("--study-storage", "studies"), ("--report", "a.txt"), ("--cold-l2", "--missed")]
+    "arguments",
+    [
+        ("--sampler", "best"),
+        ("--sampler", "tpe", "--exhaustive"),
+        ("--study-storage", "studies"),
+        ("--report", "a.txt"),
+        ("--cold-l2", "--missed"),
+    ],
 )
 def test_options_that_cannot_work_are_bad_input(cli, replay, arguments):
     assert not cli(*replay, *arguments, status=2).stdout

@@ -11,8 +11,9 @@ from tuner.knob_spaces.trials import Outcome
 from tuner.measure.recording import check_writable, read_recording, write_recording
 from tuner.measure.replay import NOT_RECORDED, ReplayRunner
 from tuner.search.budget import Budget
-from tuner.search.ledger import Ledger
+from tuner.search.request import Request, run_search
 from tuner.search.search import search
+from tuner.search.trial_log import TrialLog
 
 UNSUPPORTED = given(4, TILE_SIZE=1, STAGES=3, SPLIT_K=8)
 
@@ -29,8 +30,8 @@ def opened(recording, **limits):
 
 
 def replayed(recording, seed=0, **limits):
-    ledger = Ledger(ReplayRunner(recording), PROBLEM, Limits(**limits))
-    return search(ledger, Budget(2.0), seed), ledger
+    log = TrialLog(ReplayRunner(recording), PROBLEM, Limits(**limits))
+    return search(log, Budget(2.0), seed), log
 
 
 def test_a_recording_round_trips(tmp_path, exhaustive):
@@ -48,24 +49,25 @@ def test_an_exhaustive_recording_implies_its_unsupported_configs(exhaustive):
 
 
 def test_a_search_stays_on_an_exhaustive_recording_and_repeats_exactly(exhaustive):
-    (verdict, ledger), (_, again) = replayed(exhaustive, 5), replayed(exhaustive, 5)
+    (verdict, log), (_, again) = replayed(exhaustive, 5), replayed(exhaustive, 5)
     assert verdict.winner.candidate == OPTIMUM
-    assert all(trial.reason != NOT_RECORDED for trial in ledger.trials.values())
-    assert list(ledger.trials.values()) == list(again.trials.values())
-    assert ledger.elapsed_s == again.elapsed_s > ledger.runs * 0.005
+    assert all(trial.reason != NOT_RECORDED for trial in log.trials.values())
+    assert list(log.trials.values()) == list(again.trials.values())
+    assert log.elapsed_s == again.elapsed_s > log.runs * 0.005
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_recorded_search_replays_to_the_same_winner(seed):
-    verdicts = []
-    recording = record(
-        lambda ledger: verdicts.append(search(ledger, Budget(2.0), seed)), others={"fast": 0.5}
-    )
-    assert replayed(recording, seed)[0].winner.candidate == verdicts[0].winner.candidate
+def test_a_recorded_search_replays_to_the_same_winner_with_any_seed(seed):
+    found = []
+    recording = record(lambda log: found.append(search(log, Budget(2.0), seed)), others={"fast": 0.5})
+    request = Request(Limits(), Budget(2.0), seed=1)
+    result, _ = run_search(ReplayRunner(recording), recording.items[0], request, "replayed")
+    assert result.winner.candidate == found[0].winner.candidate
+    assert len(result.study.trials) == len(recording.problems[0].trials)
 
 
 def test_a_partial_recording_names_what_it_lacks():
-    runner = opened(record(lambda ledger: search(ledger, Budget(trials=2))))
+    runner = opened(record(lambda log: search(log, Budget(trials=2))))
     assert runner.screen(FIRST_CHOICE) is None
     assert runner.screen(OPTIMUM).reason == runner.screen(UNSUPPORTED).reason == NOT_RECORDED
 

@@ -14,8 +14,8 @@ from tuner.knob_spaces.platform import Device, Libraries, Platform
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.recording import Recorder, Recording
-from tuner.search.ledger import Ledger
-from tuner.search.search import run_through
+from tuner.search.finals import exhaustive_search
+from tuner.search.trial_log import TrialLog
 
 PLATFORM = Platform(
     Device("Synthetic", 90, 132, 232448, 2**25, 1_980_000, 2_619_000, 5120),
@@ -191,11 +191,11 @@ class SyntheticRunner:
         return max(due_s, default=0.0)
 
 
-def record(run=run_through, problems=(PROBLEM,), limits=None, **options):
-    """A recording of `run(ledger)` over each problem."""
+def record(run=exhaustive_search, problems=(PROBLEM,), limits=None, **options):
+    """A recording of `run(log)` over each problem."""
     recorded = []
     for number, problem in enumerate(problems):
         recorder = Recorder(SyntheticRunner(**options))
-        run(Ledger(recorder, problem, limits or Limits()))
-        recorded.append(recorder.recorded(Item(f"layer{number}", problem, 2), run is run_through))
+        run(TrialLog(recorder, problem, limits or Limits()))
+        recorded.append(recorder.recorded(Item(f"layer{number}", problem, 2), run is exhaustive_search))
     return Recording(PLATFORM, tuple(recorded), SyntheticRunner.compile_slots)

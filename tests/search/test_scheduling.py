@@ -10,14 +10,14 @@ from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Candidate
 from tuner.search.budget import Budget
 from tuner.search.experience import Experience
-from tuner.search.ledger import Ledger
 from tuner.search.search import search
+from tuner.search.trial_log import TrialLog
 
 
 def searched(seconds=2.0, hints=(), experience=None, trials=float("inf"), **options):
     runner = SyntheticRunner(**options)
-    ledger = Ledger(runner, PROBLEM, Limits())
-    return search(ledger, Budget(seconds, trials), hints=hints, experience=experience), runner
+    log = TrialLog(runner, PROBLEM, Limits())
+    return search(log, Budget(seconds, trials), hints=hints, experience=experience), runner
 
 
 def compiled_by_cudnn(runner):
@@ -52,12 +52,12 @@ def test_openings_past_their_share_wait_for_the_search_of_what_is_open():
     assert OPTIMUM in runner.ran
 
 
-def test_the_first_ten_precompiled_entries_are_timed_whatever_the_seconds():
+def test_the_first_ten_precompiled_entries_may_double_the_seconds_and_no_more():
     entries = [config(4, TILE_SIZE=2, STAGES=3, SPLIT_K=split) for split in range(1, 15)]
     space = replace(SPACE, heuristics=(entries[0], SPACE.heuristics[2], *entries[1:]))
-    _, runner = searched(0.001, space=space, others={"fast": 0.1})
-    assert {Candidate(AS_GIVEN, (entry,)) for entry in entries[:10]} <= set(runner.ran)
-    assert len(runner.ran) <= 12
+    _, runner = searched(0.04, space=space)
+    assert runner.ran == [Candidate(AS_GIVEN, (entry,)) for entry in entries[:10]]
+    assert len(searched(0.02, space=space)[1].ran) < 5
 
 
 def test_our_kernels_do_not_wait_for_the_slots_of_cudnn():
@@ -90,7 +90,7 @@ def test_a_hinted_formulation_opens_first():
 
 def test_an_engine_that_compiled_too_slowly_is_spared_the_next_search():
     experience = Experience()
-    experience.compiled("another kind", 1, 5.0, started_warm=False)
+    experience.warm.add("in_process")
     searched(4.0, experience=experience, plan_compile_s=30)
     assert compiled_by_cudnn(searched(experience=experience)[1]) == []
     assert compiled_by_cudnn(searched()[1])

@@ -11,8 +11,9 @@ from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
-from tuner.search.ledger import Ledger
-from tuner.search.search import run_config, run_through, search
+from tuner.search.finals import exhaustive_search, run_config
+from tuner.search.search import search
+from tuner.search.trial_log import TrialLog
 
 SECOND_CHOICE = given(4, TILE_SIZE=2, STAGES=3, SPLIT_K=8)
 COMPILED_FIRST = replace(SPACE, heuristics=(SPACE.heuristics[2], SPACE.heuristics[0]))
@@ -21,8 +22,8 @@ USUAL = Budget(2.0)
 
 def searched(budget=USUAL, seed=0, within=None, limits=None, **options):
     runner = SyntheticRunner(**options)
-    ledger = Ledger(runner, PROBLEM, limits or Limits())
-    return search(ledger, budget, seed, within), ledger, runner
+    log = TrialLog(runner, PROBLEM, limits or Limits())
+    return search(log, budget, seed, within), log, runner
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -58,8 +59,8 @@ def test_fallbacks_serve_when_nothing_else_does():
 
 @pytest.mark.parametrize("seconds", [0.15, 0.3, 0.5])
 def test_the_time_budget_covers_the_final_rounds(seconds):
-    _, ledger, runner = searched(Budget(seconds))
-    assert seconds / 2 < ledger.elapsed_s <= seconds + 0.01
+    _, log, runner = searched(Budget(seconds))
+    assert seconds / 2 < log.elapsed_s <= seconds + 0.01
     assert runner.blocked_s == 0
 
 
@@ -67,22 +68,6 @@ def test_the_time_budget_covers_the_final_rounds(seconds):
 def test_a_trial_budget_counts_runs(trials):
     verdict, _, runner = searched(Budget(trials=trials))
     assert len(runner.ran) == len(verdict.study.trials) == trials
-
-
-def test_an_engine_times_out_once_and_the_time_counts():
-    class Stalling(SyntheticRunner):
-        def run(self, candidate, cutoff_us=None):
-            trial = super().run(candidate, cutoff_us)
-            if len(self.ran) == 1:
-                return trial
-            self.clock_s += 1.5
-            return replace(trial, outcome=Outcome.TIMED_OUT, time_us=None, cost_s=1.5)
-
-    ledger = Ledger(Stalling(), PROBLEM, Limits())
-    search(ledger, Budget(2.0))
-    late = [t.candidate.configs[0].engine for t in ledger.trials.values() if t.outcome is Outcome.TIMED_OUT]
-    assert len(late) == len(set(late)) > 0
-    assert ledger.elapsed_s < 3 * 2.0
 
 
 def test_stops_when_there_is_nothing_left_to_gain():
@@ -94,16 +79,16 @@ def test_a_seed_repeats_and_another_differs():
 
 
 def test_a_slow_compile_is_not_waited_for_past_the_budget():
-    _, ledger, runner = searched(Budget(1.0), compile_s=30)
-    assert ledger.elapsed_s <= 1.0
+    _, log, runner = searched(Budget(1.0), compile_s=30)
+    assert log.elapsed_s <= 1.0
     assert runner.most_in_flight > 0
 
 
 def test_others_are_timed_while_the_baseline_compiles_past_the_budget():
-    verdict, ledger, runner = searched(Budget(1.0), space=COMPILED_FIRST, compile_s=3)
+    verdict, log, runner = searched(Budget(1.0), space=COMPILED_FIRST, compile_s=3)
     assert verdict.baseline.candidate.configs == COMPILED_FIRST.heuristics[:1]
     assert runner.ran[0] == FIRST_CHOICE
-    assert 3 < ledger.elapsed_s < 3.5
+    assert 3 < log.elapsed_s < 3.5
 
 
 def test_tunes_every_stage_of_a_faster_formulation_and_neglects_a_slow_one():
@@ -122,7 +107,7 @@ def test_tunes_every_stage_of_a_faster_formulation_and_neglects_a_slow_one():
 @pytest.mark.parametrize(("compile_s", "winner"), [(1.2, "faster"), (9.0, "as_given")])
 def test_the_budget_is_at_most_doubled_to_time_a_promising_formulation(compile_s, winner):
     runner = SyntheticRunner(others={"faster": 0.1}, compile_s=compile_s, plan_compile_s=0.01)
-    verdict = search(Ledger(runner, PROBLEM, Limits()), Budget(1.0), 0)
+    verdict = search(TrialLog(runner, PROBLEM, Limits()), Budget(1.0), 0)
     assert verdict.winner.candidate.formulation == winner
     assert runner.clock_s < 2.2
 
@@ -142,27 +127,38 @@ def test_a_formulation_whose_first_choice_is_over_a_limit_still_opens():
 @pytest.mark.parametrize("outcome", [Outcome.WRONG, Outcome.CRASHED, Outcome.TIMED_OUT])
 @pytest.mark.parametrize("when", ["faults", "late_faults"])
 def test_the_baseline_is_the_first_entry_that_works(outcome, when):
-    verdict, ledger, _ = searched(**{when: {FIRST_CHOICE: outcome}})
+    verdict, log, _ = searched(**{when: {FIRST_CHOICE: outcome}})
     assert verdict.baseline.candidate == SECOND_CHOICE
-    assert ledger.trials[FIRST_CHOICE].outcome is outcome
+    assert log.trials[FIRST_CHOICE].outcome is outcome
 
 
-def test_an_engine_that_crashed_is_not_explored_further():
-    _, _, runner = searched(faults={SECOND_CHOICE: Outcome.CRASHED})
-    assert sum(candidate.configs[0].engine == 4 for candidate in runner.ran) == 2
+@pytest.mark.parametrize("outcome", [Outcome.CRASHED, Outcome.TIMED_OUT])
+def test_an_engine_that_crashed_or_hung_runs_in_no_formulation_again(outcome):
+    _, _, runner = searched(faults={SECOND_CHOICE: outcome}, others={"fast": 0.5})
+    assert [candidate for candidate in runner.ran if candidate.configs[-1].engine == 4] == [SECOND_CHOICE]
+    assert any(candidate.formulation == "fast" for candidate in runner.ran)
+
+
+def test_an_engine_that_keeps_failing_the_final_rounds_does_not_draw_them_out():
+    ran = searched()[2].ran
+    faults = {candidate: Outcome.WRONG for candidate in ran if candidate.configs[0].engine == 4}
+    verdict, _, runner = searched(late_faults=faults)
+    assert len(faults) > 30
+    assert len(runner.final_rounds) == 3
+    assert verdict.winner.candidate.configs[0].engine == 9
 
 
 def test_when_every_finalist_fails_the_next_best_wins():
     finalists = [c for c in searched()[2].final_rounds[0] if c != FIRST_CHOICE]
-    verdict, ledger, runner = searched(late_faults=dict.fromkeys(finalists, Outcome.WRONG))
+    verdict, log, runner = searched(late_faults=dict.fromkeys(finalists, Outcome.WRONG))
     assert len(runner.final_rounds) == 2
     assert verdict.winner.candidate not in finalists
-    assert verdict.winner.time_us == ledger.timed()[0].time_us < verdict.baseline.time_us
+    assert verdict.winner.time_us == log.timed()[0].time_us < verdict.baseline.time_us
 
 
 def test_denied_entries_are_trials_that_never_reach_the_runner():
-    verdict, ledger, runner = searched(limits=Limits(deterministic=True))
-    assert ledger.trials[FIRST_CHOICE].outcome is Outcome.DENIED
+    verdict, log, runner = searched(limits=Limits(deterministic=True))
+    assert log.trials[FIRST_CHOICE].outcome is Outcome.DENIED
     assert verdict.baseline.candidate == SECOND_CHOICE
     assert all(candidate.configs[0].engine != 1 for candidate in runner.screened)
 
@@ -210,20 +206,20 @@ def test_a_dangerous_split_is_denied_even_when_asked_for():
         searched(within=SPACE.pin(9, SPLIT_K_SLC=52))
     runner = SyntheticRunner()
     with pytest.raises(NoCandidateError, match="SPLIT_K_SLC=52 is denied"):
-        run_config(Ledger(runner, PROBLEM, Limits()), config(9, SPLIT_K_SLC=52))
+        run_config(TrialLog(runner, PROBLEM, Limits()), config(9, SPLIT_K_SLC=52))
     assert runner.ran == []
     assert all(candidate.configs[0].engine != 9 for candidate in runner.screened)
 
 
 def test_one_config_runs_beside_the_baseline():
     runner = SyntheticRunner()
-    verdict = run_config(Ledger(runner, PROBLEM, Limits()), config(0))
+    verdict = run_config(TrialLog(runner, PROBLEM, Limits()), config(0))
     assert runner.ran == [verdict.winner.candidate, verdict.baseline.candidate] == [given(0), FIRST_CHOICE]
 
 
 def test_running_through_times_all_that_builds_and_no_dangerous_split():
     runner = SyntheticRunner()
-    verdict = run_through(Ledger(runner, PROBLEM, Limits()))
+    verdict = exhaustive_search(TrialLog(runner, PROBLEM, Limits()))
     assert verdict.winner.candidate == OPTIMUM
     assert len(set(runner.ran)) == len(runner.ran) > 300
     assert {candidate.configs[0].get("SPLIT_K_SLC") for candidate in runner.screened} == {None, -1}
@@ -247,14 +243,14 @@ def test_the_study_holds_knobs_as_parameters_and_logs_nothing(capfd):
 
 def test_the_heuristic_choice_is_the_first_that_verifies():
     runner = SyntheticRunner(late_faults={FIRST_CHOICE: Outcome.WRONG})
-    assert first_that_verifies(Ledger(runner, PROBLEM, Limits())).candidate == SECOND_CHOICE
+    assert first_that_verifies(TrialLog(runner, PROBLEM, Limits())).candidate == SECOND_CHOICE
     assert runner.ran == [FIRST_CHOICE, SECOND_CHOICE]
 
 
 def test_the_heuristic_choice_goes_past_the_lists_if_it_must():
     runner = SyntheticRunner(space=SPACE.narrow(1, 6))
     assert (
-        first_that_verifies(Ledger(runner, PROBLEM, Limits(deterministic=True))).candidate.configs[0].engine
+        first_that_verifies(TrialLog(runner, PROBLEM, Limits(deterministic=True))).candidate.configs[0].engine
         == 6
     )
 
@@ -279,3 +275,18 @@ def test_every_search_keeps_its_promises(seed, budget, space, others, limits):
     assert len(set(runner.screened)) == len(runner.screened)
     assert set(runner.ran) <= set(runner.screened)
     assert {candidate.configs[-1].get("SPLIT_K_SLC") for candidate in runner.screened} <= {None, -1}
+
+
+def test_an_engine_times_out_once_in_all_formulations_and_the_time_counts():
+    class Stalling(SyntheticRunner):
+        def run(self, candidate, cutoff_us=None):
+            trial = super().run(candidate, cutoff_us)
+            if candidate.configs[-1].engine != 4:
+                return trial
+            self.clock_s += 1.5
+            return replace(trial, outcome=Outcome.TIMED_OUT, time_us=None, cost_s=1.5)
+
+    log = TrialLog(Stalling(others={"fast": 0.5, "faster": 0.4}), PROBLEM, Limits())
+    assert search(log, Budget(4.0)).winner.candidate.formulation == "faster"
+    assert sum(trial.outcome is Outcome.TIMED_OUT for trial in log.trials.values()) == 1
+    assert 1.5 < log.elapsed_s <= 4.0

@@ -1,20 +1,27 @@
+import gzip
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
 import optuna
 import pytest
 
-from tests.search.synthetic import FIRST_CHOICE, PROBLEM, SyntheticRunner
+import tuner
+from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PROBLEM, SyntheticRunner, given
 from tuner.errors import InputError
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Outcome
+from tuner.measure.recording import SHIPPED_RECORDING, read_recording
 from tuner.search.budget import Budget
-from tuner.search.request import Request, carry_out
+from tuner.search.request import Request, run_search
 from tuner.search.storage import StudyStorage
 
 
-def searched(url, trials, limits=None, **options):
+def searched(url, trials, limits=None, sampler=None, **options):
     runner = SyntheticRunner(others={"fast": 0.9}, **options)
-    request = Request(limits or Limits(), Budget(trials=trials), storage=StudyStorage(url))
-    return carry_out(runner, Item("layer", PROBLEM), request, "searched")[0], runner
+    request = Request(limits or Limits(), Budget(trials=trials), storage=StudyStorage(url), sampler=sampler)
+    return run_search(runner, Item("layer", PROBLEM), request, "searched")[0], runner
 
 
 def test_a_second_search_goes_on_and_times_nothing_twice(tmp_path):
@@ -31,6 +38,33 @@ def test_a_second_search_goes_on_and_times_nothing_twice(tmp_path):
     _, other = searched(url, 2, Limits(allow_tf32=True))
     assert other.ran[0] == FIRST_CHOICE
     assert len(optuna.get_all_study_names(url)) == 2
+
+
+def test_one_sampler_goes_on_from_the_trials_of_another(tmp_path):
+    url = f"sqlite:///{tmp_path}/studies.db"
+    ran = [c for sampler in (None, "tpe", "random", None) for c in searched(url, 12, sampler=sampler)[1].ran]
+    assert len(set(ran)) == len(ran) == 48
+    assert len(optuna.load_study(study_name=None, storage=url).trials) == 48
+
+
+def test_the_default_sampler_draws_on_stored_trials(tmp_path):
+    url = f"sqlite:///{tmp_path}/studies.db"
+    far = given(4, TILE_SIZE=6, STAGES=3, SPLIT_K=13)  # next to the optimum, and far from every list
+    request = Request(Limits(), Budget(), config=far.configs[0], storage=StudyStorage(url))
+    run_search(SyntheticRunner(others={"fast": 0.9}), Item("layer", PROBLEM), request, "searched")
+    assert OPTIMUM in searched(url, 20)[1].ran
+    assert OPTIMUM not in searched(f"sqlite:///{tmp_path}/empty.db", 20)[1].ran
+
+
+@pytest.mark.parametrize("sampler", [None, "tpe"])
+def test_a_study_stored_by_the_first_release_goes_on(tmp_path, sampler):
+    dump = gzip.decompress((Path(__file__).parent / "fixtures" / "study-v1.sql.gz").read_bytes())
+    with closing(sqlite3.connect(tmp_path / "old.db")) as database:
+        database.executescript(dump.decode())
+    graph = tuner.Graph.from_problem(read_recording(SHIPPED_RECORDING).items[2].problem)
+    url = f"sqlite:///{tmp_path}/old.db"
+    result = tuner.tune(graph, trials=5, sampler=sampler, replay=SHIPPED_RECORDING, study_storage=url)
+    assert len({str(trial.params) for trial in result.study.trials}) == len(result.study.trials) == 35
 
 
 @pytest.mark.parametrize("url", ["", "studies.db", "nosuch://me:secret@/db", "sqlite:///{}/absent/a.db", 7])

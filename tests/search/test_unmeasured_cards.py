@@ -9,8 +9,8 @@ from tuner.graphs.stages import CudnnStage
 from tuner.knob_spaces.floor import peak_flops, stage_floor_us
 from tuner.knob_spaces.limits import Limits
 from tuner.search.budget import Budget
-from tuner.search.ledger import Ledger
 from tuner.search.search import search
+from tuner.search.trial_log import TrialLog
 
 PROBLEM = conv_graph(batch=1024).problem()
 on_both_kinds = pytest.mark.parametrize(("card", "cuts"), [("h100", True), ("a100", False)])
@@ -19,7 +19,7 @@ on_both_kinds = pytest.mark.parametrize(("card", "cuts"), [("h100", True), ("a10
 def searched(card, **options):
     runner = SyntheticRunner(**options)
     runner.platform = replace(PLATFORM, device=CARDS[card])
-    return search(Ledger(runner, PROBLEM, Limits()), Budget(2.0)), runner
+    return search(TrialLog(runner, PROBLEM, Limits()), Budget(2.0)), runner
 
 
 @on_both_kinds

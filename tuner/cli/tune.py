@@ -28,6 +28,7 @@ from tuner.knob_spaces.platform import Platform
 from tuner.measure.recording import SHIPPED_RECORDING, Recording, check_writable, read_recording
 from tuner.report import check_report, write_report
 from tuner.result import TuneFailure, TuneResult
+from tuner.search.samplers import checked_sampler
 from tuner.settings import Settings, resolve
 
 if TYPE_CHECKING:
@@ -69,6 +70,14 @@ def tune(
         int,
         typer.Option(min=0, max=2**32 - 1, metavar="N", help="Seeds the search.", rich_help_panel=_SEARCH),
     ] = 0,
+    sampler: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Let one of optuna's samplers choose: tpe, random, gp or nsga2.",
+            rich_help_panel=_SEARCH,
+        ),
+    ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Tune cached problems again.", rich_help_panel=_SEARCH)
     ] = False,
@@ -151,6 +160,8 @@ def tune(
         raise InputError("--missed and --stale cannot go with --record or --replay; name a WORKLOAD instead")
     if (budget is not None) + (trials is not None) + exhaustive > 1:
         raise InputError("--budget, --trials and --exhaustive each say when to stop; give one of them")
+    if sampler is not None and exhaustive:
+        raise InputError("--exhaustive leaves nothing for --sampler to choose; give one of them")
     if devices is not None and ray is not None:
         raise InputError("--devices and --ray each say which GPUs to use; give one of them")
     if ray == "":
@@ -166,7 +177,13 @@ def tune(
     recording = read_recording(replay) if replay else None
     if recording:
         items = items or recording.items
-    search: dict[str, Any] = {"trials": trials, "seed": seed, "force": force, "exhaustive": exhaustive}
+    search: dict[str, Any] = {
+        "trials": trials,
+        "seed": seed,
+        "sampler": checked_sampler(sampler),
+        "force": force,
+        "exhaustive": exhaustive,
+    }
     if not many:
         platform = recording.platform if recording else require_gpu()
         jobs = _jobs(items, settings, platform, missed, stale)

@@ -14,7 +14,7 @@ from tuner.measure.replay import ReplayRunner
 from tuner.program import Program
 from tuner.result import TuneResult
 from tuner.search.budget import Budget
-from tuner.search.request import Request, carry_out
+from tuner.search.request import Request, run_search
 from tuner.tuning import live
 
 AGENT = f"{__name__}:Agent"
@@ -28,6 +28,7 @@ class Job(Struct, frozen=True):
     seed: int = 0
     exhaustive: bool = False
     hints: tuple[Candidate, ...] = ()
+    sampler: str | None = None
 
 
 class Answer(Struct, frozen=True):
@@ -60,9 +61,9 @@ class Agent:
 
     def tune(self, job: Job) -> Answer:
         budget = Budget(job.budget_s, job.trials or inf)
-        request = Request(job.limits, budget, job.seed, job.exhaustive, hints=job.hints)
+        request = Request(job.limits, budget, job.seed, job.exhaustive, sampler=job.sampler, hints=job.hints)
         if self._recording:
             with closing(ReplayRunner(self._recording)) as runner:
-                return Answer.of(carry_out(runner, job.item, request, "replayed")[0])
+                return Answer.of(run_search(runner, job.item, request, "replayed")[0])
         result, programs = live.search_on(self._ordinal, job.item, request)
         return Answer.of(result, programs["tuned"])

@@ -34,6 +34,7 @@ def spread(
     replaying: bool = False,
     trials: int | None = None,
     seed: int = 0,
+    sampler: str | None = None,
     force: bool = False,
     exhaustive: bool = False,
 ) -> Iterator[tuple[Platform, TuneResult | TuneFailure]]:
@@ -56,7 +57,9 @@ def spread(
             for item in missing:
                 pooled = not replaying and settings.budget_s < inf
                 budget_s = pool.allot_s(item, None) if pooled else settings.budget_s
-                waiting[platform].append(Job(item, limits, budget_s, trials, seed, exhaustive))
+                waiting[platform].append(
+                    Job(item, limits, budget_s, trials, seed, exhaustive, sampler=sampler)
+                )
 
     running: dict[Future[Answer], tuple[Platform, Job]] = {}
 

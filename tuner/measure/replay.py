@@ -35,6 +35,12 @@ class ReplayRunner:
             raise RuntimeError("no problem is open")
         return self._open
 
+    @property
+    def path(self) -> list[Candidate]:
+        """What the recorded search of the open problem ran, in order. An exhaustive recording has no path."""
+        recorded = self._answers.recorded
+        return [] if recorded.exhaustive else [trial.candidate for trial in recorded.trials]
+
     def now_s(self) -> float:
         return self._clock_s
 
@@ -48,7 +54,7 @@ class ReplayRunner:
                 f"{describe(problem)} was recorded with cold_l2={recorded.limits.cold_l2}, which changes "
                 "every time; replay it with the same setting"
             )
-        self._open = _Answers(recorded, self.platform, limits)
+        self._open = _Answers(recorded, self.platform, limits, self._clock_s)
         self._clock_s += recorded.open_s
         return tuple(each.formulation for each in recorded.formulations)
 
@@ -59,30 +65,23 @@ class ReplayRunner:
         return recorded.spaces
 
     def screen(self, candidate: Candidate) -> Trial | None:
-        rejection = None if self._answers.only_compiled(candidate) else self._answers.rejection(candidate)
+        rejection = self._answers.rejection(candidate)
         if not rejection or rejection.reason != NOT_RECORDED:
             self._clock_s += self._answers.recorded.screen_s
         return rejection
 
     def ready(self, candidates: Sequence[Candidate], wait_s: float = 0.0) -> list[Candidate]:
-        answers = self._answers
-        answers.polls += 1
-        due = {candidate: answers.due(candidate, self._clock_s) for candidate in candidates}
-        if due:
-            soonest_s = min(at_s for at_s, _ in due.values())
-            self._clock_s = max(self._clock_s, min(soonest_s, self._clock_s + wait_s))
-        if answers.recorded.exhaustive:
-            return [candidate for candidate, (at_s, _) in due.items() if at_s <= self._clock_s]
-        # The order in which compiles finish steers a search, and a partial recording holds only the path
-        # that was taken. Counting calls repeats that order exactly, where this clock would drift.
-        return [candidate for candidate, (_, poll) in due.items() if poll <= answers.polls]
+        due_s = {candidate: self._answers.due_s(candidate, self._clock_s) for candidate in candidates}
+        if due_s:
+            self._clock_s = max(self._clock_s, min(*due_s.values(), self._clock_s + wait_s))
+        return [candidate for candidate, at_s in due_s.items() if at_s <= self._clock_s]
 
     def run(self, candidate: Candidate, cutoff_us: float | None = None) -> Trial:
         """The trial as it was recorded, dropped or not."""
         if rejection := self._answers.rejection(candidate):
             return rejection
         trial = self._answers.trial(candidate)
-        compiled_at_s, _ = self._answers.due(candidate, self._clock_s)
+        compiled_at_s = self._answers.due_s(candidate, self._clock_s)
         self._clock_s = max(self._clock_s, compiled_at_s) + trial.cost_s
         return trial
 
@@ -110,28 +109,25 @@ class ReplayRunner:
 class _Answers:
     """One recorded problem, under limits that may differ from those it was recorded with."""
 
-    def __init__(self, recorded: RecordedProblem, platform: Platform, limits: Limits) -> None:
+    def __init__(self, recorded: RecordedProblem, platform: Platform, limits: Limits, start_s: float) -> None:
         self.recorded = recorded
         self.formulations = {each.formulation.name: each for each in recorded.formulations}
         self.finals = {trial.candidate: trial for trial in recorded.finals}
         self.final_s = fmean([trial.cost_s for trial in recorded.finals] or [0.0])
-        self.polls = 0
-        self._compiles = {each.candidate: (each.cost_s, each.polls) for each in recorded.compiles}
-        self._due: dict[Candidate, tuple[float, int]] = {}
+        self._compiles = {each.candidate: each.cost_s for each in recorded.compiles}
+        # A path is followed one candidate at a time, whereas the search that took it compiled ahead.
+        self._due_s = (
+            {} if recorded.exhaustive else {each: start_s + self._compiles[each] for each in self._compiles}
+        )
         self._limits = limits
         self._trials = {trial.candidate: trial for trial in recorded.trials}
         self._rejections = {trial.candidate: trial for trial in recorded.rejections}
         self._given = given = recorded.formulations[0]
         self._denials = Denials(given.formulation.stages[0], given.spaces[0], platform, recorded.limits)
 
-    def due(self, candidate: Candidate, now_s: float) -> tuple[float, int]:
-        """When, and at which poll, a candidate is compiled. Asking for the first time starts it."""
-        cost_s, polls = self._compiles.get(candidate, (0.0, 0))
-        return self._due.setdefault(candidate, (now_s + cost_s, self.polls + polls))
-
-    def only_compiled(self, candidate: Candidate) -> bool:
-        """Whether it passed the screen but was never run, as its other stages improved while it compiled."""
-        return candidate in self._compiles and candidate not in self._trials
+    def due_s(self, candidate: Candidate, now_s: float) -> float:
+        """When a candidate is compiled. Asking for the first time starts it."""
+        return self._due_s.setdefault(candidate, now_s + self._compiles.get(candidate, 0.0))
 
     def rejection(self, candidate: Candidate) -> Trial | None:
         known = self._trials.get(candidate) or self._rejections.get(candidate)

@@ -4,8 +4,7 @@ from math import inf, sqrt
 
 from msgspec import Struct
 
-_USUAL_SECONDS = 2.0
-_USUAL_TRIALS = 300
+from tuner.search import policy
 
 
 class Budget(Struct, frozen=True):
@@ -17,4 +16,7 @@ class Budget(Struct, frozen=True):
     @property
     def effort(self) -> float:
         """How much longer than usual to persist without a gain: a large budget asks for a deep search."""
-        return sqrt(min(max(1.0, min(self.seconds / _USUAL_SECONDS, self.trials / _USUAL_TRIALS)), 100.0))
+        return min(
+            sqrt(max(1.0, min(self.seconds / policy.USUAL_SECONDS, self.trials / policy.USUAL_TRIALS))),
+            policy.MOST_EFFORT,
+        )

@@ -12,15 +12,18 @@ from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Trial
+from tuner.measure.replay import ReplayRunner
 from tuner.measure.runner import Runner
 from tuner.result import Source, TuneResult
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
 from tuner.search.experience import Experience
 from tuner.search.importing import import_optuna
-from tuner.search.ledger import Ledger
+from tuner.search.trial_log import TrialLog
 
 if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+
     from tuner.search.storage import StudyStorage
 
 
@@ -34,51 +37,61 @@ class Request(Struct, frozen=True):
     space: KnobSpace | None = None
     config: EngineConfig | None = None
     storage: "StudyStorage | None" = None
+    sampler: "BaseSampler | str | None" = None
     hints: tuple[Candidate, ...] = ()
     experience: Experience | None = None
     allot_s: Callable[[float | None], float] | None = None
 
 
-def carry_out(
+def run_search(
     runner: Runner, item: Item, request: Request, source: Source
 ) -> tuple[TuneResult, Trial | None]:
     """The result, and the fastest finalist of the graph as given. The caller closes the runner."""
     import_optuna()
-    from tuner.search.search import run_config, run_through, search
+    from tuner.search.finals import exhaustive_search, run_config
+    from tuner.search.samplers import sampler_for
+    from tuner.search.search import search
 
-    ledger = Ledger(runner, item.problem, request.limits)
+    log = TrialLog(runner, item.problem, request.limits)
     if request.storage:
-        with ledger.off_the_clock():
-            stored = request.storage.restore(ledger, source == "replayed")
+        with log.off_the_clock():
+            stored = request.storage.restore(log, source == "replayed")
     if request.config:
-        verdict = run_config(ledger, request.config, request.seed)
+        finalists = run_config(log, request.config, request.seed)
     elif request.exhaustive:
-        verdict = run_through(ledger, request.seed)
+        finalists = exhaustive_search(log, request.seed)
     else:
         budget = request.budget
         if request.allot_s and budget.seconds < inf:
-            budget = replace(budget, seconds=request.allot_s(_first_choice_us(ledger)))
-        verdict = search(
-            ledger, budget, request.seed, request.space, hints=request.hints, experience=request.experience
+            budget = replace(budget, seconds=request.allot_s(_first_choice_us(log)))
+        finalists = search(
+            log,
+            budget,
+            request.seed,
+            request.space,
+            sampler=sampler_for(request.sampler, request.seed),
+            hints=request.hints,
+            experience=request.experience,
+            path=runner.path if isinstance(runner, ReplayRunner) and request.sampler is None else (),
         )
-    elapsed_s = ledger.elapsed_s
+    elapsed_s = log.elapsed_s
     result = TuneResult(
         name=item.name,
         problem=item.problem,
         count=item.count,
         platform=runner.platform,
-        limits=ledger.limits,
-        winner=verdict.winner,
-        baseline=verdict.baseline,
-        trials=tuple(ledger.trials.values()),
-        study=request.storage.save(verdict.study, stored) if request.storage else verdict.study,
+        limits=log.limits,
+        winner=finalists.winner,
+        baseline=finalists.baseline,
+        trials=tuple(log.trials.values()),
+        study=request.storage.save(finalists.study, stored) if request.storage else finalists.study,
         elapsed_s=elapsed_s,
         source=source,
     )
-    return result, verdict.as_given
+    return result, finalists.as_given
 
 
-def _first_choice_us(ledger: Ledger) -> float | None:
+def _first_choice_us(log: TrialLog) -> float | None:
     """None where it fails, or would have to be waited for."""
-    first = Baseline(ledger).candidate()
-    return ledger.run(first).time_us if first and ledger.runner.ready([first]) else None
+    first = Baseline(log).candidate()
+    return log.run(first).time_us if first and log.runner.ready([first]) else None

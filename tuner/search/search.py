@@ -1,198 +1,168 @@
-"""A search from start to finish: the baseline, the candidates, and the final rounds."""
+"""The loop of a search: ask, screen, run and tell, until the budget ends. Then come the final rounds."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from itertools import cycle, islice
 from math import inf
+from random import Random
 from statistics import median
 
-from msgspec import Struct
-from msgspec.structs import replace
-from optuna import Study
+import optuna
+from optuna.samplers import BaseSampler
+from optuna.trial import TrialState
 
-from tuner.errors import InputError
-from tuner.knob_spaces.deny import held_knobs
-from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
-from tuner.knob_spaces.ladders import configs_of, core
+from tuner.knob_spaces.ladders import check_belongs, configs_of
 from tuner.knob_spaces.space import KnobSpace
-from tuner.knob_spaces.trials import Candidate, Outcome, Trial
-from tuner.result import time_of
+from tuner.knob_spaces.trials import Candidate, Trial
+from tuner.search import policy
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
 from tuner.search.experience import Experience
-from tuner.search.ledger import Ledger
-from tuner.search.scheduler import Scheduler
-from tuner.search.study import CandidateStudy
-
-_FINALISTS = 5
-_FINALIST_MARGIN = 1.10
-_TRIALS_PER_FINALIST = 2.5  # what the final rounds are expected to cost
-_MOST_FOR_FINALS = 0.4  # of the budget
-_LONGEST_RISK_S = 0.1  # what one run of an engine that no heuristic names may take, at the usual effort
-_WAIT_S = 0.25
-_MOST_BUDGETS = 2  # before the final rounds, which get one more
-_FINAL_RUNS = 10  # what checking and timing one finalist takes at the least
-
-
-class Verdict(Struct, frozen=True):
-    """`as_given` is the fastest finalist of the graph as given, or None if it has no timed candidate."""
-
-    winner: Trial
-    baseline: Trial
-    study: Study
-    as_given: Trial | None
+from tuner.search.finals import Finalists, decide
+from tuner.search.formulation_queue import FormulationQueue
+from tuner.search.sampler import NothingToDrawError, PolicySampler
+from tuner.search.state import SearchState
+from tuner.search.study import TRIAL_ATTRIBUTE, encoded, enqueue, new_study, suggest
+from tuner.search.trial_log import TrialLog
 
 
 def search(
-    ledger: Ledger,
+    log: TrialLog,
     budget: Budget,
     seed: int = 0,
     within: KnobSpace | None = None,
     *,
+    sampler: BaseSampler | None = None,
     hints: Sequence[Candidate] = (),
     experience: Experience | None = None,
-) -> Verdict:
-    """Search every formulation, or only the space `within` of the graph as given.
-
-    `hints` are candidates of similar problems. The budget is overrun for as long as there is no baseline
-    or no timed candidate that may win. A budget of seconds is at most doubled for the first heuristic
-    entries, and for the first timings of the most promising other formulations.
-    """
+    path: Sequence[Candidate] = (),
+) -> Finalists:
+    """`hints` are candidates of similar problems, and `path` is tried before the sampler is asked."""
     if within:
-        _check_belongs(within, ledger.spaces(ledger.as_given)[0])
-    study, baseline = CandidateStudy(ledger, seed), Baseline(ledger)
-    scheduler = Scheduler(ledger, budget, seed, within, hints, experience)
-    outlook = scheduler.outlook
-    for earlier in ledger.ran:
-        scheduler.observe(ledger.trials[earlier] if earlier in ledger.restored else study.run(earlier, None))
-    if ledger.restored:  # the finalists may be among them, and must be compiled by then
-        ledger.runner.ready([trial.candidate for trial in ledger.timed()[:_FINALISTS]])
-    costs_s: deque[float] = deque(maxlen=9)
-    while True:
-        first = baseline.waiting()
-        reserve_s = median(costs_s or [0.0]) * (_FINALISTS + 2) * _TRIALS_PER_FINALIST
-        until_s = budget.seconds - min(reserve_s, budget.seconds * _MOST_FOR_FINALS)
-        if scheduler.owes_rival:  # on a slow host, the first entries alone can take the whole budget
-            until_s += budget.seconds
-        left_s = until_s - ledger.elapsed_s
-        must_go_on = first is not None or outlook.best_us == inf
-        owes = scheduler.owes_first_entries and ledger.elapsed_s < _MOST_BUDGETS * budget.seconds
-        done = not owes and (left_s <= 0 or scheduler.near_floor)
-        if not must_go_on and (done or ledger.runs >= budget.trials):
-            break
-        outlook.risk_us = min(left_s, _LONGEST_RISK_S * outlook.effort) * 1e6
-        # While the baseline compiles others are timed, unless each trial counts against the budget.
-        if first and (budget.trials < inf or ledger.runner.ready([first])):
-            candidate: Candidate | None = first
-        else:
-            desperate = outlook.best_us == inf and (within is not None or not first)
-            candidate = scheduler.propose(
-                inf if must_go_on or owes else until_s, inf if desperate else until_s
-            )
-        if candidate:
-            trial = study.run(candidate, None if candidate == first else _finite(outlook.best_us))
-            scheduler.observe(trial)
-            if trial.outcome is Outcome.TIMED and not trial.dropped and ledger.runs > 1:
-                costs_s.append(trial.cost_s)  # the first run also pays for the reference
-        elif first or scheduler.worth_waiting:
-            scheduler.wait(_WAIT_S if must_go_on else max(min(_WAIT_S, until_s - ledger.elapsed_s), 0), first)
-        else:
-            break
-    scheduler.finish()
-    if within and outlook.best_us == inf:
+        check_belongs(within, log.spaces(log.as_given)[0])
+    state = SearchState(log, budget, Random(seed), within, hints, experience or Experience())
+    _Loop(state, sampler, deque(filter(state.eligible, path))).run()
+    if within and state.best_us == inf:
         for engine in within.engines:  # denied engines were never drawn, yet they explain the failure
-            ledger.deny(Candidate(ledger.as_given, (next(configs_of(engine)),)))
-    return _decide(ledger, study, baseline, seed, scheduler.eligible, budget.seconds)
+            log.deny(Candidate(log.as_given, (next(configs_of(engine)),)))
+    return decide(log, seed, state.eligible, budget.seconds, sampler)
 
 
-def run_config(ledger: Ledger, config: EngineConfig, seed: int = 0) -> Verdict:
-    """Time one config of the graph as given against the baseline."""
-    space = ledger.spaces(ledger.as_given)[0]
-    chosen = Candidate(ledger.as_given, (space.config(config.engine, **dict(config.knobs)),))
-    study = CandidateStudy(ledger, seed)
-    if ledger.admit(chosen):
-        study.run(chosen, None)
-    return _decide(ledger, study, Baseline(ledger), seed, chosen.__eq__)
-
-
-def run_through(ledger: Ledger, seed: int = 0) -> Verdict:
-    """Time every config in the core of the graph as given, with no budget."""
-    study, runner = CandidateStudy(ledger, seed), ledger.runner
-    space = core(ledger.spaces(ledger.as_given)[0])
-    compiled = {engine.id for engine in space.engines if engine.runtime_compiled}
-    direct: deque[Candidate] = deque()
-    to_compile: deque[Candidate] = deque()
-    for candidate in filter(ledger.admit, _enumerated(ledger, space)):
-        (to_compile if candidate.configs[0].engine in compiled else direct).append(candidate)
-    compiling: list[Candidate] = []
-    best_us = inf
-    while direct or to_compile or compiling:
-        while to_compile and len(compiling) < max(runner.compile_slots, 1):
-            compiling.append(to_compile.popleft())
-        if compiling and (ready := runner.ready(compiling, 0.0 if direct else _WAIT_S)):
-            compiling.remove(candidate := ready[0])
-        elif direct:
-            candidate = direct.popleft()
-        else:
-            continue
-        trial = study.run(candidate, _finite(best_us))
-        if trial.outcome is Outcome.TIMED:
-            best_us = min(best_us, time_of(trial))
-    return _decide(ledger, study, Baseline(ledger), seed, lambda c: c.formulation == ledger.as_given)
-
-
-def _enumerated(ledger: Ledger, space: KnobSpace) -> Iterator[Candidate]:
-    denied = ledger.denials(ledger.as_given)[0].engines
-    unlisted = (c for engine in space.engines if engine.id not in denied for c in configs_of(engine))
-    for config in dict.fromkeys([*space.heuristics, *unlisted, *space.fallbacks]):
-        yield Candidate(ledger.as_given, (config,))
-
-
-def _decide(
-    ledger: Ledger,
-    study: CandidateStudy,
-    baseline: Baseline,
-    seed: int,
-    eligible: Callable[[Candidate], bool],
-    seconds: float = inf,
-) -> Verdict:
-    """Hold final rounds until a winner and the baseline have both come through the same ones."""
-    while True:
-        timed = [trial for trial in ledger.timed() if eligible(trial.candidate)]
-        if (first := baseline.waiting()) and (timed or eligible(first)):
-            study.run(first, None)
-            continue
-        if not timed:
-            raise ledger.failure([trial for trial in ledger.trials.values() if eligible(trial.candidate)])
-        # With no heuristic entry that works, the first candidate that did stands in for one.
-        reference = baseline.candidate() or next(
-            trial.candidate for trial in ledger.trials.values() if trial.outcome is Outcome.TIMED
+class _Loop:
+    def __init__(self, state: SearchState, sampler: BaseSampler | None, path: deque[Candidate]):
+        self._state, self._path = state, path
+        self._log = log = state.log
+        self._baseline, self._queue = Baseline(log), FormulationQueue(state)
+        self._policy = PolicySampler(state, self._queue)  # idle if there is another sampler
+        self._study = new_study(log, sampler or self._policy)
+        (stage,) = state.formulation(log.as_given).stages
+        entries = (
+            Candidate(log.as_given, (c,)) for c in stage.space.heuristics if not stage.compiler(c.engine)
         )
-        margin_us = time_of(timed[0]) * _FINALIST_MARGIN
-        most = int(min(_FINALISTS, 1 + seconds * 1e6 / (_FINAL_RUNS * margin_us)))
-        finalists = [trial.candidate for trial in timed[:most] if time_of(trial) <= margin_us]
-        given = [t.candidate for t in timed if t.candidate.formulation == ledger.as_given][:1]
-        entrants = list(dict.fromkeys([*finalists, *given, reference]))
-        fresh = {trial.candidate: trial for trial in ledger.finals(entrants, seed)}
-        if all(c in fresh for c in (reference, *given)) and any(c in fresh for c in finalists):
-            winner = min((trial for trial in fresh.values() if eligible(trial.candidate)), key=time_of)
-            plain = (trial for trial in fresh.values() if trial.candidate.formulation == ledger.as_given)
-            return Verdict(winner, fresh[reference], study.study, min(plain, key=time_of, default=None))
+        self._first_entries = deque(islice(filter(log.admit, entries), policy.FIRST_ENTRIES))
+        self._compiling: dict[Candidate, optuna.Trial | None] = {}
+        self._costs_s: deque[float] = deque(maxlen=policy.COST_SAMPLES)
+        self._slowest_us = 1.0
+        self._fruitless = 0  # draws in a row that led to no run
 
+    def run(self) -> None:
+        log, state = self._log, self._state
+        with log.off_the_clock():
+            for earlier in log.ran:  # a stored study goes on from its trials
+                self._tell(self._enqueue(earlier), log.trials[earlier])
+        log.runner.ready([trial.candidate for trial in log.timed()[: policy.FINALISTS]])
+        ready: list[Candidate] = []
+        polls = cycle(range(policy.POLL_EVERY))
+        while self._goes_on(first := self._baseline.waiting()):
+            if first and first not in self._compiling:
+                self._start(self._enqueue(first), first)
+            elif ready:
+                self._run(self._compiling.pop(ready[0]), self._policy.compiled(ready.pop(0)))
+            # While the baseline compiles others are timed, unless each trial counts against the budget.
+            elif not (first and state.budget.trials < inf) and self._ask():
+                ready = [] if next(polls) else log.runner.ready(list(self._compiling))
+            elif self._compiling:
+                wait_s = policy.WAIT_S if first else min(policy.WAIT_S, max(state.left_s, 0.0))
+                ready = log.runner.ready(list(self._compiling), wait_s)
+            else:
+                break
+        self._policy.finish()
 
-def _check_belongs(space: KnobSpace, whole: KnobSpace) -> None:
-    ranges = {engine.id: _ranges(engine) for engine in whole.engines}
-    for engine in space.engines:
-        if space.engine_count != whole.engine_count or ranges.get(engine.id) != _ranges(engine):
-            raise InputError(
-                f"space has an engine {engine.id} that this graph does not have on this device; "
-                "start from tuner.knob_space(graph)"
-            )
+    def _goes_on(self, first: Candidate | None) -> bool:
+        state, seconds = self._state, self._state.budget.seconds
+        finals_s = min(
+            median(self._costs_s or [0.0]) * policy.FINALS_TRIALS, seconds * policy.MOST_FOR_FINALS
+        )
+        most_s = seconds * policy.MOST_BUDGETS
+        owes_rival = self._study.sampler is self._policy and self._queue.owes_rival
+        state.until_s = (most_s if owes_rival else seconds) - finals_s
+        owes_entries = bool(self._first_entries) and self._log.elapsed_s < most_s
+        has_time = owes_entries or (state.left_s > 0 and not self._queue.near_floor)
+        return bool(first) or state.best_us == inf or (has_time and self._log.runs < state.budget.trials)
 
+    def _ask(self) -> bool:
+        """False if there is nothing to ask for until a compile ends."""
+        state, waiting = self._state, self._first_entries or self._path
+        state.compiles_only = bool(waiting)
+        if self._study.sampler is self._policy:
+            may_draw = not waiting or (policy.COMPILES_FIRST and state.best_us < inf and not self._path)
+        else:  # it knows nothing of slots
+            may_draw = not waiting and len(self._compiling) <= 2 * self._log.runner.compile_slots
+        if may_draw and self._fruitless < policy.FRUITLESS_DRAWS and self._draw():
+            return True
+        if not waiting:
+            return False
+        if self._is_new(candidate := waiting.popleft()):
+            self._start(self._enqueue(candidate), candidate)
+        return True
 
-def _ranges(engine: Engine) -> list[Knob]:
-    """As advertised, but for the knobs that the deny rules hold, which a reduced space may lack."""
-    return [replace(knob, values=()) for knob in engine.knobs if knob.name not in held_knobs(engine)]
+    def _draw(self) -> bool:
+        asked = self._study.ask()
+        try:
+            drawn = suggest(asked, self._state)
+        except NothingToDrawError:
+            self._study.tell(asked, state=TrialState.FAIL)
+            return False
+        if drawn and self._is_new(drawn):
+            self._fruitless = 0
+            self._start(asked, drawn)
+        else:
+            self._fruitless += 1
+            self._tell(asked, None)
+        return True
 
+    def _is_new(self, candidate: Candidate) -> bool:
+        return candidate not in self._compiling and self._log.admit(candidate)
 
-def _finite(time_us: float) -> float | None:
-    return time_us if time_us < inf else None
+    def _enqueue(self, candidate: Candidate) -> optuna.Trial | None:
+        """A baseline that may not win is kept from the sampler."""
+        return enqueue(self._study, self._state, candidate) if self._state.eligible(candidate) else None
+
+    def _start(self, asked: optuna.Trial | None, candidate: Candidate) -> None:
+        if self._log.runner.ready([candidate]):
+            self._run(asked, candidate)
+        else:
+            self._compiling[candidate] = asked
+
+    def _run(self, asked: optuna.Trial | None, candidate: Candidate) -> None:
+        cutoff_us = inf if candidate == self._baseline.waiting() else self._state.best_us
+        trial = self._log.run(candidate, cutoff_us)
+        if trial.time_us and not trial.dropped and self._log.runs > 1:
+            self._costs_s.append(trial.cost_s)  # the first run also pays for the reference
+        self._tell(asked, trial)
+
+    def _tell(self, asked: optuna.Trial | None, trial: Trial | None) -> None:
+        """Samplers learn nothing from a failed trial, so a draw with no time breaks a constraint instead."""
+        if not asked:
+            return
+        if trial and trial.time_us:
+            asked.set_user_attr(TRIAL_ATTRIBUTE, encoded(trial))
+            self._state.best_us = min(self._state.best_us, trial.time_us)
+            self._slowest_us = max(self._slowest_us, trial.time_us)
+        asked.set_constraint("untimed", not (trial and trial.time_us))
+        try:
+            self._study.tell(asked, (trial and trial.time_us) or self._slowest_us)
+        except RuntimeError as error:
+            if "Study.stop" not in str(error):  # how optuna's grid samplers say that they have no point left
+                raise
+            self._fruitless = policy.FRUITLESS_DRAWS

@@ -11,9 +11,8 @@ from sqlalchemy.exc import SQLAlchemyError
 from tuner.cache import Key
 from tuner.errors import InputError
 from tuner.graphs.describe import describe
-from tuner.knob_spaces.trials import Trial
-from tuner.search.ledger import Ledger
-from tuner.search.study import TRIAL_ATTRIBUTE, quiet
+from tuner.search.study import quiet, trial_of
+from tuner.search.trial_log import TrialLog
 
 _FAILURES = (SQLAlchemyError, optuna.exceptions.OptunaError, OSError)
 _EXAMPLE = "sqlite:///studies.db"
@@ -32,24 +31,21 @@ class StudyStorage:
         except (*_FAILURES, ImportError, RuntimeError, ValueError) as error:
             raise InputError(f"{self._failure('opened', error)}; give a URL such as {_EXAMPLE}") from None
 
-    def restore(self, ledger: Ledger, replayed: bool) -> optuna.Study:
-        """The stored study of the ledger's problem, whose trials the ledger is given."""
+    def restore(self, log: TrialLog, replayed: bool) -> optuna.Study:
+        """The stored study of the log's problem, whose trials the log is given."""
         try:
             with quiet():
                 study = optuna.create_study(
                     storage=self._storage,
-                    study_name=_name(ledger, replayed),
+                    study_name=_name(log, replayed),
                     direction="minimize",
                     load_if_exists=True,
                 )
             stored = study.get_trials(deepcopy=False)
         except _FAILURES as error:
             raise InputError(f"{self._failure('used', error)}; give one that is writable") from None
-        for each in stored:
-            try:
-                ledger.restore(msgspec.json.decode(str(each.user_attrs.get(TRIAL_ATTRIBUTE)), type=Trial))
-            except msgspec.DecodeError:
-                continue  # something else added it to the study
+        for trial in filter(None, map(trial_of, stored)):
+            log.restore(trial)
         return study
 
     def save(self, searched: optuna.Study, stored: optuna.Study) -> optuna.Study:
@@ -67,8 +63,8 @@ class StudyStorage:
         return re.sub(r"://\S*@", "://***@", text)  # a URL may hold a password
 
 
-def _name(ledger: Ledger, replayed: bool) -> str:
+def _name(log: TrialLog, replayed: bool) -> str:
     """Times are comparable only under one key, and a candidate means something only with its formulation."""
-    key = Key(ledger.problem, ledger.runner.platform, ledger.limits)
-    digest = hashlib.sha256(msgspec.json.encode((key, ledger.formulations))).hexdigest()[:16]
-    return f"{'replayed: ' * replayed}{describe(ledger.problem)[:300]} [{digest}]"
+    key = Key(log.problem, log.runner.platform, log.limits)
+    digest = hashlib.sha256(msgspec.json.encode((key, log.formulations))).hexdigest()[:16]
+    return f"{'replayed: ' * replayed}{describe(log.problem)[:300]} [{digest}]"

@@ -21,7 +21,7 @@ from tuner.measure.runner import Runner
 from tuner.program import Program
 from tuner.result import TuneResult
 from tuner.search.experience import Experience
-from tuner.search.request import Request, carry_out
+from tuner.search.request import Request, run_search
 from tuner.tuning.hints import hints_for
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ def store(cache: Cache, entry: Entry) -> None:
 def _searched(runner: Runner, ordinal: int, item: Item, request: Request) -> tuple[TuneResult, Trial | None]:
     from tuner.measure.compiling import why_no_compilers
 
-    result, as_given = carry_out(runner, item, request, "searched")
+    result, as_given = run_search(runner, item, request, "searched")
     if cause := why_no_compilers(ordinal):
         result = replace(result, winner=replace(result.winner, reason=f"{NO_COMPILERS}: {cause}"))
     return result, as_given

@@ -28,13 +28,16 @@ from tuner.result import TuneFailure, TuneResult, time_of
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
 from tuner.search.importing import import_optuna
-from tuner.search.ledger import Ledger
-from tuner.search.request import Request, carry_out
+from tuner.search.request import Request, run_search
+from tuner.search.samplers import checked_sampler
+from tuner.search.trial_log import TrialLog
 from tuner.settings import Settings, resolve
 from tuner.tuning import live
 from tuner.tuning.pool import BudgetPool
 
 if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+
     from tuner.search.storage import StudyStorage
 
 FilePath = str | os.PathLike[str]
@@ -48,6 +51,7 @@ def tune(
     space: KnobSpace | None = None,
     config: EngineConfig | None = None,
     seed: int = 0,
+    sampler: "BaseSampler | str | None" = None,
     name: str = "",
     store: bool | None = None,
     replay: FilePath | None = None,
@@ -69,6 +73,8 @@ def tune(
         space: Search only this restriction of `knob_space(graph)`, and no other formulation.
         config: Run only this config of the graph as given, and the baseline to compare it with.
         seed: Seeds the search's choices.
+        sampler: An optuna sampler, or one of "tpe", "random", "gp" and "nsga2", to choose formulations,
+            engines and knobs in place of the default one.
         name: What the cache and messages call the problem.
         store: Whether to write the winner to the cache. By default it is written, except that a winner
             from `space` or `config` does not replace a faster one.
@@ -91,6 +97,8 @@ def tune(
         raise InputError(f"graph must be a tuner.Graph, not a {type(graph).__name__}")
     if space is not None and config is not None:
         raise InputError("give space or config, not both: a config is already one point of a space")
+    if sampler is not None and config is not None:
+        raise InputError("give sampler or config, not both: a config leaves nothing to choose")
     if store and replay is not None:
         raise InputError("a replayed winner cannot be stored, as it was not measured here; drop store=True")
     settings = resolve(
@@ -107,7 +115,13 @@ def tune(
         spend = replace(spend, seconds=inf)
     seed = integer("seed", seed, least=0)
     request = Request(
-        settings.limits, spend, seed, space=space, config=config, storage=_storage(study_storage)
+        settings.limits,
+        spend,
+        seed,
+        space=space,
+        config=config,
+        sampler=checked_sampler(sampler),
+        storage=_storage(study_storage),
     )
     problem = graph.problem()
     item = Item(name or describe(problem), problem)
@@ -131,6 +145,7 @@ def tune_all(
     *,
     trials: int | None = None,
     seed: int = 0,
+    sampler: "BaseSampler | str | None" = None,
     force: bool = False,
     exhaustive: bool = False,
     record: FilePath | None = None,
@@ -149,12 +164,21 @@ def tune_all(
         raise InputError("a replay cannot be recorded; give record or replay, not both")
     if exhaustive and trials is not None:
         raise InputError("an exhaustive run has no budget; give exhaustive or trials, not both")
+    if exhaustive and sampler is not None:
+        raise InputError("an exhaustive run leaves nothing to choose; give exhaustive or sampler, not both")
     if record is not None and study_storage is not None:
         raise InputError(
             "a recording would lack a stored study's trials; give record or study_storage, not both"
         )
     spend, seed = _budget(settings, trials), integer("seed", seed, least=0)
-    request = Request(settings.limits, spend, seed, exhaustive, storage=_storage(study_storage))
+    request = Request(
+        settings.limits,
+        spend,
+        seed,
+        exhaustive,
+        sampler=checked_sampler(sampler),
+        storage=_storage(study_storage),
+    )
     if replay is not None:
         recording = read_recording(replay)
         return _each(items, lambda item: _replay(recording, item, request))
@@ -223,11 +247,11 @@ def tune_for_comparison(
 def heuristic_entry(problem: Problem, settings: Settings, ordinal: int) -> Entry:
     """The heuristics' first candidate that verifies. It is not stored, and optuna is not imported."""
     with live.gpu_runner(ordinal) as runner:
-        ledger = Ledger(runner, problem, settings.limits)
-        trial = first_that_verifies(ledger)
+        log = TrialLog(runner, problem, settings.limits)
+        trial = first_that_verifies(log)
         key, program = Key(problem, runner.platform, settings.limits), runner.program(trial.candidate)
-        trials = tuple(ledger.trials.values())
-        return Entry(key, describe(problem), 1, program, trial, trial, trials, ledger.elapsed_s)
+        trials = tuple(log.trials.values())
+        return Entry(key, describe(problem), 1, program, trial, trial, trials, log.elapsed_s)
 
 
 def _each(
@@ -244,7 +268,7 @@ def _each(
 
 def _replay(recording: Recording, item: Item, request: Request) -> TuneResult:
     with closing(ReplayRunner(recording)) as runner:
-        return carry_out(runner, item, request, "replayed")[0]
+        return run_search(runner, item, request, "replayed")[0]
 
 
 def _storage(url: str | None) -> "StudyStorage | None":

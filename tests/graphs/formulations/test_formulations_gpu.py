@@ -11,7 +11,7 @@ from tuner.knob_spaces.trials import Outcome
 from tuner.measure.data import Data
 from tuner.measure.gpu_runner import shared_runner
 from tuner.search.baseline import listed_candidates
-from tuner.search.ledger import Ledger
+from tuner.search.trial_log import TrialLog
 
 pytestmark = pytest.mark.gpu
 
@@ -40,13 +40,13 @@ THIN = "conv n=2 c=21 h=19 w=23 k=3 r=3 s=3 pad=1"
 def test_no_formulation_is_wrong(words, expected):
     given = problem(words)
     with shared_runner(0) as runner:
-        ledger = Ledger(runner, replace(given, constants=(1,) if given.epilogue else ()), Limits())
-        tries = [list(islice(listed_candidates(ledger, name), 4)) for name in ledger.formulations]
+        log = TrialLog(runner, replace(given, constants=(1,) if given.epilogue else ()), Limits())
+        tries = [list(islice(listed_candidates(log, name), 4)) for name in log.formulations]
         runner.ready([each[0] for each in tries if each])
         for candidates in tries:
-            any(ledger.run(candidate).outcome is Outcome.TIMED for candidate in candidates)
+            any(log.run(candidate).outcome is Outcome.TIMED for candidate in candidates)
         runner.close()
-    trials = ledger.trials.values()
+    trials = log.trials.values()
     failed = [trial for trial in trials if trial.outcome in (Outcome.WRONG, Outcome.CRASHED)]
     # Some of cuDNN's configs round partial sums. The formulation must then pass with another.
     assert not [trial for trial in failed if not trial.reason.startswith(f"on {Data.CANCELLING.value}")]

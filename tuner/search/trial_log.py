@@ -1,22 +1,29 @@
 """The trials of one problem. Every candidate reaches the runner through here, once, past the deny rules."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 
 from tuner.errors import NoCandidateError
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage
+from tuner.graphs.stages import CudnnStage, Stage
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.runner import Runner
 from tuner.result import time_of
+from tuner.search import policy
 
 
-class Ledger:
+def family_of(stage: Stage) -> Hashable:
+    """Equal for stages in which an engine's number means the same engine."""
+    return stage.traits, stage.problem and (stage.problem.op, bool(stage.problem.epilogue))
+
+
+class TrialLog:
     """Opens `problem` on the runner. The caller closes the runner."""
 
     def __init__(self, runner: Runner, problem: Problem, limits: Limits) -> None:
@@ -29,6 +36,10 @@ class Ledger:
         self.trials: dict[Candidate, Trial] = {}
         self.ran: list[Candidate] = []  # in order, with those of an earlier search
         self.restored: set[Candidate] = set()
+        self.fatal: set[tuple[Hashable, int]] = (
+            set()
+        )  # engines that crashed or hung, each with its stage's family
+        self._late_failures: Counter[Hashable] = Counter()
         self._screened: set[Candidate] = set()
         self._spaces: dict[str, tuple[KnobSpace, ...]] = {}
         self._denials: dict[str, list[Denials]] = {}
@@ -54,8 +65,7 @@ class Ledger:
         fits = formulation is not None and len(formulation.stages) == len(candidate.configs)
         whole = trial.outcome is not Outcome.TIMED or (trial.time_us or 0) > 0
         if fits and whole and candidate not in self.trials and not self.deny(candidate):
-            self.trials[candidate] = trial
-            self.ran.append(candidate)
+            self._add(trial)
             self.restored.add(candidate)
 
     def spaces(self, formulation: str) -> tuple[KnobSpace, ...]:
@@ -76,6 +86,10 @@ class Ledger:
             if reason := denials.reason(config):
                 self.trials[candidate] = Trial(candidate, Outcome.DENIED, reason)
                 return True
+        if self.fatal and (fatal := self.fatal.intersection(self._engines(candidate))):
+            reason = f"engine {min(id for _, id in fatal)} has crashed or timed out"
+            self.trials[candidate] = Trial(candidate, Outcome.DENIED, reason)
+            return True
         return False
 
     def admit(self, candidate: Candidate) -> bool:
@@ -91,13 +105,10 @@ class Ledger:
             self._screened.add(candidate)
         return True
 
-    def run(self, candidate: Candidate, cutoff_us: float | None = None) -> Trial:
+    def run(self, candidate: Candidate, cutoff_us: float = inf) -> Trial:
         """The candidate's trial, which is run only if it is admitted."""
         if self.admit(candidate):
-            self.trials[candidate] = self.runner.run(candidate, cutoff_us)
-            self.ran.append(candidate)
-            if self.trials[candidate].outcome is Outcome.TIMED_OUT:
-                self._deny_engine(candidate)
+            self._add(self.runner.run(candidate, cutoff_us if cutoff_us < inf else None))
         return self.trials[candidate]
 
     def _deny_engine(self, late: Candidate) -> None:
@@ -111,7 +122,14 @@ class Ledger:
     def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:
         """The fresh trials of those that pass. A failure replaces the candidate's earlier trial."""
         fresh = self.runner.finals(candidates, seed)
-        self.trials.update((t.candidate, t) for t in fresh if t.outcome is not Outcome.TIMED)
+        for failed in (trial for trial in fresh if trial.outcome is not Outcome.TIMED):
+            self.trials[failed.candidate] = failed
+            self._late_failures[engines := self._engines(failed.candidate)] += 1
+            if self._late_failures[engines] > policy.LATE_FAILURES:
+                reason = f"many with the same engines failed the final rounds, such as: {failed.reason}"
+                for alike in {trial.candidate for trial in self.timed()}.difference(candidates):
+                    if self._engines(alike) == engines:
+                        self.trials[alike] = Trial(alike, Outcome.DENIED, reason)
         return [trial for trial in fresh if trial.outcome is Outcome.TIMED]
 
     def timed(self) -> list[Trial]:
@@ -123,6 +141,23 @@ class Ledger:
         trials = list(self.trials.values()) if trials is None else trials
         reasons = "; ".join(_reasons(trials)) or "cuDNN offers no engine for it"
         return NoCandidateError(f"no candidate for {describe(self.problem)}: {reasons}")
+
+    def _add(self, trial: Trial) -> None:
+        """A crash or a time-out costs seconds, so its engine gets no second chance in any formulation."""
+        candidate, name = trial.candidate, trial.candidate.formulation
+        self.trials[candidate] = trial
+        self.ran.append(candidate)
+        if trial.outcome in (Outcome.CRASHED, Outcome.TIMED_OUT):
+            sound = [t.candidate.configs for t in self.timed() if t.candidate.formulation == name]
+            new = [at for at, config in enumerate(candidate.configs) if all(s[at] != config for s in sound)]
+            # Where several stages are new, those that only copy are the least likely cause.
+            blamed = [at for at in new if self.formulations[name].stages[at].problem] or new
+            self.fatal.update(self._engines(candidate)[at] for at in blamed)
+            self._screened.clear()
+
+    def _engines(self, candidate: Candidate) -> tuple[tuple[Hashable, int], ...]:
+        stages = zip(self.formulations[candidate.formulation].stages, candidate.configs, strict=True)
+        return tuple((family_of(stage), config.engine) for stage, config in stages)
 
 
 def _reasons(trials: Sequence[Trial]) -> Iterator[str]:

@@ -1,0 +1,174 @@
+"""The sources of candidates that compete for a search's trials."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+from itertools import chain, islice
+from math import inf
+from typing import Protocol
+
+from tuner.graphs.dtypes import DTYPES
+from tuner.knob_spaces.engines import Engine, EngineConfig
+from tuner.knob_spaces.floor import peak_flops, trusted_us
+from tuner.knob_spaces.trials import Candidate
+from tuner.search import moves, policy
+from tuner.search.baseline import listed_candidates
+from tuner.search.state import FormulationState, SearchState, StageState
+
+
+class Proposer(Protocol):
+    """It is asked for as long as its draws since its last gain, `stale`, are within its patience."""
+
+    formulation: FormulationState
+    compiler: str | None = None  # whose slot each of its draws takes
+    engine_key: Hashable = None
+    opens: bool = False
+    stale: float = 0.0
+    compiling: int = 0
+
+    @property
+    def listed(self) -> bool:
+        """Whether its next draw comes from a list."""
+
+    @property
+    def record_us(self) -> float:
+        """The time to beat for a trial to count as a gain."""
+
+    def patience(self) -> float: ...
+
+    def draw(self) -> Candidate | None:
+        """A candidate that has passed the screen, if one turns up soon."""
+
+    def refreshed(self, candidate: Candidate) -> Candidate:
+        """A candidate drawn earlier, brought up to date with what was learnt while it compiled."""
+        return candidate
+
+
+class Opening(Proposer):
+    """Looks for a first timed candidate of a formulation, precompiled entries first."""
+
+    opens, listed, record_us = True, True, inf
+
+    def __init__(self, state: SearchState, formulation: FormulationState) -> None:
+        self._state, self.formulation = state, formulation
+        listed = listed_candidates(state.log, formulation.name, precompiled_first=True)
+        self._candidates, self._at_once = filter(state.log.admit, listed), 1
+        for stage in sorted(formulation.stages, key=lambda stage: bool(stage.problem)):
+            engines = [config.engine for config in stage.space.heuristics]
+            if engines and all(map(stage.compiler, engines)):
+                self.compiler, self.engine_key = stage.traits.compiles, (stage.family, engines[0])
+                self._at_once = policy.PROBES if stage.problem else 1
+
+    def patience(self) -> float:
+        if self.formulation.best or self.compiling >= self._at_once:
+            return 0
+        return inf if self._state.best_us == inf else policy.OPENING_TRIES * self._state.effort
+
+    def draw(self) -> Candidate | None:
+        if not (candidate := next(self._candidates, None)):
+            self.stale = inf
+        return candidate
+
+
+class EngineProposer(Proposer):
+    """One engine in one stage: its hints and heuristic entries, and then changes to its best configs.
+
+    An engine that has none of those gets fresh draws. The other stages are held at their best.
+    """
+
+    def __init__(
+        self,
+        state: SearchState,
+        formulation: FormulationState,
+        stage: StageState,
+        engine: Engine,
+        entries: list[EngineConfig],
+    ) -> None:
+        self._state, self.formulation, self.stage, self._engine = state, formulation, stage, engine
+        self.engine_key = (stage.family, engine.id)
+        self.compiler = stage.compiler(engine.id)
+        self._entries = deque(config for config in entries if config.engine == engine.id)
+        self._named = bool(self._entries)
+        fallbacks = (config for config in stage.space.fallbacks if config.engine == engine.id)
+        self._fresh = chain(fallbacks, moves.fresh_draws(engine, stage.popularity, state.rng))
+        self._around: dict[EngineConfig, Iterator[EngineConfig]] = {}
+
+    @property
+    def listed(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def record_us(self) -> float:
+        ranked = self.stage.ranked.get(self._engine.id)
+        return self.formulation.time_with(self.stage, ranked[0]) if ranked else inf
+
+    def patience(self) -> float:
+        state, time_us = self._state, self.record_us
+        probing = self.compiling < policy.PROBES
+        if state.best_us == inf:
+            return inf if self._entries and probing else policy.DESPERATE_DRAWS
+        if time_us < inf:
+            wide = self.compiler or self._engine.has_knob("SPLIT_K")
+            rule = policy.LIST if self._entries else policy.WIDE_NEIGHBOURS if wide else policy.NEIGHBOURS
+        elif probing and (self._named or self._worth_the_risk()):
+            rule = policy.LIST if self._entries else policy.UNLISTED
+            time_us = self.formulation.time_us if self.formulation.best else state.best_us
+        else:
+            return 0
+        rule = rule if self.stage.problem else policy.COPIES
+        return rule.draws * state.effort * min(state.best_us / time_us, 1.0) ** rule.steepness
+
+    def draw(self) -> Candidate | None:
+        shared = self._state.stage_bests.get(self.stage.key) if policy.SHARE else None
+        if shared and shared.engine == self._engine.id:
+            self._entries.appendleft(shared)
+        entries, config = (self._entries.popleft() for _ in range(len(self._entries))), None
+        new = (config for config in chain(entries, self._moves()) if config not in self.stage.drawn)
+        for config in islice(new, policy.SCREENS_PER_DRAW):
+            self.stage.drawn.add(config)
+            if self._state.log.admit(candidate := self.formulation.changed(self.stage, config)):
+                return candidate
+        if config is None:
+            self.stale = inf
+        return None
+
+    def refreshed(self, candidate: Candidate) -> Candidate:
+        return self.formulation.changed(self.stage, candidate.configs[self.stage.positions[0]])
+
+    def _moves(self) -> Iterator[EngineConfig]:
+        ranked = self.stage.ranked.get(self._engine.id, [])
+        for centre in ranked[: policy.CENTRES]:
+            if centre not in self._around:
+                self._around[centre] = moves.around(
+                    self._engine,
+                    self.stage.adapted(centre),
+                    map(self.stage.adapted, ranked[:24]),
+                    self.stage.popularity,
+                    self._state.rng,
+                )
+        return chain(*(self._around[centre] for centre in ranked[: policy.CENTRES]), self._fresh)
+
+    def _worth_the_risk(self) -> bool:
+        """Whether an engine that no heuristic names could win, and is affordable if it does not."""
+        state, problem, engine = self._state, self.stage.problem, self._engine
+        if self.compiler and problem and problem.op == "matmul" and state.effort < policy.DEEP_EFFORT:
+            return False
+        affordable_us = policy.LONGEST_RISK_S * state.effort * 1e6
+        quick = "TENSOR_CORE" in engine.numerical_notes or "CUBLASLT_DEPENDENCY" in engine.behavior_notes
+        if quick or not (problem and self.stage.traits.precompiled):
+            return state.best_us * policy.SLOWEST_WITH_TENSOR_CORES < affordable_us
+        device = state.log.runner.platform.device
+        flops = 0 if DTYPES[problem.dtype].needs_tf32 else problem.flops  # Winograd and FFT engines do less
+        least_us = trusted_us(flops / peak_flops(device, "float32") * 1e6, device)
+        return least_us < state.best_us < affordable_us / policy.SLOWEST_WITHOUT
+
+
+def engine_proposers(state: SearchState, formulation: FormulationState) -> Iterator[EngineProposer]:
+    """In the order in which hints, favourites and heuristics name their engines."""
+    shape = (formulation.name, formulation.length)
+    hints = [hint.configs for hint in state.hints if (hint.formulation, len(hint.configs)) == shape]
+    for stage in (stage for stage in formulation.stages if not stage.once or formulation.length == 1):
+        others = [hint[stage.positions[0]] for hint in hints] + state.experience.favourites(stage.family)
+        entries = [*(stage.adapted(c) for c in others if c.engine in stage.engines), *stage.space.heuristics]
+        order = dict.fromkeys([*(config.engine for config in entries), *stage.engines])
+        for engine in filter(None, map(stage.engines.get, order)):
+            yield EngineProposer(state, formulation, stage, engine, entries)

@@ -1,0 +1,156 @@
+"""The default sampler: proposers compete for each trial, and the one with the most patience left draws."""
+
+from collections import Counter
+from collections.abc import Hashable
+from math import inf
+from typing import Any, NamedTuple
+
+import optuna
+from optuna.trial import FrozenTrial
+
+from tuner.knob_spaces.trials import Candidate
+from tuner.result import time_of
+from tuner.search import policy
+from tuner.search.formulation_queue import FormulationQueue
+from tuner.search.proposers import Opening, Proposer, engine_proposers
+from tuner.search.state import FormulationState, SearchState
+from tuner.search.study import params_of, trial_of
+
+
+class NothingToDrawError(Exception):
+    """The sampler has no candidate for now."""
+
+
+class _Compile(NamedTuple):
+    proposer: Proposer
+    started_s: float
+    started_warm: bool
+
+
+class PolicySampler(optuna.samplers.BaseSampler):
+    """Learns its times from the study's trials, whoever drew them, and draws only what passes the screen."""
+
+    def __init__(self, state: SearchState, queue: FormulationQueue) -> None:
+        self._state, self._queue = state, queue
+        given = state.formulation(state.log.as_given)
+        self._proposers: dict[FormulationState, list[Proposer]] = {given: [*engine_proposers(state, given)]}
+        self._active = dict.fromkeys(self._proposers[given])  # patience grows only with a proposer's own news
+        self._drawn_by: dict[Candidate, Proposer] = {}
+        self._compiling: dict[Candidate, _Compile] = {}
+        self._compiled: set[Hashable] = set()  # engines
+        self._params: dict[str, Any] = {}
+        self._read = 0
+        self._unfinished: list[int] = []
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, Any]:
+        return {}  # which parameters there are depends on the choice
+
+    def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: Any) -> dict[str, Any]:
+        """Reads the trials that have ended since the last call, and chooses a whole candidate."""
+        trials = study.get_trials(deepcopy=False)
+        unread = [trials[number] for number in self._unfinished] + trials[self._read :]
+        self._read, self._unfinished = len(trials), [t.number for t in unread if not t.state.is_finished()]
+        for ended in filter(None, map(trial_of, unread)):
+            self._observe(ended.candidate, time_of(ended))
+        self._params = params_of(self._propose())
+        return {}
+
+    def sample_independent(self, study: optuna.Study, trial: FrozenTrial, name: str, values: Any) -> Any:
+        return self._params.get(name)
+
+    def compiled(self, candidate: Candidate) -> Candidate:
+        """What to run now that a candidate has compiled: its other stages may have improved meanwhile."""
+        if candidate not in self._compiling:
+            return candidate
+        proposer, started_s, started_warm = self._compiling.pop(candidate)
+        proposer.compiling -= 1
+        self._active[proposer] = None
+        self._compiled.add(proposer.engine_key)
+        self._state.experience.warm.add(proposer.compiler)
+        if started_warm:
+            self._state.experience.compiled(proposer.engine_key, self._state.log.elapsed_s - started_s)
+        self._drawn_by[candidate := proposer.refreshed(candidate)] = proposer
+        return candidate
+
+    def finish(self) -> None:
+        """Leave what this search has learnt in the experience."""
+        state, experience = self._state, self._state.experience
+        experience.fade()
+        for proposer, started_s, started_warm in self._compiling.values():
+            engine, waited_s = proposer.engine_key, state.log.elapsed_s - started_s
+            if started_warm and engine not in self._compiled and waited_s > experience.compile_s(engine):
+                experience.compiled(engine, waited_s)
+        good_us = state.best_us * policy.FAVOURED_WITHIN
+        for formulation in self._proposers:
+            for stage in (stage for stage in formulation.stages if stage.traits.precompiled):
+                best = (
+                    c for engine, ranked in stage.ranked.items() if stage.compiler(engine) for c in ranked[:2]
+                )
+                experience.votes[stage.family].update(
+                    config for config in best if formulation.time_with(stage, config) <= good_us
+                )
+
+    def _observe(self, candidate: Candidate, time_us: float) -> None:
+        state, formulation = self._state, self._state.formulation(candidate.formulation)
+        if proposer := self._drawn_by.pop(candidate, None):
+            self._active[proposer] = None
+            if time_us < proposer.record_us * policy.GAIN:
+                proposer.stale = 0
+        first = not formulation.best and formulation.name != state.log.as_given
+        formulation.observe(candidate, time_us)
+        if first:
+            self._queue.settled.add(formulation.name)
+            self._proposers[formulation] = [*engine_proposers(state, formulation)]
+        elif formulation.best == candidate:
+            state.stage_bests.update((s.key, candidate.configs[s.positions[0]]) for s in formulation.stages)
+        if formulation.best == candidate or not proposer:
+            self._active.update(dict.fromkeys(self._proposers[formulation]))
+
+    def _propose(self) -> Candidate:
+        state, log = self._state, self._state.log
+        while state.left_s > 0:
+            used = Counter(each.proposer.compiler for each in self._compiling.values())
+            full = {each for each, count in used.items() if count >= log.runner.compile_slots}
+            proposer = self._most_urgent(full)
+            yields = not proposer or (self._queue.within_share and not proposer.opens)
+            # A formulation that is all compiled opens before other compiles can take its slots.
+            compiled_only = state.compiles_only or bool(proposer and proposer.compiler and proposer.listed)
+            if yields and (formulation := self._queue.open_next(full, compiled_only)):
+                self._proposers[formulation] = [opening := Opening(state, formulation)]
+                self._active[opening] = None
+                continue
+            # Where only trials are counted, waiting is free, and what is compiling may use them better.
+            patient = used and state.budget.seconds == inf
+            if not proposer or (patient and not (proposer.compiler or proposer.listed)):
+                break
+            proposer.stale += 1
+            if not (candidate := proposer.draw()):
+                if proposer.opens:
+                    self._queue.settled.add(proposer.formulation.name)
+            elif candidate not in self._compiling:
+                if proposer.compiler and not log.runner.ready([candidate]):
+                    proposer.compiling += 1
+                    warm = proposer.compiler in state.experience.warm
+                    self._compiling[candidate] = _Compile(proposer, log.elapsed_s, warm)
+                else:
+                    self._drawn_by[candidate] = proposer
+                return candidate
+        raise NothingToDrawError
+
+    def _most_urgent(self, full: set[str | None]) -> Proposer | None:
+        """Openings, then compiles, which take no GPU time until they are done, then lists, then the rest."""
+        state, left_s, urgency = self._state, self._state.left_s, {}
+        for each in list(self._active):
+            if state.compiles_only and not (each.compiler and each.listed):
+                continue
+            if each.compiler and (
+                each.compiler in full or state.experience.compile_s(each.engine_key) > left_s
+            ):
+                continue
+            hopeless = each.engine_key in state.log.fatal or not self._queue.could_win(each.formulation)
+            if hopeless or each.stale == inf or (patience := each.patience()) < each.stale + 1:
+                del self._active[each]
+                continue
+            listed = each.listed and each.formulation.time_us <= state.best_us * policy.CONTENDER
+            urgency[each] = (not each.opens, not each.compiler, not listed, (each.stale + 1) / patience)
+        return min(urgency, key=urgency.__getitem__, default=None)
