@@ -1,20 +1,21 @@
-import runpy
-from pathlib import Path
+"""The default sampler on recorded H100 times of layers that it was not developed on."""
 
-from tests.search.synthetic import record
+import pytest
+
+from bench.search.quality import LAYERS, half, runs, summary
+from tuner.measure.recording import read_recording
 from tuner.search.budget import Budget
 
-BENCH = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "search_quality.py"))
+
+@pytest.fixture(scope="module")
+def replayed():
+    recording = read_recording(LAYERS)
+    problems = half(recording, held_out=True)
+    return lambda seconds: summary(list(runs(recording, problems, Budget(seconds), seed=0)))
 
 
-def test_the_benchmark_holds_every_method_to_one_cost_and_to_the_recorded_optimum():
-    recording = record()
-
-    def run(name, trials):
-        return BENCH["run"](
-            recording, recording.problems[0], BENCH["METHODS"][name], Budget(trials=trials), 0
-        )
-
-    assert [run(name, 3).trials for name in BENCH["METHODS"]] == [3, 3, 3]
-    assert run("heuristic list", 1).ratio == 2.0
-    assert run("random", 10_000).ratio == 1.0 < run("heuristic list", 10_000).ratio
+@pytest.mark.parametrize(("seconds", "most_percent"), [(0.5, 12.0), (2.0, 1.5)])
+def test_the_winners_are_near_the_best_recorded_times(replayed, seconds, most_percent):
+    figures = replayed(seconds)
+    assert 0 <= figures["percent_above_best"] <= most_percent
+    assert figures["seconds"] <= 1.2 * seconds
