@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from bench.layers.searching import tune_for_comparison
 from tests.cache.samples import entry, noisy
 from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PLATFORM, PROBLEM, SPACE, conv_graph, given, record
 from tuner.cache import Cache
@@ -14,7 +15,7 @@ from tuner.result import TuneFailure
 from tuner.search.request import run_search
 from tuner.settings import resolve
 from tuner.tuning import live
-from tuner.tuning.searches import heuristic_entry, tune, tune_all, tune_for_comparison
+from tuner.tuning.searches import heuristic_entry, tune, tune_all
 
 OTHER = conv_graph(batch=4).problem()
 
@@ -92,8 +93,8 @@ def test_one_config_does_not_replace_a_faster_winner_that_is_noisy(tape, tmp_pat
     graph, cache = conv_graph(), Cache(tmp_path)
 
     def replayed(ordinal, item, request, recorder):
-        result, _ = run_search(ReplayRunner(read_recording(tape)), item, request, "searched")
-        return result, {"tuned": entry(PROBLEM).program}
+        result = run_search(ReplayRunner(read_recording(tape)), item, request, "searched")
+        return result, entry(PROBLEM).program
 
     monkeypatch.setattr(live, "search_on", replayed)
     monkeypatch.setattr(live, "platform_of", lambda ordinal: PLATFORM)
@@ -155,8 +156,8 @@ def test_the_heuristic_entry_is_not_stored(tmp_path):
 @pytest.mark.gpu
 def test_a_cold_l2_is_slower_and_one_search_gives_three_programs(tmp_path):
     item = Item("layer", conv_graph(batch=256).problem())
-    warm, programs = tune_for_comparison(item, resolve(cache=tmp_path), 0, 0.1)
-    cold, _ = tune_for_comparison(item, resolve(cache=tmp_path, cold_l2=True), 0, 0.1)
+    warm, programs = tune_for_comparison(item, resolve(cache=tmp_path, budget=0.1))
+    cold, _ = tune_for_comparison(item, resolve(cache=tmp_path, cold_l2=True, budget=0.1))
     assert programs["tuned"].configs == warm.winner.candidate.configs
     assert programs["heuristic"].configs == warm.baseline.candidate.configs
     assert programs["knobs_only"].formulation.name == "as_given"

@@ -68,10 +68,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _measured(bench: Any, item: Item, settings: Settings, other: OtherRelease | None) -> Row:
+    from bench.layers.searching import tune_for_comparison
     from tuner.measure.gpu_runner import shared_runner
-    from tuner.tuning.searches import tune_for_comparison
 
-    result, programs = tune_for_comparison(item, settings, 0)
+    result, programs = tune_for_comparison(item, settings)
     if other:
         theirs = other.tune(Key(item.problem, result.platform, result.limits))
         programs["other_release"] = theirs.program

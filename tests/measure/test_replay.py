@@ -61,7 +61,7 @@ def test_a_recorded_search_replays_to_the_same_winner_with_any_seed(seed):
     found = []
     recording = record(lambda log: found.append(search(log, Budget(2.0), seed)), others={"fast": 0.5})
     request = Request(Limits(), Budget(2.0), seed=1)
-    result, _ = run_search(ReplayRunner(recording), recording.items[0], request, "replayed")
+    result = run_search(ReplayRunner(recording), recording.items[0], request, "replayed")
     assert result.winner.candidate == found[0].winner.candidate
     assert len(result.study.trials) == len(recording.problems[0].trials)
 

@@ -38,7 +38,7 @@ def test_one_problem_or_a_small_budget_is_not_shared():
 def test_the_first_choice_is_timed_once_and_sets_the_budget():
     asked, runner = [], SyntheticRunner()
     request = Request(Limits(), Budget(2.0), allot_s=lambda time_us: asked.append(time_us) or 0.2)
-    result, _ = run_search(runner, Item("layer", PROBLEM), request, "searched")
+    result = run_search(runner, Item("layer", PROBLEM), request, "searched")
     assert asked == [100.0]
     assert runner.ran.count(FIRST_CHOICE) == 1
     assert len(result.study.trials) == len(runner.ran)

@@ -92,16 +92,16 @@ def test_others_are_timed_while_the_baseline_compiles_past_the_budget():
 
 
 def test_tunes_every_stage_of_a_faster_formulation_and_neglects_a_slow_one():
-    verdict, _, runner = searched(Budget(4.0), others={"slow": 6, "fast": 0.4})
+    verdict, log, runner = searched(Budget(4.0), others={"slow": 6, "fast": 0.4})
     kernel = config(0, VECTOR=3)
     assert verdict.winner.candidate == Candidate("fast", (kernel, kernel, *OPTIMUM.configs))
     assert verdict.baseline.candidate == FIRST_CHOICE
     assert 0 < sum(candidate.formulation == "slow" for candidate in runner.ran) <= 3
     assert runner.blocked_s == 0
     assert runner.most_in_flight <= 2 * runner.compile_slots  # cuDNN's, and those of our kernels
-    assert verdict.as_given.candidate.formulation == "as_given"
-    assert verdict.as_given.spread_us == 0.25
-    assert verdict.as_given.time_us < verdict.baseline.time_us
+    as_given = next(trial for trial in log.timed() if trial.candidate.formulation == "as_given")
+    assert as_given.candidate in runner.final_rounds[-1]
+    assert as_given.time_us < verdict.baseline.time_us
 
 
 @pytest.mark.parametrize(("compile_s", "winner"), [(1.2, "faster"), (9.0, "as_given")])

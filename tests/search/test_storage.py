@@ -21,7 +21,7 @@ from tuner.search.storage import StudyStorage
 def searched(url, trials, limits=None, sampler=None, **options):
     runner = SyntheticRunner(others={"fast": 0.9}, **options)
     request = Request(limits or Limits(), Budget(trials=trials), storage=StudyStorage(url), sampler=sampler)
-    return run_search(runner, Item("layer", PROBLEM), request, "searched")[0], runner
+    return run_search(runner, Item("layer", PROBLEM), request, "searched"), runner
 
 
 def test_a_second_search_goes_on_and_times_nothing_twice(tmp_path):

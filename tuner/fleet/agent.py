@@ -64,6 +64,5 @@ class Agent:
         request = Request(job.limits, budget, job.seed, job.exhaustive, sampler=job.sampler, hints=job.hints)
         if self._recording:
             with closing(ReplayRunner(self._recording)) as runner:
-                return Answer.of(run_search(runner, job.item, request, "replayed")[0])
-        result, programs = live.search_on(self._ordinal, job.item, request)
-        return Answer.of(result, programs["tuned"])
+                return Answer.of(run_search(runner, job.item, request, "replayed"))
+        return Answer.of(*live.search_on(self._ordinal, job.item, request))

@@ -19,12 +19,9 @@ from tuner.search.trial_log import TrialLog
 
 
 class Finalists(Struct, frozen=True):
-    """`as_given` is the fastest finalist of the graph as given, or None if it has no timed candidate."""
-
     winner: Trial
     baseline: Trial
     study: Study
-    as_given: Trial | None
 
 
 def decide(
@@ -56,8 +53,7 @@ def decide(
         fresh = {trial.candidate: trial for trial in log.finals(entrants, seed)}
         if all(c in fresh for c in (reference, *given)) and any(c in fresh for c in finalists):
             winner = min((trial for trial in fresh.values() if eligible(trial.candidate)), key=time_of)
-            plain = (trial for trial in fresh.values() if trial.candidate.formulation == log.as_given)
-            return Finalists(winner, fresh[reference], study, min(plain, key=time_of, default=None))
+            return Finalists(winner, fresh[reference], study)
 
 
 def run_config(log: TrialLog, config: EngineConfig, seed: int = 0) -> Finalists:

@@ -11,7 +11,7 @@ from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
-from tuner.knob_spaces.trials import Candidate, Trial
+from tuner.knob_spaces.trials import Candidate
 from tuner.measure.replay import ReplayRunner
 from tuner.measure.runner import Runner
 from tuner.result import Source, TuneResult
@@ -43,10 +43,8 @@ class Request(Struct, frozen=True):
     allot_s: Callable[[float | None], float] | None = None
 
 
-def run_search(
-    runner: Runner, item: Item, request: Request, source: Source
-) -> tuple[TuneResult, Trial | None]:
-    """The result, and the fastest finalist of the graph as given. The caller closes the runner."""
+def run_search(runner: Runner, item: Item, request: Request, source: Source) -> TuneResult:
+    """The caller closes the runner."""
     import_optuna()
     from tuner.search.finals import exhaustive_search, run_config
     from tuner.search.samplers import sampler_for
@@ -75,7 +73,7 @@ def run_search(
             path=runner.path if isinstance(runner, ReplayRunner) and request.sampler is None else (),
         )
     elapsed_s = log.elapsed_s
-    result = TuneResult(
+    return TuneResult(
         name=item.name,
         problem=item.problem,
         count=item.count,
@@ -88,7 +86,6 @@ def run_search(
         elapsed_s=elapsed_s,
         source=source,
     )
-    return result, finalists.as_given
 
 
 def _first_choice_us(log: TrialLog) -> float | None:

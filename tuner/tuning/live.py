@@ -15,9 +15,7 @@ from tuner.graphs.arguments import integer
 from tuner.graphs.describe import describe
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.platform import Platform
-from tuner.knob_spaces.trials import Trial
 from tuner.measure.recording import Recorder, Tape
-from tuner.measure.runner import Runner
 from tuner.program import Program
 from tuner.result import TuneResult
 from tuner.search.experience import Experience
@@ -68,32 +66,36 @@ def gpu_runner(ordinal: int) -> Iterator["GpuRunner"]:
 
 def measure(
     ordinal: int, item: Item, request: Request, cache: Cache, tape: Tape | None = None
-) -> tuple[TuneResult, Entry, dict[str, Program]]:
-    """The result, its entry, and the programs "tuned", "heuristic" and, if there is one, "knobs_only"."""
+) -> tuple[TuneResult, Entry]:
     # A replay could not repeat a search that drew on anything outside its recording.
     if not (tape or request.space):
         key = Key(item.problem, platform_of(ordinal), request.limits)
         request = replace(request, hints=hints_for(cache, key))
-    result, programs = search_on(ordinal, item, request, tape)
+    result, program = search_on(ordinal, item, request, tape)
     warn_if_noisy(result)
     warn_if_partial(result)
-    return result, entry_of(result, programs["tuned"]), programs
+    return result, entry_of(result, program)
 
 
 def search_on(
     ordinal: int, item: Item, request: Request, tape: Tape | None = None
-) -> tuple[TuneResult, dict[str, Program]]:
+) -> tuple[TuneResult, Program]:
     """`measure`, for a process that has no cache."""
     if not (tape or request.space):
         request = replace(request, experience=_experience[ordinal])
     with gpu_runner(ordinal) as runner:
-        result, as_given = (
-            _recorded(runner, ordinal, item, request, tape)
-            if tape
-            else _searched(runner, ordinal, item, request)
-        )
-        finalists = {"tuned": result.winner, "knobs_only": as_given, "heuristic": result.baseline}
-        return result, {name: runner.program(trial.candidate) for name, trial in finalists.items() if trial}
+        from tuner.measure.compiling import why_no_compilers
+
+        recorder, complete = Recorder(runner), False
+        try:
+            result = run_search(recorder if tape else runner, item, request, "searched")
+            complete = not (cause := why_no_compilers(ordinal))
+        finally:
+            if tape:
+                tape.add(recorder, item, request.exhaustive and complete)
+        if cause:
+            result = replace(result, winner=replace(result.winner, reason=f"{NO_COMPILERS}: {cause}"))
+        return result, runner.program(result.winner.candidate)
 
 
 def entry_of(result: TuneResult, program: Program) -> Entry:
@@ -133,24 +135,3 @@ def store(cache: Cache, entry: Entry) -> None:
     """The winner of a partial search serves until a full one replaces it, and is noted for that."""
     if cache.put(entry) and is_partial(entry.winner):
         cache.note_unbuildable(entry)
-
-
-def _searched(runner: Runner, ordinal: int, item: Item, request: Request) -> tuple[TuneResult, Trial | None]:
-    from tuner.measure.compiling import why_no_compilers
-
-    result, as_given = run_search(runner, item, request, "searched")
-    if cause := why_no_compilers(ordinal):
-        result = replace(result, winner=replace(result.winner, reason=f"{NO_COMPILERS}: {cause}"))
-    return result, as_given
-
-
-def _recorded(
-    runner: "GpuRunner", ordinal: int, item: Item, request: Request, tape: Tape
-) -> tuple[TuneResult, Trial | None]:
-    recorder, complete = Recorder(runner), False
-    try:
-        outcome = _searched(recorder, ordinal, item, request)
-        complete = not is_partial(outcome[0].winner)
-    finally:
-        tape.add(recorder, item, request.exhaustive and complete)
-    return outcome

@@ -23,7 +23,6 @@ from tuner.knob_spaces.platform import Platform
 from tuner.knob_spaces.space import KnobSpace
 from tuner.measure.recording import Recording, Tape, read_recording
 from tuner.measure.replay import ReplayRunner
-from tuner.program import Program
 from tuner.result import TuneFailure, TuneResult, time_of
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
@@ -128,7 +127,7 @@ def tune(
     if replay is not None:
         return _replay(read_recording(replay), item, request)
     folder = open_cache(settings)
-    result, entry, _ = live.measure(live.ordinal_of(device), item, request, folder)
+    result, entry = live.measure(live.ordinal_of(device), item, request, folder)
     if store is None:
         # Noise only ever adds time, so a noisy rival that is faster is truly faster.
         rival = folder.get(entry.key) if space or config else None
@@ -206,7 +205,7 @@ def tune_all(
                 if result := cached(item):  # another process has tuned it meanwhile
                     return result
                 pooled = request if tape else replace(request, allot_s=partial(pool.allot_s, item))
-                result, entry, _ = live.measure(device, item, pooled, cache, tape)
+                result, entry = live.measure(device, item, pooled, cache, tape)
                 live.store(cache, entry)
             spent_s = result.elapsed_s
             return result
@@ -224,24 +223,9 @@ def tune_problem(problem: Problem, settings: Settings, ordinal: int, name: str =
         if cached := cache.get(key):
             return cached
         request = Request(settings.limits, Budget(settings.budget_s))
-        _, entry, _ = live.measure(ordinal, Item(name or describe(problem), problem), request, cache)
+        _, entry = live.measure(ordinal, Item(name or describe(problem), problem), request, cache)
         live.store(cache, entry)
     return entry
-
-
-def tune_for_comparison(
-    item: Item, settings: Settings, ordinal: int, budget_s: float | None = None
-) -> tuple[TuneResult, dict[str, Program]]:
-    """Search once, cached or not, store the winner, and give the programs of three of the finalists.
-
-    "tuned" is the winner, "knobs_only" the fastest of the graph as given, and "heuristic" the baseline.
-    Where cuDNN has no engine for the graph as given, the baseline stands in for "knobs_only".
-    """
-    cache = open_cache(settings)
-    request = Request(settings.limits, Budget(settings.budget_s if budget_s is None else budget_s))
-    result, entry, programs = live.measure(ordinal, item, request, cache)
-    live.store(cache, entry)
-    return result, {"knobs_only": programs["heuristic"]} | programs
 
 
 def heuristic_entry(problem: Problem, settings: Settings, ordinal: int) -> Entry:
@@ -268,7 +252,7 @@ def _each(
 
 def _replay(recording: Recording, item: Item, request: Request) -> TuneResult:
     with closing(ReplayRunner(recording)) as runner:
-        return run_search(runner, item, request, "replayed")[0]
+        return run_search(runner, item, request, "replayed")
 
 
 def _storage(url: str | None) -> "StudyStorage | None":
