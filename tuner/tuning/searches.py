@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
 
     from tuner.search.storage import StudyStorage
+else:
+    BaseSampler = Any  # for whatever reads the annotations at run time, since optuna is slow to import
 
 FilePath = str | os.PathLike[str]
 
