@@ -12,8 +12,6 @@ from tuner.graphs.operations import Padding, PerAxis
 from tuner.graphs.pooling import window_for
 from tuner.graphs.problem import TENSOR_NAMES, Problem
 
-__all__ = ["Graph", "Value"]
-
 
 class Graph(GraphCore):
     """Operations on named inputs. Shapes are in logical N, C, (D,) (H,) W order; strides give the layout."""

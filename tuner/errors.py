@@ -1,18 +1,7 @@
 """The exceptions and warnings that users may catch."""
 
-from tuner.graphs.errors import InputError, TunerError
-
-__all__ = [
-    "CacheMissError",
-    "CacheWarning",
-    "CudaError",
-    "InputError",
-    "NoCandidateError",
-    "OutOfMemoryError",
-    "TunerError",
-    "UnavailableError",
-    "WorkerError",
-]
+from tuner.graphs.errors import InputError as InputError
+from tuner.graphs.errors import TunerError as TunerError
 
 DOCTOR = "Run `cudnn-tuner doctor` to see what to install."
 

@@ -13,21 +13,15 @@ from tuner.cache.store import problem_folders
 from tuner.cli import options
 from tuner.cli.cache_bundles import export_entries, import_entries
 from tuner.cli.cache_upkeep import prune_entries, verify_entries
-from tuner.cli.output import counted, format_bytes, format_time, say, say_json, say_table
-from tuner.cli.views import (
-    candidate_text,
-    label,
-    limits_text,
-    noisy_mark,
-    problem_json,
-    trial_json,
-)
+from tuner.cli.output import say, say_json, say_table
 from tuner.errors import InputError
 from tuner.graphs.describe import describe
 from tuner.knob_spaces.platform import Libraries
 from tuner.knob_spaces.trials import Trial
+from tuner.report.records import problem_json, trial_json
 from tuner.result import time_of
 from tuner.settings import resolve
+from tuner.text import candidate_text, counted, format_bytes, format_time, label, limits_text, noisy_mark
 
 _ID_DIGITS = 12
 _FASTEST_SHOWN = 10

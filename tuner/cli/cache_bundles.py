@@ -13,13 +13,13 @@ import typer
 from tuner.cache import Entry, Summary, open_cache
 from tuner.cache.bundle import MOST_UNPACKED_BYTES, STATUSES, import_bundle, is_bundle, write_bundle
 from tuner.cli import options
-from tuner.cli.output import Status, counted, format_bytes, note, say, say_json, say_table
-from tuner.cli.views import label
+from tuner.cli.output import Status, note, say, say_json, say_table
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import InputError, TunerError, UnavailableError
 from tuner.knob_spaces.platform import Device, Libraries
 from tuner.providers.platform import libraries, live_platform
 from tuner.settings import parse_bytes, resolve
+from tuner.text import counted, format_bytes, label
 
 _MOST_NAMED = 5
 

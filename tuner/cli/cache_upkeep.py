@@ -17,11 +17,12 @@ from tuner.cache.pruning import removals, remove
 from tuner.cache.store import closed_folder
 from tuner.cli import options
 from tuner.cli.gpu import usable_gpu
-from tuner.cli.output import Status, counted, format_bytes, format_time, note, say, say_json, say_table
+from tuner.cli.output import Status, note, say, say_json, say_table
 from tuner.errors import InputError, UnavailableError
 from tuner.knob_spaces.platform import Platform
 from tuner.providers.platform import current_ordinal, libraries
 from tuner.settings import READ_ONLY_CACHES_VARIABLE, parse_bytes, resolve
+from tuner.text import counted, format_bytes, format_time
 
 if TYPE_CHECKING:
     from tuner.measure.rerunning import StoredRunner

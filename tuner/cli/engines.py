@@ -10,7 +10,6 @@ from msgspec import Struct
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu
 from tuner.cli.output import Status, note, say, say_json, screen_width
-from tuner.cli.views import config_json, label, platform_text, problem_json
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.cuda.driver import driver
 from tuner.errors import CudaError, UnavailableError
@@ -24,6 +23,8 @@ from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
 from tuner.providers.cudnn.planner import Planner
 from tuner.providers.platform import current_ordinal
+from tuner.report.records import config_json, problem_json
+from tuner.text import label, platform_text
 
 _WITHOUT_A_DRIVER = (
     "With no usable NVIDIA driver, cuDNN cannot load cuBLASLt or its runtime compiler, so matmuls and fused "

@@ -13,11 +13,8 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from tuner.errors import TunerError
-from tuner.text import column_widths
-from tuner.text import counted as counted
-from tuner.text import format_bytes as format_bytes
+from tuner.text import column_widths, plain
 from tuner.text import format_time as format_time
-from tuner.text import plain as plain
 
 Row = Sequence[str]
 

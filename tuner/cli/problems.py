@@ -5,13 +5,14 @@ from typing import Annotated
 import typer
 
 from tuner.cli import options
-from tuner.cli.output import counted, note, say, say_json, say_table
-from tuner.cli.views import label, problem_json
+from tuner.cli.output import note, say, say_json, say_table
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers import workload_text, write_workload
 from tuner.graphs.workload import Item
+from tuner.report.records import problem_json
+from tuner.text import counted, label
 
 
 def problems(

@@ -7,8 +7,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column
 
 from tuner.cli.output import note
-from tuner.cli.views import label
 from tuner.graphs.workload import Item
+from tuner.text import label
 
 
 class ProblemProgress:

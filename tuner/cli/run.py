@@ -11,15 +11,16 @@ from msgspec.structs import asdict
 from tuner.cache import Cache, Key, explain_miss, open_cache
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu
-from tuner.cli.output import Status, format_time, note, say, say_json, say_table
+from tuner.cli.output import Status, note, say, say_json, say_table
 from tuner.cli.progress import ProblemProgress
-from tuner.cli.views import candidate_text, label, noisy_mark, platform_text, problem_json, trial_json
 from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import CudaError, NoCandidateError, TunerError, UnavailableError
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.trials import Trial
 from tuner.providers.platform import current_ordinal
+from tuner.report.records import problem_json, trial_json
 from tuner.settings import Settings
+from tuner.text import candidate_text, format_time, label, noisy_mark, platform_text
 
 _STATUSES = ("ran", "missing", "failed", "skipped")
 _NOT_FOR_TUNE = ("workloads", "json", "require_cached")
