@@ -7,7 +7,7 @@ import numbers
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -104,18 +104,7 @@ def configure(
         reset: Return every argument that is left out to its default.
     """
     global _current
-    _current = _checked(
-        cache=cache,
-        on_miss=on_miss,
-        budget=budget,
-        max_workspace=max_workspace,
-        max_shared_memory=max_shared_memory,
-        deterministic=deterministic,
-        allow_tf32=allow_tf32,
-        cold_l2=cold_l2,
-        read_only_caches=read_only_caches,
-        shared_cache=shared_cache,
-    )
+    _current = _checked(locals())
     memo.forget()
 
 
@@ -145,7 +134,7 @@ def resolve(**overrides: Any) -> Settings:
     if unknown := sorted(overrides.keys() - arguments.keys()):
         raise InputError(f"unknown setting {unknown[0]!r}; use one of {', '.join(arguments)}")
     given = {name: value for name, value in overrides.items() if value is not None}
-    return _checked(**arguments | given) if given else settings
+    return _checked(arguments | given) if given else settings
 
 
 def parse_bytes(size: int | str, name: str = "a size") -> int:
@@ -164,37 +153,27 @@ def parse_bytes(size: int | str, name: str = "a size") -> int:
     return int(count)
 
 
-def _checked(
-    cache: Any,
-    on_miss: Any,
-    budget: Any,
-    max_workspace: Any,
-    max_shared_memory: Any,
-    deterministic: Any,
-    allow_tf32: Any,
-    cold_l2: Any,
-    read_only_caches: Any,
-    shared_cache: Any,
-) -> Settings:
+def _checked(given: Mapping[str, Any]) -> Settings:
+    """`given` has the arguments of `configure`."""
+    on_miss, budget = given["on_miss"], given["budget"]
     if not isinstance(on_miss, str) or on_miss not in ON_MISS:
         raise InputError(f"on_miss must be one of {', '.join(map(repr, ON_MISS))}, not {on_miss!r}")
     if not _is_number(budget) or not 0 < budget < math.inf:
         raise InputError(f"budget must be a finite number of seconds above 0, not {budget!r}")
-    limits = Limits(
-        None if max_workspace is None else parse_bytes(max_workspace, "max_workspace"),
-        None if max_shared_memory is None else parse_bytes(max_shared_memory, "max_shared_memory"),
-        _flag("deterministic", deterministic),
-        _flag("allow_tf32", allow_tf32),
-        _flag("cold_l2", cold_l2),
+    workspace_bytes, shared_memory_bytes = (
+        None if given[name] is None else parse_bytes(given[name], name)
+        for name in ("max_workspace", "max_shared_memory")
     )
-    if cache is None:
+    flags = {name: _flag(name, given[name]) for name in ("deterministic", "allow_tf32", "cold_l2")}
+    limits = Limits(workspace_bytes, shared_memory_bytes, **flags)
+    if (cache := given["cache"]) is None:
         cache = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("cudnn-tuner", appauthor=False)
-    if read_only_caches is None:
+    if given["read_only_caches"] is None:
         listed = os.environ.get(READ_ONLY_CACHES_VARIABLE, "").split(os.pathsep)
         read_only = _read_only_folders([path for path in listed if path], READ_ONLY_CACHES_VARIABLE)
     else:
-        read_only = _read_only_folders(read_only_caches)
-    shared = _flag("shared_cache", shared_cache)
+        read_only = _read_only_folders(given["read_only_caches"])
+    shared = _flag("shared_cache", given["shared_cache"])
     return Settings(_folder(cache), on_miss, float(budget), limits, read_only, shared)
 
 
