@@ -38,19 +38,7 @@ class _Note(Struct):
     limits: Limits
 
 
-def note(cache_folder: Path, item: Item, limits: Limits, shared: bool) -> None:
-    _write(_path(cache_folder, item.problem, limits), item, limits, shared)
-
-
-def note_unbuildable(cache_folder: Path, item: Item, key: Key, shared: bool) -> None:
-    _write(_key_path(cache_folder, key), item, key.limits, shared)
-
-
-def is_unbuildable(cache_folder: Path, key: Key) -> bool:
-    return os.path.exists(_key_path(cache_folder, key))
-
-
-def _write(path: Path, item: Item, limits: Limits, shared: bool) -> None:
+def write(path: Path, item: Item, limits: Limits, shared: bool) -> None:
     if os.path.exists(path):
         return
     if len(names_in(path.parent)) >= MOST_NOTES:
@@ -67,10 +55,6 @@ def _write(path: Path, item: Item, limits: Limits, shared: bool) -> None:
             f"untuned problems are not noted in {path.parent.parent}: {error.strerror or error}; "
             "choose a cache folder that is writable and has room"
         )
-
-
-def noted(cache_folder: Path) -> list[tuple[Item, Limits]]:
-    return list(filter(None, map(read, note_paths(cache_folder))))
 
 
 def read(path: Path) -> tuple[Item, Limits] | None:
@@ -93,16 +77,16 @@ def note_paths(cache_folder: Path) -> list[Path]:
 
 
 def clear(cache_folder: Path, key: Key) -> None:
-    for path in (_path(cache_folder, key.problem, key.limits), _key_path(cache_folder, key)):
+    for path in (problem_path(cache_folder, key.problem, key.limits), key_path(cache_folder, key)):
         with contextlib.suppress(OSError):
             path.unlink()
 
 
-def _key_path(cache_folder: Path, key: Key) -> Path:
+def key_path(cache_folder: Path, key: Key) -> Path:
     return cache_folder / FOLDER / f"{key.digest}.json"
 
 
-def _path(cache_folder: Path, problem: Problem, limits: Limits) -> Path:
+def problem_path(cache_folder: Path, problem: Problem, limits: Limits) -> Path:
     # The version is part of the name, so that one release never clears another's notes.
     digest = hashlib.sha256(msgspec.json.encode((VERSION, problem, limits))).hexdigest()[:32]
     return cache_folder / FOLDER / f"{digest}.json"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 from tuner import memo
 from tuner.cache import misses
@@ -24,9 +24,7 @@ from tuner.cache.locks import is_marked_shared, locked, open_marker
 from tuner.graphs.problem import CONV_OPS, AnyProblem, Problem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
-
-if TYPE_CHECKING:
-    from tuner.settings import Settings
+from tuner.settings import Settings
 
 SUFFIX = ".entry"
 ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.entry")
@@ -37,7 +35,7 @@ _PROBLEM = re.compile(r"[0-9x-]+-[0-9a-f]{16}")
 _Read = TypeVar("_Read", Entry, Summary)
 
 
-def open_cache(settings: "Settings") -> "Cache":
+def open_cache(settings: Settings) -> "Cache":
     return Cache(settings.cache, settings.read_only_caches, settings.shared_cache)
 
 
@@ -120,22 +118,22 @@ class Cache:
 
     def note_missed(self, item: Item, limits: Limits) -> None:
         """Remember, until it is stored, a problem that ran untuned."""
-        misses.note(self.folder, item, limits, self.shared)
+        misses.write(misses.problem_path(self.folder, item.problem, limits), item, limits, self.shared)
 
     def note_unbuildable(self, entry: Entry) -> None:
         """Have the next `tune` replace an entry that does not build, whichever layer holds it."""
         item = Item(entry.name, entry.key.problem, entry.count)
-        misses.note_unbuildable(self.folder, item, entry.key, self.shared)
+        misses.write(misses.key_path(self.folder, entry.key), item, entry.key.limits, self.shared)
 
     def is_unbuildable(self, key: Key) -> bool:
-        return misses.is_unbuildable(self.folder, key)
+        return os.path.exists(misses.key_path(self.folder, key))
 
     def missed(self) -> list[tuple[Item, Limits]]:
-        return misses.noted(self.folder)
+        return list(filter(None, map(misses.read, misses.note_paths(self.folder))))
 
-    def entries(self, prefix: str = "") -> Iterator[Entry]:
-        """Every readable entry whose key's digest starts with `prefix`."""
-        return (entry for _, entry in self._visible(read_entry, prefix=prefix))
+    def entries(self) -> Iterator[Entry]:
+        """Every readable entry."""
+        return (entry for _, entry in self._visible(read_entry))
 
     def summaries(self, problem: Problem | None = None) -> Iterator[Summary]:
         """What every entry says of itself, or only the entries of `problem` under any key."""
