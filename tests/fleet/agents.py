@@ -52,4 +52,7 @@ class Card(Watched):
     def tune(self, job: Job) -> Answer:
         made = entry(job.item.problem)
         winner = replace(made.winner, reason=self.kind, noisy=(self.folder / "noise").exists())
-        return Answer(self.platform(), winner, made.baseline, tuple(made.trials), 0.1, made.program)
+        found = replace(made.result_for(job.item), platform=self.platform(), limits=job.limits, winner=winner)
+        return Answer(
+            replace(found, trials=tuple(made.trials), elapsed_s=0.1, source="searched"), made.program
+        )

@@ -4,11 +4,12 @@ from contextlib import closing
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
-from tuner.knob_spaces.trials import Candidate, Trial
+from tuner.knob_spaces.trials import Candidate
 from tuner.measure.recording import Recording
 from tuner.measure.replay import ReplayRunner
 from tuner.program import Program
@@ -34,16 +35,8 @@ class Job(Struct, frozen=True):
 class Answer(Struct, frozen=True):
     """A replay has no `program`, so nothing that could be stored."""
 
-    platform: Platform
-    winner: Trial
-    baseline: Trial
-    trials: tuple[Trial, ...]
-    elapsed_s: float
+    result: TuneResult  # without its study, which stays in the agent
     program: Program | None = None
-
-    @classmethod
-    def of(cls, result: TuneResult, program: Program | None = None) -> "Answer":
-        return cls(result.platform, result.winner, result.baseline, result.trials, result.elapsed_s, program)
 
 
 class Agent:
@@ -64,5 +57,6 @@ class Agent:
         request = Request(job.limits, budget, job.seed, job.exhaustive, sampler=job.sampler, hints=job.hints)
         if self._recording:
             with closing(ReplayRunner(self._recording)) as runner:
-                return Answer.of(run_search(runner, job.item, request, "replayed"))
-        return Answer.of(*live.search_on(self._ordinal, job.item, request))
+                return Answer(replace(run_search(runner, job.item, request, "replayed"), study=None))
+        result, program = live.search_on(self._ordinal, job.item, request)
+        return Answer(replace(result, study=None), program)

@@ -81,33 +81,22 @@ def spread(
             platform, job = running.pop(future)
             outcome: TuneResult | TuneFailure
             try:
-                outcome = _received(future.result(), platform, job, cache)
+                outcome = _received(future.result(), platform, cache)
             except TunerError as error:
                 outcome = TuneFailure(job.item.name, job.item.problem, job.item.count, error)
             start_next(platform)
             yield platform, outcome
 
 
-def _received(answer: Answer, asked: Platform, job: Job, cache: Cache | None) -> TuneResult:
-    result = TuneResult(
-        name=job.item.name,
-        problem=job.item.problem,
-        count=job.item.count,
-        platform=answer.platform,
-        limits=job.limits,
-        winner=answer.winner,
-        baseline=answer.baseline,
-        trials=answer.trials,
-        elapsed_s=answer.elapsed_s,
-        source="searched" if answer.program else "replayed",
-    )
+def _received(answer: Answer, asked: Platform, cache: Cache | None) -> TuneResult:
+    result = answer.result
     if cache and answer.program:
         live.store(cache, live.entry_of(result, answer.program))
         live.warn_if_noisy(result)
         live.warn_if_partial(result)
-    if answer.platform != asked:
+    if result.platform != asked:
         raise WorkerError(
-            f"it was meant for {asked.device.name} but ran on {answer.platform.device.name}, and counts only "
+            f"it was meant for {asked.device.name} but ran on {result.platform.device.name}, and counts only "
             "for that; give each kind of GPU a Ray node of its own"
         )
     return result
