@@ -17,7 +17,7 @@ from tuner.report import check_report
 from tuner.report.files import write_sections
 from tuner.report.sections import Section, sections_of_cache, sections_of_results
 from tuner.settings import Settings, resolve
-from tuner.text import counted, format_time, label, limits_text, platform_text
+from tuner.text import counted, label, limits_text, platform_text
 
 _MISSING_NAMED = 10
 
@@ -79,12 +79,10 @@ def _replayed(replay: Path, items: Sequence[Item] | None, settings: Settings) ->
 
 def _say_section(section: Section) -> None:
     if conditions := section.conditions:
-        before, after = section.baseline_us, section.tuned_us
         source = "REPLAYED from a recording on " * conditions.replayed + platform_text(conditions.platform)
         problems = counted(len(section.tuned), "problem")
         missing = f" ({len(section.missing):,} missing)" if section.missing else ""
-        totals = f"{format_time(before)} -> {format_time(after)} ({before / after:.2f}x)"
-        say(f"{source}; limits: {limits_text(conditions.limits)}; {problems}{missing}: {totals}")
+        say(f"{source}; limits: {limits_text(conditions.limits)}; {problems}{missing}: {section.totals}")
     for failure in section.failed:
         note(f"error: {label(failure.name, failure.problem)}: {failure.error}")
 

@@ -1,7 +1,6 @@
 """The results of `tune` and `demo`, as a table or as JSON."""
 
 from collections import Counter
-from statistics import geometric_mean
 from typing import Any
 
 from msgspec import Struct
@@ -10,17 +9,9 @@ from msgspec.structs import asdict
 from tuner.cli.output import say, say_table, screen_width, table_width
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
-from tuner.report.records import result_json, status_of
-from tuner.result import TuneFailure, TuneResult, time_of
-from tuner.text import (
-    candidate_text,
-    counted,
-    format_bytes,
-    format_time,
-    label,
-    noisy_mark,
-    platform_text,
-)
+from tuner.report.records import Totals, result_json, status_of
+from tuner.result import TuneFailure, TuneResult
+from tuner.text import candidate_text, counted, format_bytes, format_time, label, noisy_mark, platform_text
 
 _HEADER = ("problem", "baseline", "tuned", "speed-up", "TFLOP/s", "workspace", "shared memory", "winner")
 _NARROW_HEADER = (*_HEADER[:-2], "shared", "winner")
@@ -51,18 +42,6 @@ class Results(Struct, frozen=True):
         return sum(result.noisy for result in self.tuned)
 
     @property
-    def mean_speedup(self) -> float | None:
-        return geometric_mean(result.speedup for result in self.tuned) if self.tuned else None
-
-    @property
-    def baseline_us(self) -> float:
-        return sum(result.count * time_of(result.baseline) for result in self.tuned)
-
-    @property
-    def tuned_us(self) -> float:
-        return sum(result.count * result.time_us for result in self.tuned)
-
-    @property
     def trials(self) -> int:
         return sum(len(result.trials) for result in self.tuned)
 
@@ -76,9 +55,7 @@ def results_json(results: Results) -> dict[str, Any]:
         "counts": results.counts,
         "noisy": results.noisy,
         "trials": results.trials,
-        "geometric_mean_speedup": results.mean_speedup,
-        "total_baseline_us": results.baseline_us,
-        "total_tuned_us": results.tuned_us,
+        **asdict(Totals.of(results.tuned)),
         "elapsed_s": results.elapsed_s,
     }
 
@@ -95,9 +72,9 @@ def say_results(results: Results) -> None:
         say_table(header, rows, figures=range(1, 7))
         say()
     if results.tuned:
-        before, after = results.baseline_us, results.tuned_us
-        say(f"Geometric mean: {results.mean_speedup:.2f}x over the baseline (the heuristic's first choice)")
-        totals = f"{format_time(before)} -> {format_time(after)} ({before / after:.2f}x)"
+        totals = Totals.of(results.tuned)
+        mean = totals.geometric_mean_speedup
+        say(f"Geometric mean: {mean:.2f}x over the baseline (the heuristic's first choice)")
         say(f"Total, weighted by counts: {totals}")
     counts = ", ".join(f"{count} {status}" for status, count in results.counts.items() if count)
     say(f"Problems: {counts or 'none'}; {counted(results.trials, 'trial')} in {results.elapsed_s:.1f} s")

@@ -64,9 +64,7 @@ def _section_json(section: Section) -> dict[str, Any]:
         "platform": conditions and conditions.platform,
         "limits": conditions and asdict(conditions.limits),
         "alignment_bytes": conditions and conditions.alignment_bytes,
-        "geometric_mean_speedup": section.mean_speedup,
-        "total_baseline_us": section.baseline_us,
-        "total_tuned_us": section.tuned_us,
+        **asdict(section.totals),
         "total_floor_us": section.floor_us,
         "results": [*map(_tuned_json, section.tuned), *_untuned_json(section)],
     }

@@ -113,8 +113,8 @@ def _contents(sections: Sequence[Section]) -> Element:
         (
             tag("a", _conditions_text(section.conditions), href=f"#section-{number}"),
             f"{len(section.tuned):,}",
-            duration(section.baseline_us or None),
-            duration(section.tuned_us or None),
+            duration(section.totals.total_baseline_us or None),
+            duration(section.totals.total_tuned_us or None),
         )
         for number, section in enumerate(sections)
     )
@@ -151,14 +151,15 @@ def _section(section: Section, number: int) -> Element:
 
 
 def _totals(section: Section) -> Element:
-    before, after, problems = section.baseline_us, section.tuned_us, len(section.tuned)
+    totals, problems = section.totals, len(section.tuned)
+    before, after = totals.total_baseline_us, totals.total_tuned_us
     runs = sum(each.result.count for each in section.tuned)
     trials = sum(sum(each.outcomes.values()) for each in section.tuned)
     search_s = sum(each.elapsed_s for each in section.tuned)
     tiles = (
         ("Total before", duration(before), f"{counted(problems, 'problem')}, {runs:,} counting repeats"),
         ("Total after", duration(after), f"hardware floor about {duration(section.floor_us)}"),
-        ("Speed-up", factor(before / after), f"geometric mean {factor(section.mean_speedup or 1)}"),
+        ("Speed-up", factor(before / after), f"geometric mean {factor(totals.geometric_mean_speedup or 1)}"),
         ("Search", f"{search_s:,.1f} s", counted(trials, "candidate")),
     )
     shown = tiles if trials else tiles[:-1]
@@ -183,7 +184,8 @@ def _problems(section: Section) -> Element:
 def _rows(tuned: Tuned, number: int) -> Element:
     """A problem's row and its panel share a tbody, so that sorting moves them together."""
     result = tuned.result
-    saved_us, workspace_bytes = tuned.total_baseline_us - tuned.total_tuned_us, result.winner.workspace_bytes
+    saved_us = result.count * time_of(result.baseline) - result.count * result.time_us
+    workspace_bytes = result.winner.workspace_bytes
     name, description = _names(result.name, result.problem)
     winner = candidate_text(result.winner.candidate, knobs=False)
     figures = (

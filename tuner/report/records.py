@@ -1,15 +1,37 @@
-"""How values look as JSON, in the commands' output and in reports alike."""
+"""Totals, and how values look as JSON, in the commands' output and in reports alike."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import Any, Self
 
+from msgspec import Struct
 from msgspec.structs import asdict
 
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import Problem
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.trials import Trial
-from tuner.result import TuneFailure, TuneResult
+from tuner.result import TuneFailure, TuneResult, time_of
+from tuner.text import format_time
+
+
+class Totals(Struct, frozen=True):
+    """Times are weighted by counts. The fields' names are keys of the JSON."""
+
+    geometric_mean_speedup: float | None
+    total_baseline_us: float
+    total_tuned_us: float
+
+    @classmethod
+    def of(cls, results: Sequence[TuneResult]) -> Self:
+        mean = geometric_mean(result.speedup for result in results) if results else None
+        baseline_us = sum(result.count * time_of(result.baseline) for result in results)
+        return cls(mean, baseline_us, sum(result.count * result.time_us for result in results))
+
+    def __str__(self) -> str:
+        before, after = self.total_baseline_us, self.total_tuned_us
+        return f"{format_time(before)} -> {format_time(after)} ({before / after:.2f}x)"
 
 
 def problem_json(name: str, problem: Problem, count: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from statistics import geometric_mean
 
 from msgspec import Struct
 
@@ -16,7 +15,8 @@ from tuner.knob_spaces.floor import floor_us
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
 from tuner.knob_spaces.trials import Trial
-from tuner.result import TuneFailure, TuneResult, time_of
+from tuner.report.records import Totals
+from tuner.result import TuneFailure, TuneResult
 
 
 class Tuned(Struct, frozen=True):
@@ -31,14 +31,6 @@ class Tuned(Struct, frozen=True):
     @property
     def floor_us(self) -> float:
         return floor_us(self.result.problem, self.result.platform.device, self.result.limits.allow_tf32)
-
-    @property
-    def total_baseline_us(self) -> float:
-        return self.result.count * time_of(self.result.baseline)
-
-    @property
-    def total_tuned_us(self) -> float:
-        return self.result.count * self.result.time_us
 
 
 class Conditions(Struct, frozen=True):
@@ -59,20 +51,12 @@ class Section(Struct, frozen=True):
     missing: Sequence[Item] = ()
 
     @property
-    def baseline_us(self) -> float:
-        return sum(each.total_baseline_us for each in self.tuned)
-
-    @property
-    def tuned_us(self) -> float:
-        return sum(each.total_tuned_us for each in self.tuned)
+    def totals(self) -> Totals:
+        return Totals.of([each.result for each in self.tuned])
 
     @property
     def floor_us(self) -> float:
         return sum(each.result.count * each.floor_us for each in self.tuned)
-
-    @property
-    def mean_speedup(self) -> float | None:
-        return geometric_mean(each.result.speedup for each in self.tuned) if self.tuned else None
 
 
 def sections_of_results(results: Iterable[TuneResult | TuneFailure], cache: Cache | None) -> list[Section]:
