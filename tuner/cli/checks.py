@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from tuner.cuda.driver import SHARE_GPU, call, compute_mode, driver
+from tuner.cuda.driver import SHARE_GPU, call, capability, compute_mode, device_name
 from tuner.cuda.loader import loaded_file
 from tuner.errors import DOCTOR, InputError, UnavailableError
 from tuner.providers.cudnn.library import backend, cuda_library, cuda_major, dotted, frontend, nvrtc_version
@@ -154,14 +154,8 @@ def _driver() -> str:
 
 
 def _read_gpus() -> list[Gpu]:
-    def read(ordinal: int) -> Gpu:
-        device, codes = call("cuDeviceGet", ordinal), driver().CUdevice_attribute
-        major = call("cuDeviceGetAttribute", codes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        minor = call("cuDeviceGetAttribute", codes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        name = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
-        return Gpu(name, (major, minor), compute_mode(ordinal))
-
-    return [read(ordinal) for ordinal in range(call("cuDeviceGetCount"))]
+    ordinals = range(call("cuDeviceGetCount"))
+    return [Gpu(device_name(each), capability(each), compute_mode(each)) for each in ordinals]
 
 
 def _gpus() -> str:

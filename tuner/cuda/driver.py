@@ -62,10 +62,23 @@ def device_handle(ordinal: int) -> Any:
     return call("cuDeviceGet", ordinal)
 
 
+def device_name(ordinal: int) -> str:
+    return call("cuDeviceGetName", 256, device_handle(ordinal)).split(b"\0")[0].decode()
+
+
+def device_attribute(name: str, ordinal: int) -> int:
+    code = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", code, device_handle(ordinal)))
+
+
+def capability(ordinal: int) -> tuple[int, int]:
+    major, minor = (device_attribute(f"COMPUTE_CAPABILITY_{part}", ordinal) for part in ("MAJOR", "MINOR"))
+    return major, minor
+
+
 def compute_mode(ordinal: int) -> str:
     """As nvidia-smi spells it: DEFAULT, EXCLUSIVE_PROCESS or PROHIBITED."""
-    attribute = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE
-    mode = driver().CUcomputemode(call("cuDeviceGetAttribute", attribute, device_handle(ordinal)))
+    mode = driver().CUcomputemode(device_attribute("COMPUTE_MODE", ordinal))
     return str(mode.name).removeprefix("CU_COMPUTEMODE_")
 
 

@@ -90,10 +90,6 @@ def launch(name: str, blocks: int, job: bytes) -> None:
     _kernel(cupy.cuda.runtime.getDevice(), name)((blocks,), (THREADS,), (argument,))
 
 
-def load_kernels(ordinal: int) -> None:
-    _module(ordinal)
-
-
 @cache
 def _struct_dtype(size_bytes: int) -> np.dtype:
     return np.dtype([("fields", np.int64, (size_bytes // 8,))])
@@ -101,13 +97,13 @@ def _struct_dtype(size_bytes: int) -> np.dtype:
 
 @cache
 def _kernel(ordinal: int, name: str) -> Any:
-    return _module(ordinal).get_function(name)
+    return load_kernels(ordinal, *SOURCES).get_function(name)
 
 
 @cache
-def _module(ordinal: int) -> Any:
+def load_kernels(ordinal: int, *sources: str) -> Any:
     import cupy
 
     module = cupy.cuda.Module()
-    module.load(compile_cubin(read_code(*SOURCES), int(cupy.cuda.Device(ordinal).compute_capability)))
+    module.load(compile_cubin(read_code(*sources), int(cupy.cuda.Device(ordinal).compute_capability)))
     return module

@@ -21,7 +21,7 @@ from tuner.knob_spaces.platform import optional_libraries
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.data import Data, GuardedBuffer, hard_data
-from tuner.measure.launch import load_kernels
+from tuner.measure.launch import SOURCES, load_kernels
 from tuner.measure.neighbours import Watch
 from tuner.measure.timing import FINAL_SAMPLE_US, TimedGraph, Timer, repeats_for
 from tuner.measure.verify import Verifier
@@ -80,7 +80,7 @@ class Measurer:
         self._providers = Providers.for_device(ordinal)
         self._timer = Timer(self._stream.ptr)
         # Now, so that the first search's budget does not pay for loading code.
-        load_kernels(ordinal)
+        load_kernels(ordinal, *SOURCES)
         for problem in _warm_up_problems():
             self.space(as_given(problem).stages[0])
         self._watch = Watch()

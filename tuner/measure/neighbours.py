@@ -3,8 +3,7 @@
 import cupy
 import numpy as np
 
-from tuner.measure.launch import allocate, download
-from tuner.providers.kernels.compiler import compile_cubin, read_code
+from tuner.measure.launch import allocate, download, load_kernels
 
 _SPAN_NS = 5_000_000  # a process keeps a contended GPU for about 2 ms at a time
 _LEAST_GAP_NS = 50_000  # above the coarsest tick of the GPU's clock
@@ -15,9 +14,7 @@ class Watch:
     """Make and use it with the device current. Its work goes on CuPy's current stream."""
 
     def __init__(self) -> None:
-        self._module = cupy.cuda.Module()
-        self._module.load(compile_cubin(read_code("watch.cu"), int(cupy.cuda.Device().compute_capability)))
-        self._kernel = self._module.get_function("watch")
+        self._kernel = load_kernels(cupy.cuda.runtime.getDevice(), "watch.cu").get_function("watch")
         self._lost_ns = allocate(8)
 
     def lost_share(self) -> float:

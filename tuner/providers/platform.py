@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from tuner.cuda.driver import call, device_handle, driver
+from tuner.cuda.driver import capability, device_attribute, device_name, driver
 from tuner.errors import InputError
 from tuner.knob_spaces.platform import Device, Libraries, Platform
 from tuner.providers.cudnn.library import cublaslt, dotted, frontend
@@ -46,16 +46,9 @@ def live_platform(ordinal: int | None = None) -> Platform:
 
 @cache
 def _live_platform(ordinal: int) -> Platform:
-    device = device_handle(ordinal)
-
-    def attribute(name: str) -> int:
-        code = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(call("cuDeviceGetAttribute", code, device))
-
-    name = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
-    architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-    numbers = {field: attribute(source) for field, (source, _) in _FIELDS.items()}
-    return Platform(Device(name, architecture, **numbers), libraries())
+    name, (major, minor) = device_name(ordinal), capability(ordinal)
+    numbers = {field: device_attribute(source, ordinal) for field, (source, _) in _FIELDS.items()}
+    return Platform(Device(name, 10 * major + minor, **numbers), libraries())
 
 
 def read_profile(source: str | Path) -> str:
