@@ -31,13 +31,11 @@ class Fleet(Protocol):
 
 
 def ask_platform(agent: Worker) -> Platform:
-    platform: Platform = agent.call("platform", returns=Platform, timeout_s=START_TIMEOUT_S)
-    return platform
+    return agent.call("platform", returns=Platform, timeout_s=START_TIMEOUT_S)
 
 
 def ask_to_tune(agent: Worker, job: Job) -> Answer:
-    answer: Answer = agent.call("tune", job, returns=Answer, timeout_s=_JOB_TIMEOUT_S)
-    return answer
+    return agent.call("tune", job, returns=Answer, timeout_s=_JOB_TIMEOUT_S)
 
 
 def is_loss(error: BaseException) -> bool:

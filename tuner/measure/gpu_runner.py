@@ -234,12 +234,9 @@ class GpuRunner:
     def _compiles(self, candidate: Candidate) -> "Iterator[Future[Compiled] | None]":
         """For each stage, its compilation, started if need be; None if its engine is precompiled."""
         for stage, config in self._parts(candidate):
-            future = (
-                self._pool.submit(stage, config)
-                if needs_compiling(stage, self._space(stage), config)
-                else None
-            )
-            if future:
+            future = None
+            if needs_compiling(stage, self._space(stage), config):
+                future = self._pool.submit(stage, config)
                 self._submitted.add(future)
             yield future
 

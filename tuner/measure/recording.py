@@ -133,6 +133,8 @@ class Recorder:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
+        self.platform, self.compile_slots = runner.platform, runner.compile_slots
+        self.now_s, self.close = runner.now_s, runner.close
         self._limits = Limits()
         self._open_s = 0.0
         self._offered: tuple[Formulation, ...] = ()
@@ -144,17 +146,6 @@ class Recorder:
         self._polls = 0
         self._compiling_since: dict[Candidate, tuple[float, int]] = {}
         self._compiles: dict[Candidate, Compile] = {}
-
-    @property
-    def platform(self) -> Platform:
-        return self._runner.platform
-
-    @property
-    def compile_slots(self) -> int:
-        return self._runner.compile_slots
-
-    def now_s(self) -> float:
-        return self._runner.now_s()
 
     def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
         start_s = self.now_s()
@@ -199,9 +190,6 @@ class Recorder:
         share_s = round(self._since(start_s) / max(len(trials), 1), 5)
         self._finals.update((trial.candidate, _compact(trial, share_s)) for trial in trials)
         return trials
-
-    def close(self) -> None:
-        self._runner.close()
 
     def recorded(self, item: Item, exhaustive: bool) -> RecordedProblem | None:
         """None if the problem never got as far as its spaces. `exhaustive` says that its core was run."""

@@ -8,8 +8,8 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from typing import Any, NoReturn, get_type_hints
 
 from msgspec import Raw, msgpack
@@ -35,8 +35,7 @@ def serve() -> NoReturn:
             if service is None:
                 if callers := msgpack.decode(request.arguments.pop(0), type=Loaded | None):
                     adopt(callers)
-                module, name = request.method.split(":")
-                kind = getattr(import_module(module), name)
+                kind = resolve_name(request.method)
                 service = kind(*_arguments(kind.__init__, request))
                 reply = Reply(_NOTHING)
             else:

@@ -33,9 +33,7 @@ class View(NamedTuple):
 
 
 class Library(Protocol):
-    @property
-    def allocator(self) -> Allocator:
-        """The library's own pool."""
+    allocator: Allocator  # the library's own pool
 
     def signature(self, array: Any) -> Hashable:
         """Quickly: equal for two arrays of this library exactly if their views are."""
@@ -80,10 +78,7 @@ class _Torch:
         self.pointer = torch.Tensor.data_ptr
         self.note_written = torch_compat.increment_version  # it passes over inference tensors
         self.stream = torch_compat.current_stream
-
-    @property
-    def allocator(self) -> Allocator:
-        return resolve_allocator("torch")
+        self.allocator = resolve_allocator("torch")
 
     def signature(self, array: Any) -> Hashable:
         if array is None:
@@ -155,10 +150,7 @@ class _CuPy:
         self._cupy = import_cupy()
         self._current_stream = self._cupy.cuda.get_current_stream
         self.pointer = attrgetter("data.ptr")
-
-    @property
-    def allocator(self) -> Allocator:
-        return resolve_allocator("cupy")
+        self.allocator = resolve_allocator("cupy")
 
     def signature(self, array: Any) -> Hashable:
         return None if array is None else (array.shape, array.strides, array.dtype, array.data.device_id)

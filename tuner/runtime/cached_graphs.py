@@ -3,8 +3,8 @@
 import os
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Protocol
 
+from tuner.cuda.driver import CapturedGraph
 from tuner.runtime.captures import retire
 from tuner.runtime.threads import runs_alone
 
@@ -18,14 +18,10 @@ MOST_COUNTED = 1024
 REFUSALS_PER_SWEEP = 4096
 
 
-class Launchable(Protocol):
-    def launch(self, stream: int) -> None: ...
-
-
 class CachedGraph:
     __slots__ = ("__weakref__", "launch", "managed", "used")
 
-    def __init__(self, graph: Launchable, managed: list[tuple[int, int]]) -> None:
+    def __init__(self, graph: CapturedGraph, managed: list[tuple[int, int]]) -> None:
         self.launch = graph.launch
         self.managed = managed
         self.used = True
