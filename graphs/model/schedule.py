@@ -53,15 +53,6 @@ class Schedule(Struct, frozen=True):
     arena_bytes: int
 
     @property
-    def problems(self) -> tuple[Problem, ...]:
-        """The distinct ones."""
-        return tuple(dict.fromkeys(task.work for task in self.tasks if isinstance(task.work, Problem)))
-
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        return tuple(dict.fromkeys(task.work for task in self.tasks if not isinstance(task.work, Problem)))
-
-    @property
     def weights(self) -> tuple[Weight, ...]:
         return tuple(dict.fromkeys(at for t in self.tasks for at in t.locations if not isinstance(at, int)))
 

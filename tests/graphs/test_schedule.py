@@ -6,6 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tuner
+from tests.problems import kernels_of, problems_of
 from tuner.graphs.batches import bucket_sizes
 from tuner.graphs.model.arena import Lifetime, arrange
 from tuner.graphs.model.schedule import schedule
@@ -79,7 +80,7 @@ def test_any_graph_gives_pytorchs_results_at_any_batch(data):
     assert graph.key == twin.graph.key
     batch = draw(st.integers(1, 3))
     assert_computes(graph.with_batch(batch), twin, batch)
-    for work in schedule(graph).kernels:
+    for work in kernels_of(schedule(graph)):
         assert isinstance(work, MaxPooling) or kernel_source(work, kernel_space(work).heuristics[0])
 
 
@@ -113,7 +114,7 @@ def test_a_residual_block_becomes_the_problems_that_cudnn_fuses_and_repeats_shar
     twin.output(x)
     planned = schedule(twin.graph)
     assert len(planned.tasks) == 12 and all(isinstance(task.work, Problem) for task in planned.tasks)
-    first, second = planned.problems
+    first, second = problems_of(planned)
     assert [step.kind for step in first.epilogue] == ["add", "relu"]
     assert [step.kind for step in second.epilogue] == ["add", "add", "relu"]
     assert first.constants == second.constants == (1, 2)
@@ -124,7 +125,7 @@ def test_a_residual_block_becomes_the_problems_that_cudnn_fuses_and_repeats_shar
 def test_a_graph_of_one_problem_is_scheduled_as_that_problem():
     twin = Twin("float16")
     twin.output(twin.apply("relu", twin.bias(twin.linear(twin.input((4, 8)), 16))), dtype="float32")
-    assert schedule(twin.graph).problems == (twin.graph.problem(),)
+    assert problems_of(schedule(twin.graph)) == (twin.graph.problem(),)
 
 
 def test_rows_of_one_item_stay_together_through_a_reshape():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tuner
+from tests.problems import kernels_of, problems_of
 from tuner.graphs.model.schedule import schedule
 from tuner.knob_spaces.limits import Limits
 from tuner.model.file import VERSION, preamble, read_model, write_model
@@ -17,8 +18,8 @@ def test_a_version_1_file_opens_and_holds_all_that_its_graph_needs():
     saved = read_model(FIXTURE)
     planned = schedule(tuner.Graph.from_json(saved.graph))
     assert planned.outputs["y"].shape == (32, 64, 28, 28)
-    assert tuple(entry.key.problem for entry in saved.decoded_entries()) == planned.problems
-    assert list(saved.kernels) == [digest(work) for work in planned.kernels]
+    assert tuple(entry.key.problem for entry in saved.decoded_entries()) == problems_of(planned)
+    assert list(saved.kernels) == [digest(work) for work in kernels_of(planned)]
     assert np.frombuffer(saved.constants["mean"], np.float32).tolist() == list(range(64))
 
 

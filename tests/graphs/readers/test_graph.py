@@ -1,6 +1,7 @@
 import pytest
 
 from tests.graphs.readers.sources import read, read_and_warnings, rows
+from tests.problems import problems_of
 from tuner.graphs.builder import Graph
 from tuner.graphs.errors import InputError
 from tuner.graphs.model.schedule import schedule
@@ -18,7 +19,7 @@ def mlp(layers, min_batch=None):
 def test_a_graph_of_many_operations_gives_the_problems_of_its_model(saved):
     items = read(saved(mlp(3).to_json()))
     assert rows(items) == [("layers:1", "matmul m8 n16 k16 nn fp16 +relu", 3)]
-    assert (items[0].problem,) == schedule(mlp(3)).problems
+    assert (items[0].problem,) == problems_of(schedule(mlp(3)))
 
 
 @pytest.mark.parametrize("layers", [1, 2])
