@@ -6,13 +6,10 @@ from tuner.graphs.workload import Item
 from tuner.program import Program
 from tuner.result import TuneResult, time_of
 from tuner.search.budget import Budget
-from tuner.search.experience import Experience
 from tuner.search.request import Request, run_search
 from tuner.settings import Settings
 from tuner.tuning import live
 from tuner.tuning.hints import hints_for
-
-_experience = Experience()
 
 
 def tune_for_comparison(item: Item, settings: Settings) -> tuple[TuneResult, dict[str, Program]]:
@@ -23,7 +20,7 @@ def tune_for_comparison(item: Item, settings: Settings) -> tuple[TuneResult, dic
     """
     cache = open_cache(settings)
     hints = hints_for(cache, Key(item.problem, live.platform_of(0), settings.limits))
-    request = Request(settings.limits, Budget(settings.budget_s), hints=hints, experience=_experience)
+    request = Request(settings.limits, Budget(settings.budget_s), hints=hints)
     with live.gpu_runner(0) as runner:
         result = run_search(runner, item, request, "searched")
         plain = (t for t in result.trials if t.candidate.formulation == AS_GIVEN and t.time_us)

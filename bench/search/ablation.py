@@ -1,6 +1,6 @@
 """Switch each rule of the search off in turn, on the problems that it was developed on. Needs no GPU.
 
-    python -m bench.search.ablation [--seeds 6] [--output FILE.json] [RULE ...]
+    python -m bench.search.ablation [--seeds 2] [--output FILE.json] [RULE ...]
 
 All times are replayed, and the host is charged a fixed time for each trial, so that a run repeats exactly.
 """
@@ -25,29 +25,22 @@ SECONDS = (0.5, 1.0, 2.0)
 NEVER = Patience(0, 1)
 WITHOUT: dict[str, dict[str, Any]] = {
     "nothing": {},
-    "compiles before the first entries": {"COMPILES_FIRST": False},
-    "openings first": {"OPENINGS_SHARE": 0},
-    "a limit on openings": {"OPENINGS_SHARE": inf},
-    "sibling handicap": {"SIBLING_HANDICAP": 0},
-    "overrun for rivals": {"OWED_RIVALS": 0},
+    "openings before other work": {"OPENINGS_SHARE": 0},
+    "the overrun for other formulations": {"OWED_RIVALS": 0},
     "lists before moves": {"CONTENDER": 0},
-    "share": {"SHARE": False},
-    "stop at the floor": {"NEAR_FLOOR": (0, 0)},
-    "list": {"LIST": policy.WIDE_NEIGHBOURS},
-    "unlisted engines": {"LONGEST_RISK_S": 0},
-    "risk": {"LONGEST_RISK_S": inf},
-    "narrow": {"NEIGHBOURS": policy.WIDE_NEIGHBOURS},
-    "moves": {"NEIGHBOURS": NEVER, "WIDE_NEIGHBOURS": NEVER},
-    "little patience for copies": {"COPIES": policy.WIDE_NEIGHBOURS},
-    "deep": {"DEEP_EFFORT": 0},
+    "lists past the first entries": {"LIST": NEVER},
+    "moves": {"MOVES": NEVER},
     "several centres": {"CENTRES": 1},
-    "crossings": {"CROSSINGS": 0},
-    "two-knob moves": {"TWO_KNOB_DRAWS": 0},
-    "small": {"SMALL_ENGINE": 0},
+    "unlisted engines": {"UNLISTED": NEVER},
     "values from the lists": {"FOLLOW_HEURISTICS": 0},
+    "listing small engines": {"SMALL_ENGINE": 0},
+    "sparing a matmul's unlisted compiles": {"DEEP_EFFORT": 0},
     "several first compiles": {"PROBES": 1},
-    "compile times": {"FADING": 0},
-    "favourites": {"FAVOURITES": 0},
+    "little patience for copies": {"COPIES": policy.MOVES},
+    "compiles before the first entries": {"COMPILES_FIRST": False},
+    "the limit on openings": {"OPENINGS_SHARE": inf},
+    "the limit on risk": {"LONGEST_RISK_S": inf},
+    "the stop at the floor": {"NEAR_FLOOR": (0, 0)},
 }
 
 
@@ -64,7 +57,7 @@ def measured(sets: Sequence[tuple[Recording, list[Composed]]], seeds: int) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("rules", nargs="*", metavar="RULE", help="; ".join(WITHOUT))
-    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     if unknown := set(arguments.rules) - set(WITHOUT):

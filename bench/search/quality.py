@@ -23,7 +23,6 @@ from bench.search.modelled import modelled_knobs
 from tuner.measure.recording import Recording, read_recording
 from tuner.search import policy
 from tuner.search.budget import Budget
-from tuner.search.experience import Experience
 from tuner.search.samplers import NAMES, sampler_for
 from tuner.search.search import search
 from tuner.search.trial_log import TrialLog
@@ -56,12 +55,12 @@ def runs(
     sampler: str | None = None,
     host_time: bool = False,
 ) -> Iterator[Run]:
-    """As one process would tune them, each search with the experience of those before it."""
-    experience, runner = Experience(), ComposedRunner(recording, problems, host_time)
+    """As one process would tune them, so a search inherits the compiles that the last left running."""
+    runner = ComposedRunner(recording, problems, host_time)
     for each in Random(seed).sample(problems, len(problems)):
         start_s = time.process_time()
         log = TrialLog(runner, each.recorded.item.problem, each.recorded.limits)
-        winner = search(log, budget, seed, sampler=sampler_for(sampler, seed), experience=experience).winner
+        winner = search(log, budget, seed, sampler=sampler_for(sampler, seed)).winner
         yield Run(winner.time_us / each.optimum_us, log.runs, log.elapsed_s, time.process_time() - start_s)
 
 

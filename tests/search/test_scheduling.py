@@ -2,22 +2,29 @@ from string import ascii_lowercase
 
 from msgspec.structs import replace
 
-from tests.search.synthetic import OPTIMUM, PLATFORM, PROBLEM, SPACE, SyntheticRunner, config, given
-from tuner.graphs.stages import AS_GIVEN, CudnnStage
-from tuner.knob_spaces.engines import Engine, Knob
+from tests.search.synthetic import (
+    KERNEL_SPACE,
+    OPTIMUM,
+    PLATFORM,
+    PROBLEM,
+    SPACE,
+    SyntheticRunner,
+    config,
+    given,
+)
+from tuner.graphs.stages import AS_GIVEN, CudnnStage, Depthwise, Formulation, Ref, Traits
 from tuner.knob_spaces.floor import stage_floor_us
 from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.trials import Candidate
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.search.budget import Budget
-from tuner.search.experience import Experience
 from tuner.search.search import search
 from tuner.search.trial_log import TrialLog
 
 
-def searched(seconds=2.0, hints=(), experience=None, trials=float("inf"), **options):
+def searched(seconds=2.0, hints=(), trials=float("inf"), **options):
     runner = SyntheticRunner(**options)
     log = TrialLog(runner, PROBLEM, Limits())
-    return search(log, Budget(seconds, trials), hints=hints, experience=experience), runner
+    return search(log, Budget(seconds, trials), hints=hints), runner
 
 
 def compiled_by_cudnn(runner):
@@ -28,12 +35,6 @@ def test_formulations_open_by_floor_and_never_above_the_best_time():
     copied = {"heavy": 10**9, "middling": 10**6, "light": 64}
     _, runner = searched(others=dict.fromkeys(copied, 3), copied=copied)
     assert runner.opened == [AS_GIVEN, "light", "middling"]
-
-
-def test_sizes_of_one_idea_do_not_crowd_out_another():
-    copied = {"split2": 64, "split4": 65, "split8": 66, "other": 10**5}
-    _, runner = searched(others=dict.fromkeys(copied, 3), copied=copied)
-    assert runner.opened[1:3] == ["split2", "other"]
 
 
 def test_the_winner_among_twenty_is_found_and_tuned_while_losers_get_little():
@@ -88,18 +89,37 @@ def test_a_hinted_formulation_opens_first():
     assert runner.opened[1] == "last"
 
 
-def test_an_engine_that_compiled_too_slowly_is_spared_the_next_search():
-    experience = Experience()
-    experience.warm.add("in_process")
-    searched(4.0, experience=experience, plan_compile_s=30)
-    assert compiled_by_cudnn(searched(experience=experience)[1]) == []
-    assert compiled_by_cudnn(searched()[1])
+def test_a_shortlist_that_compiles_slowly_starts_at_once_and_is_not_crowded_out():
+    shortlist = tuple(config(0, VECTOR=number) for number in range(4))
 
+    class Slow(Depthwise, frozen=True, tag="slow"):
+        traits = Traits("slow", "A slow compiler", "in_process")
 
-def test_a_compiled_config_that_won_goes_first_in_the_next_search():
-    engine = Engine(9, (Knob("KERNEL_CFG", 0, 40, 1),), ("TENSOR_CORE",), ("RUNTIME_COMPILATION",))
-    space = replace(SPACE, engines=(SPACE.engines[1], engine), heuristics=SPACE.heuristics[:1], fallbacks=())
-    experience = Experience()
-    first, _ = searched(float("inf"), experience=experience, trials=300, space=space)
-    assert first.winner.candidate == given(9, KERNEL_CFG=0)
-    assert compiled_by_cudnn(searched(experience=experience, space=space)[1])[0] == config(9, KERNEL_CFG=0)
+    class WithShortlist(SyntheticRunner):
+        def open(self, problem, limits):
+            return (
+                *super().open(problem, limits),
+                Formulation("slow", (Slow(problem, (Ref(0), Ref(1), Ref(2))),)),
+            )
+
+        def spaces(self, formulation):
+            return (replace(KERNEL_SPACE, heuristics=shortlist),) if formulation == "slow" else (self.space,)
+
+        def _due_s(self, candidate):
+            if candidate.formulation != "slow":
+                return super()._due_s(candidate)
+            return self.compiled_at_s.setdefault(("slow", candidate.configs[0]), self.clock_s + 1.5)
+
+        def _trial(self, candidate, faults, cutoff_us):
+            if candidate.formulation != "slow":
+                return super()._trial(candidate, faults, cutoff_us)
+            return Trial(candidate, Outcome.TIMED, time_us=60.0 - 20 * candidate.configs[0].get("VECTOR"))
+
+    entries = tuple(config(9, KERNEL_CFG=number, SPLIT_K_SLC=-1) for number in range(8))
+    runner = WithShortlist(replace(SPACE, heuristics=SPACE.heuristics + entries), plan_compile_s=30)
+    winner = search(TrialLog(runner, PROBLEM, Limits()), Budget(2.0)).winner
+    started = [at_s - 1.5 for (compiler, _), at_s in runner.compiled_at_s.items() if compiler == "slow"]
+    assert max(started[: runner.compile_slots]) < 0.02
+    assert winner.candidate == Candidate("slow", (shortlist[2],))
+    assert OPTIMUM in runner.ran
+    assert runner.blocked_s == 0

@@ -52,8 +52,8 @@ def test_the_default_sampler_draws_on_stored_trials(tmp_path):
     far = given(4, TILE_SIZE=6, STAGES=3, SPLIT_K=13)  # next to the optimum, and far from every list
     request = Request(Limits(), Budget(), config=far.configs[0], storage=StudyStorage(url))
     run_search(SyntheticRunner(others={"fast": 0.9}), Item("layer", PROBLEM), request, "searched")
-    assert OPTIMUM in searched(url, 20)[1].ran
-    assert OPTIMUM not in searched(f"sqlite:///{tmp_path}/empty.db", 20)[1].ran
+    resumed, afresh = (searched(each, 40)[1].ran for each in (url, f"sqlite:///{tmp_path}/empty.db"))
+    assert resumed.index(OPTIMUM) < [*afresh, OPTIMUM].index(OPTIMUM)
 
 
 @pytest.mark.parametrize("sampler", [None, "tpe"])

@@ -13,23 +13,13 @@ from tuner.search import policy
 Counts = Counter[tuple[str, int]]
 
 
-def around(
-    engine: Engine, centre: EngineConfig, others: Iterable[EngineConfig], popularity: Counts, rng: Random
-) -> Iterator[EngineConfig]:
-    """Changes of one knob, the knobs taking turns with their most promising values first, and then of two."""
-    choices = {k.name: _other_values(k, centre.get(k.name), popularity, rng) for k in engine.knobs}
-    names = [name for name in rng.sample(list(choices), len(choices)) if choices[name]]
-    # Few combinations of the knobs that name a kernel exist, so one change seldom reaches another kernel.
-    amounts = {name: value for name, value in centre.knobs if is_amount(name)}
-    crossed = dict.fromkeys(EngineConfig.of(engine.id, dict(other.knobs) | amounts) for other in others)
-    changes = ([centre.changed(name, value) for value in choices[name]] for name in names)
-    for turn in zip_longest(*changes, list(crossed)[: policy.CROSSINGS]):
-        yield from filter(None, turn)
-    for _ in range(policy.TWO_KNOB_DRAWS if len(names) > 1 else 0):
-        two = {
-            name: choices[name][int(rng.random() ** 2 * len(choices[name]))] for name in rng.sample(names, 2)
-        }
-        yield EngineConfig.of(engine.id, dict(centre.knobs) | two)
+def around(engine: Engine, centre: EngineConfig, popularity: Counts, rng: Random) -> Iterator[EngineConfig]:
+    """Changes of one knob, the knobs taking turns with their most promising values first."""
+    changes = [
+        [centre.changed(knob.name, v) for v in _other_values(knob, centre.get(knob.name), popularity, rng)]
+        for knob in rng.sample(engine.knobs, len(engine.knobs))
+    ]
+    return (config for turn in zip_longest(*changes) for config in turn if config)
 
 
 def fresh_draws(engine: Engine, popularity: Counts, rng: Random) -> Iterator[EngineConfig]:

@@ -20,13 +20,12 @@ LATE_FAILURES = 5  # of the same engines, after which their other candidates are
 
 # What goes first
 FIRST_ENTRIES = 10  # as many as PyTorch times, so that the winner is never slower than its choice
-COMPILES_FIRST = True
+COMPILES_FIRST = True  # listed compiles start even before those, as one can take most of a budget
+PROBES = 4  # compiles of an engine before it has a time: its configs differ tenfold, and rounds are few
 OPENINGS_SHARE = 0.35  # of the budget; the rest is for tuning what has been opened
 OPENING_TRIES = 12  # entries that may fail before a formulation is given up
-SIBLING_HANDICAP = 0.25  # on the floor, so that one idea at several sizes does not crowd out the others
 OWED_RIVALS, FAR_ABOVE_FLOOR = 2, 3.0  # formulations worth an overrun, if the best is this far above theirs
 CONTENDER = 1.5  # of the best time; within it, a formulation's lists go before any moves
-SHARE = True
 
 
 class Patience(NamedTuple):
@@ -36,11 +35,11 @@ class Patience(NamedTuple):
     steepness: int
 
 
+# Who draws next
 GAIN = 0.995  # a smaller step is timing noise
 LIST = Patience(48, 3)  # entries far down a list can be several times faster than its first
 UNLISTED = Patience(6, 6)  # an engine that no heuristic names seldom wins
-NEIGHBOURS = Patience(120, 6)  # a tile or a stage count makes up only a narrow gap
-WIDE_NEIGHBOURS = Patience(120, 4)  # a split, or the shape of a compiled kernel, makes up a wide one
+MOVES = Patience(120, 4)  # the right split or kernel shape makes up a wide gap, but less than a list's
 COPIES = Patience(12, 12)  # a copy's default is close to its best
 DESPERATE_DRAWS = 50  # for every engine, while nothing has been timed
 SCREENS_PER_DRAW = 12  # take about as long as a trial
@@ -54,14 +53,5 @@ UNLISTED_RUNS = 2  # of each, where any config that works will do
 # Moves
 CENTRES = 3  # an engine's best configs, as the very best may be a dead end
 STEPS = (1, 2, 3, 4, 6, 9, 14)  # along the ladder of an amount, near ones first
-CROSSINGS = 8
-TWO_KNOB_DRAWS = 160  # about a fifth of them build
 SMALL_ENGINE = 64  # configs, which are cheaper to list than to draw
 FRESH_DRAWS, FOLLOW_HEURISTICS = 600, 0.8  # few uniform draws build, so most values come from the lists
-
-# Compiles
-PROBES = 4  # of an engine at once before it has a time, as its configs differ tenfold
-COMPILE_S = 0.25  # about the least that one takes, so that an unknown engine gets its chance
-RISE = 0.25  # a long compile may only have queued, so it moves the estimate by this share
-FADING = 0.95  # for each search, so that an engine that was once slow is tried again in the end
-FAVOURITES, FAVOURED_WITHIN = 6, 1.1  # compiled configs near the best time, which later searches try first

@@ -107,8 +107,7 @@ class EngineProposer(Proposer):
         if state.best_us == inf:
             return inf if self._entries and probing else policy.DESPERATE_DRAWS
         if time_us < inf:
-            wide = self.compiler or self._engine.has_knob("SPLIT_K")
-            rule = policy.LIST if self._entries else policy.WIDE_NEIGHBOURS if wide else policy.NEIGHBOURS
+            rule = policy.LIST if self._entries else policy.MOVES
         elif probing and (self._named or self._worth_the_risk()):
             rule = policy.LIST if self._entries else policy.UNLISTED
             time_us = self.formulation.time_us if self.formulation.best else state.best_us
@@ -118,9 +117,6 @@ class EngineProposer(Proposer):
         return rule.draws * state.effort * min(state.best_us / time_us, 1.0) ** rule.steepness
 
     def draw(self) -> Candidate | None:
-        shared = self._state.stage_bests.get(self.stage.key) if policy.SHARE else None
-        if shared and shared.engine == self._engine.id:
-            self._entries.appendleft(shared)
         entries, config = (self._entries.popleft() for _ in range(len(self._entries))), None
         new = (config for config in chain(entries, self._moves()) if config not in self.stage.drawn)
         for config in islice(new, policy.SCREENS_PER_DRAW):
@@ -135,17 +131,14 @@ class EngineProposer(Proposer):
         return self.formulation.changed(self.stage, candidate.configs[self.stage.positions[0]])
 
     def _moves(self) -> Iterator[EngineConfig]:
-        ranked = self.stage.ranked.get(self._engine.id, [])
-        for centre in ranked[: policy.CENTRES]:
+        centres = self.stage.ranked.get(self._engine.id, [])[: policy.CENTRES]
+        for centre in centres:
             if centre not in self._around:
+                start = self.stage.adapted(centre)
                 self._around[centre] = moves.around(
-                    self._engine,
-                    self.stage.adapted(centre),
-                    map(self.stage.adapted, ranked[:24]),
-                    self.stage.popularity,
-                    self._state.rng,
+                    self._engine, start, self.stage.popularity, self._state.rng
                 )
-        return chain(*(self._around[centre] for centre in ranked[: policy.CENTRES]), self._fresh)
+        return chain(*(self._around[centre] for centre in centres), self._fresh)
 
     def _worth_the_risk(self) -> bool:
         """Whether an engine that no heuristic names could win, and is affordable if it does not."""
@@ -163,11 +156,11 @@ class EngineProposer(Proposer):
 
 
 def engine_proposers(state: SearchState, formulation: FormulationState) -> Iterator[EngineProposer]:
-    """In the order in which hints, favourites and heuristics name their engines."""
+    """In the order in which hints and heuristics name their engines."""
     shape = (formulation.name, formulation.length)
     hints = [hint.configs for hint in state.hints if (hint.formulation, len(hint.configs)) == shape]
     for stage in (stage for stage in formulation.stages if not stage.once or formulation.length == 1):
-        others = [hint[stage.positions[0]] for hint in hints] + state.experience.favourites(stage.family)
+        others = [hint[stage.positions[0]] for hint in hints]
         entries = [*(stage.adapted(c) for c in others if c.engine in stage.engines), *stage.space.heuristics]
         order = dict.fromkeys([*(config.engine for config in entries), *stage.engines])
         for engine in filter(None, map(stage.engines.get, order)):

@@ -17,7 +17,6 @@ from tuner.measure.runner import Runner
 from tuner.result import Source, TuneResult
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
-from tuner.search.experience import Experience
 from tuner.search.importing import import_optuna
 from tuner.search.trial_log import TrialLog
 
@@ -39,7 +38,6 @@ class Request(Struct, frozen=True):
     storage: "StudyStorage | None" = None
     sampler: "BaseSampler | str | None" = None
     hints: tuple[Candidate, ...] = ()
-    experience: Experience | None = None
     allot_s: Callable[[float | None], float] | None = None
 
 
@@ -69,7 +67,6 @@ def run_search(runner: Runner, item: Item, request: Request, source: Source) -> 
             request.space,
             sampler=sampler_for(request.sampler, request.seed),
             hints=request.hints,
-            experience=request.experience,
             path=runner.path if isinstance(runner, ReplayRunner) and request.sampler is None else (),
         )
     elapsed_s = log.elapsed_s

@@ -1,9 +1,8 @@
 """The default sampler: proposers compete for each trial, and the one with the most patience left draws."""
 
 from collections import Counter
-from collections.abc import Hashable
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial
@@ -21,12 +20,6 @@ class NothingToDrawError(Exception):
     """The sampler has no candidate for now."""
 
 
-class _Compile(NamedTuple):
-    proposer: Proposer
-    started_s: float
-    started_warm: bool
-
-
 class PolicySampler(optuna.samplers.BaseSampler):
     """Learns its times from the study's trials, whoever drew them, and draws only what passes the screen."""
 
@@ -36,8 +29,7 @@ class PolicySampler(optuna.samplers.BaseSampler):
         self._proposers: dict[FormulationState, list[Proposer]] = {given: [*engine_proposers(state, given)]}
         self._active = dict.fromkeys(self._proposers[given])  # patience grows only with a proposer's own news
         self._drawn_by: dict[Candidate, Proposer] = {}
-        self._compiling: dict[Candidate, _Compile] = {}
-        self._compiled: set[Hashable] = set()  # engines
+        self._compiling: dict[Candidate, Proposer] = {}
         self._params: dict[str, Any] = {}
         self._read = 0
         self._unfinished: list[int] = []
@@ -60,35 +52,11 @@ class PolicySampler(optuna.samplers.BaseSampler):
 
     def compiled(self, candidate: Candidate) -> Candidate:
         """What to run now that a candidate has compiled: its other stages may have improved meanwhile."""
-        if candidate not in self._compiling:
-            return candidate
-        proposer, started_s, started_warm = self._compiling.pop(candidate)
-        proposer.compiling -= 1
-        self._active[proposer] = None
-        self._compiled.add(proposer.engine_key)
-        self._state.experience.warm.add(proposer.compiler)
-        if started_warm:
-            self._state.experience.compiled(proposer.engine_key, self._state.log.elapsed_s - started_s)
-        self._drawn_by[candidate := proposer.refreshed(candidate)] = proposer
+        if proposer := self._compiling.pop(candidate, None):
+            proposer.compiling -= 1
+            self._active[proposer] = None
+            self._drawn_by[candidate := proposer.refreshed(candidate)] = proposer
         return candidate
-
-    def finish(self) -> None:
-        """Leave what this search has learnt in the experience."""
-        state, experience = self._state, self._state.experience
-        experience.fade()
-        for proposer, started_s, started_warm in self._compiling.values():
-            engine, waited_s = proposer.engine_key, state.log.elapsed_s - started_s
-            if started_warm and engine not in self._compiled and waited_s > experience.compile_s(engine):
-                experience.compiled(engine, waited_s)
-        good_us = state.best_us * policy.FAVOURED_WITHIN
-        for formulation in self._proposers:
-            for stage in (stage for stage in formulation.stages if stage.traits.precompiled):
-                best = (
-                    c for engine, ranked in stage.ranked.items() if stage.compiler(engine) for c in ranked[:2]
-                )
-                experience.votes[stage.family].update(
-                    config for config in best if formulation.time_with(stage, config) <= good_us
-                )
 
     def _observe(self, candidate: Candidate, time_us: float) -> None:
         state, formulation = self._state, self._state.formulation(candidate.formulation)
@@ -101,15 +69,13 @@ class PolicySampler(optuna.samplers.BaseSampler):
         if first:
             self._queue.settled.add(formulation.name)
             self._proposers[formulation] = [*engine_proposers(state, formulation)]
-        elif formulation.best == candidate:
-            state.stage_bests.update((s.key, candidate.configs[s.positions[0]]) for s in formulation.stages)
         if formulation.best == candidate or not proposer:
             self._active.update(dict.fromkeys(self._proposers[formulation]))
 
     def _propose(self) -> Candidate:
         state, log = self._state, self._state.log
         while state.left_s > 0:
-            used = Counter(each.proposer.compiler for each in self._compiling.values())
+            used = Counter(each.compiler for each in self._compiling.values())
             full = {each for each, count in used.items() if count >= log.runner.compile_slots}
             proposer = self._most_urgent(full)
             yields = not proposer or (self._queue.within_share and not proposer.opens)
@@ -130,8 +96,7 @@ class PolicySampler(optuna.samplers.BaseSampler):
             elif candidate not in self._compiling:
                 if proposer.compiler and not log.runner.ready([candidate]):
                     proposer.compiling += 1
-                    warm = proposer.compiler in state.experience.warm
-                    self._compiling[candidate] = _Compile(proposer, log.elapsed_s, warm)
+                    self._compiling[candidate] = proposer
                 else:
                     self._drawn_by[candidate] = proposer
                 return candidate
@@ -139,13 +104,9 @@ class PolicySampler(optuna.samplers.BaseSampler):
 
     def _most_urgent(self, full: set[str | None]) -> Proposer | None:
         """Openings, then compiles, which take no GPU time until they are done, then lists, then the rest."""
-        state, left_s, urgency = self._state, self._state.left_s, {}
+        state, urgency = self._state, {}
         for each in list(self._active):
-            if state.compiles_only and not (each.compiler and each.listed):
-                continue
-            if each.compiler and (
-                each.compiler in full or state.experience.compile_s(each.engine_key) > left_s
-            ):
+            if each.compiler in full or (state.compiles_only and not (each.compiler and each.listed)):
                 continue
             hopeless = each.engine_key in state.log.fatal or not self._queue.could_win(each.formulation)
             if hopeless or each.stale == inf or (patience := each.patience()) < each.stale + 1:

@@ -17,7 +17,6 @@ from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.search import policy
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
-from tuner.search.experience import Experience
 from tuner.search.finals import Finalists, decide
 from tuner.search.formulation_queue import FormulationQueue
 from tuner.search.sampler import NothingToDrawError, PolicySampler
@@ -34,13 +33,12 @@ def search(
     *,
     sampler: BaseSampler | None = None,
     hints: Sequence[Candidate] = (),
-    experience: Experience | None = None,
     path: Sequence[Candidate] = (),
 ) -> Finalists:
     """`hints` are candidates of similar problems, and `path` is tried before the sampler is asked."""
     if within:
         check_belongs(within, log.spaces(log.as_given)[0])
-    state = SearchState(log, budget, Random(seed), within, hints, experience or Experience())
+    state = SearchState(log, budget, Random(seed), within, hints)
     _Loop(state, sampler, deque(filter(state.eligible, path))).run()
     if within and state.best_us == inf:
         for engine in within.engines:  # denied engines were never drawn, yet they explain the failure
@@ -86,7 +84,6 @@ class _Loop:
                 ready = log.runner.ready(list(self._compiling), wait_s)
             else:
                 break
-        self._policy.finish()
 
     def _goes_on(self, first: Candidate | None) -> bool:
         state, seconds = self._state, self._state.budget.seconds

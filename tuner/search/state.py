@@ -14,7 +14,6 @@ from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate
 from tuner.memory_plan import memory_plan
 from tuner.search.budget import Budget
-from tuner.search.experience import Experience
 from tuner.search.moves import nearest, projected
 from tuner.search.trial_log import TrialLog, family_of
 
@@ -23,7 +22,7 @@ class StageState:
     """One stage, with any equal stages of its formulation: they always share a config."""
 
     def __init__(self, stage: Stage, whole: KnobSpace, denials: Denials, within: KnobSpace | None) -> None:
-        self.key, self.family, self.traits = stage_key(stage), family_of(stage), stage.traits
+        self.family, self.traits = family_of(stage), stage.traits
         self.problem = stage.problem  # None if it only copies
         self.positions: list[int] = []
         self.once = True  # it only repacks constants, outside the timed region
@@ -127,11 +126,9 @@ class SearchState:
     rng: Random
     within: KnobSpace | None
     hints: Sequence[Candidate]  # good on similar problems
-    experience: Experience
     best_us: float = inf
     until_s: float = inf  # when the final rounds are due, once there is something that may win
     compiles_only: bool = False  # while the first heuristic entries have the GPU
-    stage_bests: dict[Hashable, EngineConfig] = field(default_factory=dict)
     _formulations: dict[str, FormulationState] = field(default_factory=dict)
 
     @cached_property

@@ -1,7 +1,6 @@
 """Searching on a GPU. A replay must work without the GPU's libraries, so they are imported when called."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
@@ -18,14 +17,11 @@ from tuner.knob_spaces.platform import Platform
 from tuner.measure.recording import Recorder, Tape
 from tuner.program import Program
 from tuner.result import TuneResult
-from tuner.search.experience import Experience
 from tuner.search.request import Request, run_search
 from tuner.tuning.hints import hints_for
 
 if TYPE_CHECKING:
     from tuner.measure.gpu_runner import GpuRunner
-
-_experience: defaultdict[int, Experience] = defaultdict(Experience)  # by ordinal, used under its runner
 
 
 def ordinal_of(device: int | None) -> int:
@@ -81,8 +77,6 @@ def search_on(
     ordinal: int, item: Item, request: Request, tape: Tape | None = None
 ) -> tuple[TuneResult, Program]:
     """`measure`, for a process that has no cache."""
-    if not (tape or request.space):
-        request = replace(request, experience=_experience[ordinal])
     with gpu_runner(ordinal) as runner:
         from tuner.measure.compiling import why_no_compilers
 
