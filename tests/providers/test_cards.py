@@ -62,7 +62,7 @@ def test_tensor_cores_serve_float16_and_never_strict_float32(card, direction):
 
 @pytest.mark.parametrize("card", CARDS)
 def test_a_deterministic_weight_gradient_is_on_offer(card):
-    layer = problem(f"{LAYERS['plain']} direction=wgrad")
+    layer = problem(f"{LAYERS['plain']} direction=wgrad dtype=float32")  # in 16 bits, atomics round too
     strict, free = (allowed(planner_of(card), layer, Limits(deterministic=each)) for each in (True, False))
     assert 0 < len(strict) < len(free)
 
