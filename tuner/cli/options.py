@@ -1,5 +1,6 @@
 """The arguments and options that commands share."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -8,34 +9,24 @@ from tuner.graphs.dtypes import dtype_choices
 from tuner.settings import Settings, parse_bytes, resolve
 
 WORKLOAD_HELP = 'A built-in network such as resnet50, a file, or a problem such as "matmul m=64 n=64 k=64".'
-_UNSAID = "What a workload leaves unsaid"
-_LIMITS = "Limits (part of the cache key)"
+_default_option = partial(typer.Option, rich_help_panel="What a workload leaves unsaid")
+_limit_option = partial(typer.Option, rich_help_panel="Limits (part of the cache key)")
 
 Workloads = Annotated[list[str], typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
-Dtype = Annotated[str, typer.Option(help=f"{dtype_choices()}.", rich_help_panel=_UNSAID)]
-Layout = Annotated[str, typer.Option(help="nhwc or nchw.", rich_help_panel=_UNSAID)]
-Batch = Annotated[int | None, typer.Option(help="The batch size.", rich_help_panel=_UNSAID)]
-Direction = Annotated[str, typer.Option(help="fprop, dgrad, wgrad or all.", rich_help_panel=_UNSAID)]
+Dtype = Annotated[str, _default_option(help=f"{dtype_choices()}.")]
+Layout = Annotated[str, _default_option(help="nhwc or nchw.")]
+Batch = Annotated[int | None, _default_option(help="The batch size.")]
+Direction = Annotated[str, _default_option(help="fprop, dgrad, wgrad or all.")]
 
 MaxWorkspace = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZE", help="Such as 256MiB. Else a share of free memory.", rich_help_panel=_LIMITS
-    ),
+    str | None, _limit_option(metavar="SIZE", help="Such as 256MiB. Else a share of free memory.")
 ]
 MaxSharedMemory = Annotated[
-    str | None,
-    typer.Option(metavar="SIZE", help="Such as 96KiB. Else the device's limit.", rich_help_panel=_LIMITS),
+    str | None, _limit_option(metavar="SIZE", help="Such as 96KiB. Else the device's limit.")
 ]
-Deterministic = Annotated[
-    bool, typer.Option("--deterministic", help="Results must repeat bit for bit.", rich_help_panel=_LIMITS)
-]
-AllowTf32 = Annotated[
-    bool, typer.Option("--allow-tf32", help="float32 may be computed in TF32.", rich_help_panel=_LIMITS)
-]
-ColdL2 = Annotated[
-    bool, typer.Option("--cold-l2", help="Time each run with L2 emptied first.", rich_help_panel=_LIMITS)
-]
+Deterministic = Annotated[bool, _limit_option("--deterministic", help="Results must repeat bit for bit.")]
+AllowTf32 = Annotated[bool, _limit_option("--allow-tf32", help="float32 may be computed in TF32.")]
+ColdL2 = Annotated[bool, _limit_option("--cold-l2", help="Time each run with L2 emptied first.")]
 
 CacheFolder = Annotated[
     str | None,

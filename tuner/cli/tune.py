@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, redirect_stdout
+from functools import partial
 from itertools import chain
 from math import inf
 from pathlib import Path
@@ -34,8 +35,8 @@ from tuner.settings import Settings, resolve
 if TYPE_CHECKING:
     from tuner.fleet.fleet import Fleet
 
-_SEARCH = "Search"
-_MANY = "Many GPUs"
+_search_option = partial(typer.Option, rich_help_panel="Search")
+_fleet_option = partial(typer.Option, rich_help_panel="Many GPUs")
 
 _Jobs = dict[Limits, list[Item]]
 _Outcomes = Iterator[tuple[Platform, TuneResult | TuneFailure]]
@@ -57,71 +58,42 @@ def tune(
         ),
     ] = None,
     budget: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="Mean time for each problem. Else 2.", rich_help_panel=_SEARCH),
+        float | None, _search_option(metavar="SECONDS", help="Mean time for each problem. Else 2.")
     ] = None,
     trials: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help="Trials for each problem, in place of a time.", rich_help_panel=_SEARCH
-        ),
+        int | None, _search_option(min=1, metavar="N", help="Trials for each problem, in place of a time.")
     ] = None,
-    seed: Annotated[
-        int,
-        typer.Option(min=0, max=2**32 - 1, metavar="N", help="Seeds the search.", rich_help_panel=_SEARCH),
-    ] = 0,
+    seed: Annotated[int, _search_option(min=0, max=2**32 - 1, metavar="N", help="Seeds the search.")] = 0,
     sampler: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Let one of optuna's samplers choose: tpe, random, gp or nsga2.",
-            rich_help_panel=_SEARCH,
-        ),
+        _search_option(metavar="NAME", help="Let one of optuna's samplers choose: tpe, random, gp or nsga2."),
     ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Tune cached problems again.", rich_help_panel=_SEARCH)
-    ] = False,
+    force: Annotated[bool, _search_option("--force", help="Tune cached problems again.")] = False,
     exhaustive: Annotated[
-        bool, typer.Option("--exhaustive", help="Run through the core of the space.", rich_help_panel=_SEARCH)
+        bool, _search_option("--exhaustive", help="Run through the core of the space.")
     ] = False,
-    record: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save every trial.", rich_help_panel=_SEARCH)
-    ] = None,
+    record: Annotated[Path | None, _search_option(metavar="FILE", help="Save every trial.")] = None,
     replay: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Search a recording: no GPU, no cache.", rich_help_panel=_SEARCH),
+        Path | None, _search_option(metavar="FILE", help="Search a recording: no GPU, no cache.")
     ] = None,
     missed: Annotated[
         bool,
-        typer.Option(
-            "--missed",
-            help="Add the problems that ran untuned, did not build or are noisy.",
-            rich_help_panel=_SEARCH,
-        ),
+        _search_option("--missed", help="Add the problems that ran untuned, did not build or are noisy."),
     ] = False,
     stale: Annotated[
-        bool,
-        typer.Option(
-            "--stale", help="Add those cached only for other cards or libraries.", rich_help_panel=_SEARCH
-        ),
+        bool, _search_option("--stale", help="Add those cached only for other cards or libraries.")
     ] = False,
     study_storage: Annotated[
         str | None,
-        typer.Option(
-            metavar="URL",
-            help="Keep and continue the studies in a database, such as sqlite:///studies.db.",
-            rich_help_panel=_SEARCH,
+        _search_option(
+            metavar="URL", help="Keep and continue the studies in a database, such as sqlite:///studies.db."
         ),
     ] = None,
     devices: Annotated[
-        str | None,
-        typer.Option(metavar="all|0,2", help="Spread the problems over these GPUs.", rich_help_panel=_MANY),
+        str | None, _fleet_option(metavar="all|0,2", help="Spread the problems over these GPUs.")
     ] = None,
     ray: Annotated[
-        str | None,
-        typer.Option(
-            metavar="ADDRESS", help="Spread them over a Ray cluster; local starts one.", rich_help_panel=_MANY
-        ),
+        str | None, _fleet_option(metavar="ADDRESS", help="Spread them over a Ray cluster; local starts one.")
     ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a report: .html, .csv or .json.")

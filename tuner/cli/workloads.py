@@ -1,6 +1,7 @@
 """The options that say how workload files are read, and reading with warnings on standard error."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -9,22 +10,14 @@ from tuner.cli.output import note
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import FORMATS, Defaults, Item
 
-_FILES = "Workload files"
+_file_option = partial(typer.Option, rich_help_panel="Workload files")
 
 Format = Annotated[
-    str | None,
-    typer.Option(
-        "--format", help=f"One of {', '.join(FORMATS)}. Else the content tells.", rich_help_panel=_FILES
-    ),
+    str | None, _file_option("--format", help=f"One of {', '.join(FORMATS)}. Else the content tells.")
 ]
 Dim = Annotated[
     list[str] | None,
-    typer.Option(
-        "--dim",
-        metavar="NAME=VALUE",
-        help="A symbolic size of an ONNX model. May be repeated.",
-        rich_help_panel=_FILES,
-    ),
+    _file_option("--dim", metavar="NAME=VALUE", help="A symbolic size of an ONNX model. May be repeated."),
 ]
 
 
