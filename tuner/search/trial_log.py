@@ -8,7 +8,7 @@ from math import inf
 from tuner.errors import NoCandidateError
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Stage
+from tuner.graphs.stages import Stage
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
@@ -36,9 +36,7 @@ class TrialLog:
         self.trials: dict[Candidate, Trial] = {}
         self.ran: list[Candidate] = []  # in order, with those of an earlier search
         self.restored: set[Candidate] = set()
-        self.fatal: set[tuple[Hashable, int]] = (
-            set()
-        )  # engines that crashed or hung, each with its stage's family
+        self.fatal: set[tuple[Hashable, int]] = set()  # each stage family's engines that crashed or hung
         self._late_failures: Counter[Hashable] = Counter()
         self._screened: set[Candidate] = set()
         self._spaces: dict[str, tuple[KnobSpace, ...]] = {}
@@ -110,14 +108,6 @@ class TrialLog:
         if self.admit(candidate):
             self._add(self.runner.run(candidate, cutoff_us if cutoff_us < inf else None))
         return self.trials[candidate]
-
-    def _deny_engine(self, late: Candidate) -> None:
-        """A time-out costs seconds, so no other config of its engine gets the chance of a second one."""
-        stages = self.formulations[late.formulation].stages
-        for stage, denials, config in zip(stages, self.denials(late.formulation), late.configs, strict=True):
-            if isinstance(stage, CudnnStage):
-                denials.engines[config.engine] = f"engine {config.engine} has timed out"
-        self._screened.clear()
 
     def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:
         """The fresh trials of those that pass. A failure replaces the candidate's earlier trial."""
