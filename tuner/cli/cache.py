@@ -180,7 +180,7 @@ def _summary_json(summary: Summary, path: str) -> dict[str, Any]:
 commands = typer.Typer(no_args_is_help=True, help="Look at, ship and look after the cached winners.")
 commands.command("list")(list_entries)
 commands.command("show")(show_entry)
-commands.command("export")(export_entries)
+commands.command("export")(options.flattened(export_entries))
 commands.command("import")(import_entries)
 commands.command("verify")(verify_entries)
 commands.command("prune")(prune_entries)

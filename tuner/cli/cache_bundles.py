@@ -14,7 +14,6 @@ from tuner.cache import Entry, Summary, open_cache
 from tuner.cache.bundle import MOST_UNPACKED_BYTES, STATUSES, import_bundle, is_bundle, write_bundle
 from tuner.cli import options
 from tuner.cli.output import Status, note, say, say_json, say_table
-from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import InputError, TunerError, UnavailableError
 from tuner.knob_spaces.platform import Device, Libraries
 from tuner.providers.platform import libraries, live_platform
@@ -36,12 +35,7 @@ def export_entries(
             metavar="NAME", help="Only cards whose name holds this, or `here` for this GPU's entries."
         ),
     ] = None,
-    dtype: options.Dtype = "float16",
-    layout: options.Layout = "nhwc",
-    batch: options.Batch = None,
-    direction: options.Direction = "fprop",
-    format: Format = None,
-    dim: Dim = None,
+    workload_options: options.WorkloadOptions = options.WorkloadOptions(),
     cache: options.CacheFolder = None,
     json: options.Json = False,
 ) -> None:
@@ -53,7 +47,7 @@ def export_entries(
             f"give --device here with CUDA_VISIBLE_DEVICES={device}"
         )
     store = open_cache(resolve(cache=cache))
-    items = read_items(workloads, dtype, layout, batch, direction, format, dim) if workloads else []
+    items = workload_options.read(workloads) if workloads else []
     here = live_platform() if device == "here" else None
 
     def wanted(summary: Summary) -> bool:

@@ -10,7 +10,6 @@ from msgspec import Struct
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu
 from tuner.cli.output import Status, note, say, say_json, screen_width
-from tuner.cli.workloads import Dim, Format, read_items
 from tuner.cuda.driver import driver
 from tuner.errors import CudaError, UnavailableError
 from tuner.graphs.describe import describe
@@ -53,16 +52,11 @@ def engines(
     ] = None,
     deterministic: options.Deterministic = False,
     allow_tf32: options.AllowTf32 = False,
-    dtype: options.Dtype = "float16",
-    layout: options.Layout = "nhwc",
-    batch: options.Batch = None,
-    direction: options.Direction = "fprop",
-    format: Format = None,
-    dim: Dim = None,
+    workload_options: options.WorkloadOptions = options.WorkloadOptions(),
     json: options.Json = False,
 ) -> None:
     """Show cuDNN's engines, knob ranges and heuristic list. With --device, needs no GPU."""
-    items = read_items(workloads, dtype, layout, batch, direction, format, dim)
+    items = workload_options.read(workloads)
     if device is None:
         require_gpu()
     planner = Planner.for_device(current_ordinal()) if device is None else Planner.for_profile(device)

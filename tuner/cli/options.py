@@ -1,32 +1,27 @@
 """The arguments and options that commands share."""
 
-from functools import partial
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from inspect import Signature, signature
+from itertools import chain
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from tuner.cli.output import note
 from tuner.graphs.dtypes import dtype_choices
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.workload import FORMATS, Defaults, Item
 from tuner.settings import Settings, parse_bytes, resolve
 
 WORKLOAD_HELP = 'A built-in network such as resnet50, a file, or a problem such as "matmul m=64 n=64 k=64".'
 _default_option = partial(typer.Option, rich_help_panel="What a workload leaves unsaid")
+_file_option = partial(typer.Option, rich_help_panel="Workload files")
 _limit_option = partial(typer.Option, rich_help_panel="Limits (part of the cache key)")
 
 Workloads = Annotated[list[str], typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
-Dtype = Annotated[str, _default_option(help=f"{dtype_choices()}.")]
-Layout = Annotated[str, _default_option(help="nhwc or nchw.")]
-Batch = Annotated[int | None, _default_option(help="The batch size.")]
-Direction = Annotated[str, _default_option(help="fprop, dgrad, wgrad or all.")]
-
-MaxWorkspace = Annotated[
-    str | None, _limit_option(metavar="SIZE", help="Such as 256MiB. Else a share of free memory.")
-]
-MaxSharedMemory = Annotated[
-    str | None, _limit_option(metavar="SIZE", help="Such as 96KiB. Else the device's limit.")
-]
 Deterministic = Annotated[bool, _limit_option("--deterministic", help="Results must repeat bit for bit.")]
 AllowTf32 = Annotated[bool, _limit_option("--allow-tf32", help="float32 may be computed in TF32.")]
-ColdL2 = Annotated[bool, _limit_option("--cold-l2", help="Time each run with L2 emptied first.")]
 
 CacheFolder = Annotated[
     str | None,
@@ -40,25 +35,62 @@ SharedCache = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 
-def read_settings(
-    cache: str | None,
-    max_workspace: str | None,
-    max_shared_memory: str | None,
-    deterministic: bool,
-    allow_tf32: bool,
-    budget_s: float | None = None,
-    *,
-    cold_l2: bool = False,
-) -> Settings:
-    def size(text: str | None, option: str) -> int | None:
-        return None if text is None else parse_bytes(text, option)
+class WorkloadOptions(NamedTuple):
+    dtype: Annotated[str, _default_option(help=f"{dtype_choices()}.")] = "float16"
+    layout: Annotated[str, _default_option(help="nhwc or nchw.")] = "nhwc"
+    batch: Annotated[int | None, _default_option(help="The batch size.")] = None
+    direction: Annotated[str, _default_option(help="fprop, dgrad, wgrad or all.")] = "fprop"
+    format: Annotated[
+        str | None, _file_option("--format", help=f"One of {', '.join(FORMATS)}. Else the content tells.")
+    ] = None
+    dim: Annotated[
+        list[str] | None,
+        _file_option(
+            "--dim", metavar="NAME=VALUE", help="A symbolic size of an ONNX model. May be repeated."
+        ),
+    ] = None
 
-    return resolve(
-        cache=cache,
-        budget=budget_s,
-        max_workspace=size(max_workspace, "--max-workspace"),
-        max_shared_memory=size(max_shared_memory, "--max-shared-memory"),
-        deterministic=deterministic,
-        allow_tf32=allow_tf32,
-        cold_l2=cold_l2,
+    def read(self, workloads: Sequence[str]) -> list[Item]:
+        dims = tuple(self.dim or ())
+        defaults = Defaults(self.dtype, self.layout, self.batch, self.direction, self.format, dims)
+        return read_workloads(workloads, defaults, warn=lambda text: note(f"warning: {text}"))
+
+
+class LimitOptions(NamedTuple):
+    """Named as the arguments of `configure`."""
+
+    max_workspace: Annotated[
+        str | None, _limit_option(metavar="SIZE", help="Such as 256MiB. Else a share of free memory.")
+    ] = None
+    max_shared_memory: Annotated[
+        str | None, _limit_option(metavar="SIZE", help="Such as 96KiB. Else the device's limit.")
+    ] = None
+    deterministic: Deterministic = False
+    allow_tf32: AllowTf32 = False
+    cold_l2: Annotated[bool, _limit_option("--cold-l2", help="Time each run with L2 emptied first.")] = False
+
+    def settings(self, cache: str | None, budget_s: float | None = None) -> Settings:
+        given = self._asdict()
+        for name in ("max_workspace", "max_shared_memory"):
+            if given[name] is not None:  # parsed here, so that an error names the flag
+                given[name] = parse_bytes(given[name], f"--{name.replace('_', '-')}")
+        return resolve(cache=cache, budget=budget_s, **given)
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer takes it: with each field of a group of options as a parameter of its own."""
+    own = signature(command).parameters.values()
+    groups = {
+        each.name: each.annotation for each in own if each.annotation in (WorkloadOptions, LimitOptions)
+    }
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        grouped = {name: group(*map(given.pop, group._fields)) for name, group in groups.items()}
+        command(**given, **grouped)
+
+    parts = (
+        signature(each.annotation).parameters.values() if each.name in groups else [each] for each in own
     )
+    call.__signature__ = Signature(list(chain(*parts)))  # type: ignore[attr-defined]
+    return call

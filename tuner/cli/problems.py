@@ -6,7 +6,6 @@ import typer
 
 from tuner.cli import options
 from tuner.cli.output import note, say, say_json, say_table
-from tuner.cli.workloads import Dim, Format, read_items
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers import workload_text, write_workload
@@ -17,12 +16,7 @@ from tuner.text import counted, label
 
 def problems(
     workloads: options.Workloads,
-    dtype: options.Dtype = "float16",
-    layout: options.Layout = "nhwc",
-    batch: options.Batch = None,
-    direction: options.Direction = "fprop",
-    format: Format = None,
-    dim: Dim = None,
+    workload_options: options.WorkloadOptions = options.WorkloadOptions(),
     json: options.Json = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print the workload as a CSV table.")] = False,
     output: Annotated[
@@ -35,7 +29,7 @@ def problems(
     """List the distinct problems in workloads. Needs no GPU."""
     if json and csv:
         raise InputError("give --json or --csv, not both")
-    items = read_items(workloads, dtype, layout, batch, direction, format, dim)
+    items = workload_options.read(workloads)
     if output is not None:
         write_workload(items, output, "csv" if csv else "json" if json else None)
         note(f"wrote {counted(len(items), 'distinct problem')} to {output}")

@@ -9,7 +9,6 @@ import typer
 from tuner.cache import open_cache
 from tuner.cli import options
 from tuner.cli.output import Status, note, say
-from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import CacheMissError
 from tuner.graphs.workload import Item
 from tuner.measure.recording import read_recording
@@ -33,18 +32,13 @@ def report(
     replay: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Search a recording, in place of reading the cache.")
     ] = None,
-    dtype: options.Dtype = "float16",
-    layout: options.Layout = "nhwc",
-    batch: options.Batch = None,
-    direction: options.Direction = "fprop",
-    format: Format = None,
-    dim: Dim = None,
+    workload_options: options.WorkloadOptions = options.WorkloadOptions(),
     cache: options.CacheFolder = None,
 ) -> None:
     """Write the cached results as an HTML page, a CSV table or JSON. Needs no GPU."""
     check_report(output, inputs=[*(workloads or ()), *([replay] if replay else ())])
     settings = resolve(cache=cache)
-    items = read_items(workloads, dtype, layout, batch, direction, format, dim) if workloads else None
+    items = workload_options.read(workloads) if workloads else None
     sections = _replayed(replay, items, settings) if replay else _cached(items, settings)
     write_sections(sections, output)
     for section in sections:

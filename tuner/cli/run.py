@@ -13,7 +13,6 @@ from tuner.cli import options
 from tuner.cli.gpu import require_gpu
 from tuner.cli.output import Status, note, say, say_json, say_table
 from tuner.cli.progress import ProblemProgress
-from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import CudaError, NoCandidateError, TunerError, UnavailableError
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.trials import Trial
@@ -45,25 +44,14 @@ def run(
     require_cached: Annotated[
         bool, typer.Option("--require-cached", help="Run nothing unless every problem is in the cache.")
     ] = False,
-    max_workspace: options.MaxWorkspace = None,
-    max_shared_memory: options.MaxSharedMemory = None,
-    deterministic: options.Deterministic = False,
-    allow_tf32: options.AllowTf32 = False,
-    cold_l2: options.ColdL2 = False,
-    dtype: options.Dtype = "float16",
-    layout: options.Layout = "nhwc",
-    batch: options.Batch = None,
-    direction: options.Direction = "fprop",
-    format: Format = None,
-    dim: Dim = None,
+    limit_options: options.LimitOptions = options.LimitOptions(),
+    workload_options: options.WorkloadOptions = options.WorkloadOptions(),
     cache: options.CacheFolder = None,
     json: options.Json = False,
 ) -> None:
     """Run and time cached plans on random data. Never searches. Give the limits that tune was given."""
-    settings = options.read_settings(
-        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, cold_l2=cold_l2
-    )
-    items = read_items(workloads, dtype, layout, batch, direction, format, dim)
+    settings = limit_options.settings(cache)
+    items = workload_options.read(workloads)
     platform, store = require_gpu(), open_cache(settings)
     keys = [Key(item.problem, platform, settings.limits) for item in items]
     runs = _runs(items, keys, settings, require_cached)

@@ -20,7 +20,6 @@ from tuner.cli.gpu import require_gpu, usable_gpu
 from tuner.cli.output import Status, format_time, note, say, say_json
 from tuner.cli.progress import ProblemProgress
 from tuner.cli.results import Results, results_json, say_results
-from tuner.cli.workloads import Dim, Format, read_items
 from tuner.errors import InputError, TunerError, UnavailableError
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults, Item
@@ -98,25 +97,14 @@ def tune(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a report: .html, .csv or .json.")
     ] = None,
-    max_workspace: options.MaxWorkspace = None,
-    max_shared_memory: options.MaxSharedMemory = None,
-    deterministic: options.Deterministic = False,
-    allow_tf32: options.AllowTf32 = False,
-    cold_l2: options.ColdL2 = False,
-    dtype: options.Dtype = "float16",
-    layout: options.Layout = "nhwc",
-    batch: options.Batch = None,
-    direction: options.Direction = "fprop",
-    format: Format = None,
-    dim: Dim = None,
+    limit_options: options.LimitOptions = options.LimitOptions(),
+    workload_options: options.WorkloadOptions = options.WorkloadOptions(),
     cache: options.CacheFolder = None,
     shared_cache: options.SharedCache = False,
     json: options.Json = False,
 ) -> None:
     """Search for each problem's fastest candidate, and cache it. Cached problems are skipped."""
-    settings = options.read_settings(
-        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, budget, cold_l2=cold_l2
-    )
+    settings = limit_options.settings(cache, budget)
     settings = replace(
         settings,
         budget_s=settings.budget_s if trials is None else inf,
@@ -145,7 +133,7 @@ def tune(
         check_writable(record)
     if report:
         check_report(report, inputs=[*(workloads or ()), *filter(None, (record, replay))])
-    items = read_items(workloads, dtype, layout, batch, direction, format, dim) if workloads else []
+    items = workload_options.read(workloads) if workloads else []
     recording = read_recording(replay) if replay else None
     if recording:
         items = items or recording.items
