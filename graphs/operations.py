@@ -190,7 +190,8 @@ def _geometry(x: Shape, w: Shape, stride: PerAxis, padding: Padding, dilation: P
     if not isinstance(padding, str):
         pairs = [_padding_pair(entry) for entry in per_axis("padding", padding, axes)]
     elif choice("padding", padding, ("same", "valid")) == "same":
-        pairs = [_halves(same_padding(*axis)) for axis in zip(x[2:], w[2:], strides, dilations, strict=True)]
+        totals = map(same_padding, x[2:], w[2:], strides, dilations)
+        pairs = [(total // 2, total - total // 2) for total in totals]  # the odd element goes at the end
     else:
         pairs = [(0, 0)] * axes
     before, after = zip(*pairs, strict=True)
@@ -207,11 +208,6 @@ def _padding_pair(entry: object) -> Shape:
 def same_padding(size: int, taps: int, stride: int, dilation: int) -> int:
     """The padding of both sides together that gives ceil(size / stride) outputs."""
     return max(0, (size - 1) // stride * stride + (taps - 1) * dilation + 1 - size)
-
-
-def _halves(total: int) -> Shape:
-    """With the odd element at the end."""
-    return (total // 2, total - total // 2)
 
 
 def _transposed_axis(conv: Conv, axis: int, size: int, taps: int, extra: int) -> tuple[int, int]:

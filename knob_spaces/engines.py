@@ -1,6 +1,7 @@
 """Engines, their knobs, and engine configs."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 
 from msgspec import Struct
 
@@ -44,10 +45,7 @@ class Engine(Struct, frozen=True):
     @property
     def size(self) -> int:
         """The combinations of its knobs' choices."""
-        total = 1
-        for knob in self.knobs:
-            total *= len(knob.choices)
-        return total
+        return prod(len(knob.choices) for knob in self.knobs)
 
     def has_knob(self, name: str) -> bool:
         return any(knob.name == name for knob in self.knobs)

@@ -1,5 +1,7 @@
 """Collects an architecture's layers as its description walks through them."""
 
+from typing import Any
+
 from tuner.graphs.layers import conv_layer, matmul_layer
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Shape
@@ -13,29 +15,10 @@ class Tracer:
         self._network, self._batch, self._dtype, self._layout = network, batch, dtype, layout
         self.layers: list[Item] = []
 
-    def conv(
-        self,
-        name: str,
-        x: Shape,
-        channels: int,
-        size: int,
-        stride: int = 1,
-        padding: int = 0,
-        groups: int = 1,
-        transposed: bool = False,
-    ) -> Shape:
-        """Add a convolution of `x` [C, ...] and give the shape of its result."""
-        problem = conv_layer(
-            (self._batch, *x),
-            channels,
-            (size,) * (len(x) - 1),
-            self._dtype,
-            self._layout,
-            stride=stride,
-            padding=padding,
-            groups=groups,
-            transposed=transposed,
-        )
+    def conv(self, name: str, x: Shape, channels: int, size: int, stride: int = 1, **geometry: Any) -> Shape:
+        """Add a convolution of `x` [C, ...] with `conv_layer`'s `geometry`, and give its result's shape."""
+        shape, taps = (self._batch, *x), (size,) * (len(x) - 1)
+        problem = conv_layer(shape, channels, taps, self._dtype, self._layout, stride=stride, **geometry)
         self._add(name, problem)
         return problem.out.shape[1:]
 

@@ -92,8 +92,7 @@ def _received(answer: Answer, asked: Platform, cache: Cache | None) -> TuneResul
     result = answer.result
     if cache and answer.program:
         live.store(cache, live.entry_of(result, answer.program))
-        live.warn_if_noisy(result)
-        live.warn_if_partial(result)
+        live.warn_of_flaws(result)
     if result.platform != asked:
         raise WorkerError(
             f"it was meant for {asked.device.name} but ran on {result.platform.device.name}, and counts only "

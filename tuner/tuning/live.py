@@ -68,8 +68,7 @@ def measure(
         key = Key(item.problem, platform_of(ordinal), request.limits)
         request = replace(request, hints=hints_for(cache, key))
     result, program = search_on(ordinal, item, request, tape)
-    warn_if_noisy(result)
-    warn_if_partial(result)
+    warn_of_flaws(result)
     return result, entry_of(result, program)
 
 
@@ -105,7 +104,7 @@ def entry_of(result: TuneResult, program: Program) -> Entry:
     )
 
 
-def warn_if_noisy(result: TuneResult) -> None:
+def warn_of_flaws(result: TuneResult) -> None:
     if result.noisy:
         warnings.warn(
             f"other work was using the GPU while {result.name or describe(result.problem)} was timed, so its "
@@ -113,9 +112,6 @@ def warn_if_noisy(result: TuneResult) -> None:
             RuntimeWarning,
             stacklevel=2,
         )
-
-
-def warn_if_partial(result: TuneResult) -> None:
     if is_partial(result.winner):
         warnings.warn(
             "cuDNN's runtime-compiled engines were left out of a search, so its winner is correct, but may "

@@ -36,8 +36,6 @@ from tuner.tuning.pool import BudgetPool
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
-
-    from tuner.search.storage import StudyStorage
 else:
     BaseSampler = Any  # for whatever reads the annotations at run time, since optuna is slow to import
 
@@ -111,19 +109,9 @@ def tune(
         allow_tf32=allow_tf32,
         cold_l2=cold_l2,
     )
-    spend = _budget(settings, trials)
     if budget is None and trials is not None:
-        spend = replace(spend, seconds=inf)
-    seed = integer("seed", seed, least=0)
-    request = Request(
-        settings.limits,
-        spend,
-        seed,
-        space=space,
-        config=config,
-        sampler=checked_sampler(sampler),
-        storage=_storage(study_storage),
-    )
+        settings = replace(settings, budget_s=inf)
+    request = _request(settings, trials, seed, sampler, study_storage, space=space, config=config)
     problem = graph.problem()
     item = Item(name or describe(problem), problem)
     if replay is not None:
@@ -171,15 +159,7 @@ def tune_all(
         raise InputError(
             "a recording would lack a stored study's trials; give record or study_storage, not both"
         )
-    spend, seed = _budget(settings, trials), integer("seed", seed, least=0)
-    request = Request(
-        settings.limits,
-        spend,
-        seed,
-        exhaustive,
-        sampler=checked_sampler(sampler),
-        storage=_storage(study_storage),
-    )
+    request = _request(settings, trials, seed, sampler, study_storage, exhaustive=exhaustive)
     if replay is not None:
         recording = read_recording(replay)
         return _each(items, lambda item: _replay(recording, item, request))
@@ -257,17 +237,17 @@ def _replay(recording: Recording, item: Item, request: Request) -> TuneResult:
         return run_search(runner, item, request, "replayed")
 
 
-def _storage(url: str | None) -> "StudyStorage | None":
-    if url is None:
-        return None
-    import_optuna()
-    from tuner.search.storage import StudyStorage
+def _request(
+    settings: Settings, trials: int | None, seed: int, sampler: Any, storage_url: str | None, **rest: Any
+) -> Request:
+    budget = Budget(settings.budget_s, inf if trials is None else integer("trials", trials, least=1))
+    seed, sampler, storage = integer("seed", seed, least=0), checked_sampler(sampler), None
+    if storage_url is not None:
+        import_optuna()
+        from tuner.search.storage import StudyStorage
 
-    return StudyStorage(url)
-
-
-def _budget(settings: Settings, trials: int | None) -> Budget:
-    return Budget(settings.budget_s, inf if trials is None else integer("trials", trials, least=1))
+        storage = StudyStorage(storage_url)
+    return Request(settings.limits, budget, seed, sampler=sampler, storage=storage, **rest)
 
 
 def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:

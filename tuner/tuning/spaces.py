@@ -4,11 +4,10 @@ import os
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.graphs.arguments import integer
 from tuner.graphs.builder import Graph
 from tuner.knob_spaces.space import KnobSpace
 from tuner.providers.cudnn.planner import Planner
-from tuner.providers.platform import current_ordinal
+from tuner.tuning.live import ordinal_of
 
 
 def knob_space(graph: Graph, device: int | str | os.PathLike[str] | None = None) -> KnobSpace:
@@ -24,7 +23,5 @@ def knob_space(graph: Graph, device: int | str | os.PathLike[str] | None = None)
     if isinstance(device, str | os.PathLike):
         planner = Planner.for_profile(Path(device))
     else:
-        planner = Planner.for_device(
-            current_ordinal() if device is None else integer("device", device, least=0)
-        )
+        planner = Planner.for_device(ordinal_of(device))
     return planner.space(problem)
