@@ -254,12 +254,8 @@ def decode_document(text: str | bytes) -> Document:
 
 
 def _arguments(conv: Conv) -> tuple[Shape, list[Shape], Shape, int]:
-    return (
-        conv.stride,
-        list(zip(conv.pre_padding, conv.post_padding, strict=True)),
-        conv.dilation,
-        conv.groups,
-    )
+    padding: list[Shape] = list(zip(conv.pre_padding, conv.post_padding, strict=True))
+    return conv.stride, padding, conv.dilation, conv.groups
 
 
 def _like(tensor: Tensor) -> Tensor:

@@ -74,14 +74,8 @@ def as_forward(problem: Problem) -> Iterator[Formulation]:
     made, summed = at.axis(c), at.axis(k)
     backwards = [at.axis(size) * -1 + (size - 1) for size in taps]
     w = sketch.gather(sketch.scratch((c, k, *taps), problem.layout), at, sketch.b, [summed, made, *backwards])
-    sketch.contract(
-        "conv_fprop",
-        sketch.a,
-        w,
-        sketch.out,
-        Conv(before, after, conv.stride, conv.dilation),
-        sketch.epilogue,
-    )
+    forward = Conv(before, after, conv.stride, conv.dilation)
+    sketch.contract("conv_fprop", sketch.a, w, sketch.out, forward, sketch.epilogue)
     yield sketch.formulation("as_forward")
 
 
@@ -141,13 +135,8 @@ def shift_add(problem: Problem) -> Iterator[Formulation]:
         x = sketch.packed(sketch.a, order, x_shape)
         sketch.contract(problem.op, x, spread_gradient(sketch.b), stacked, _pointwise(rank))
         made, summed, *rs = (at.axis(size) for size in problem.out.shape)
-        sketch.gather(
-            sketch.out,
-            at,
-            stacked.unfolded(0, *taps, k),
-            [*rs, made, summed, *[0] * len(taps)],
-            sketch.epilogue,
-        )
+        by_tap = stacked.unfolded(0, *taps, k)
+        sketch.gather(sketch.out, at, by_tap, [*rs, made, summed, *[0] * len(taps)], sketch.epilogue)
     yield sketch.formulation("shift_add")
 
 

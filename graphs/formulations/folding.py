@@ -107,14 +107,9 @@ class Folding:
             return None
         inside = [axis for axis, fold in enumerate(self.folds, 2) if fold.window > 1]
         view = w.merged([0], [*inside, 1], *([] if a in inside else [a] for a in range(2, len(w.shape))))
-        exact = all(
-            fold.window * fold.taps == taps for fold, taps in zip(self.folds, w.shape[2:], strict=True)
-        )
-        return (
-            view
-            if exact and view and view.shape == self.w_shape and view.tensor.is_packed(self._order)
-            else None
-        )
+        exact = w.shape[2:] == tuple(fold.window * fold.taps for fold in self.folds)
+        fits = view and view.shape == self.w_shape and view.tensor.is_packed(self._order)
+        return view if exact and fits else None
 
     def _pack_x(self, sketch: Sketch, x: Place, target: Place) -> Place:
         at = Indices()
@@ -188,15 +183,10 @@ class Folding:
         for place in places:
             if not (view := self._view_y(place)):
                 at = Indices()
-                spatial = [
-                    at.axis(1),
-                    at.split(prod(self._groups), self._k)[1],
-                    *(at.axis(1) for _ in self.folds),
-                ]
+                n, (_, k) = at.axis(1), at.split(prod(self._groups), self._k)
                 shape = (1, self.y_shape[1], *per_channel[2:])
-                view = sketch.gather(
-                    sketch.scratch(shape, self._order, place.tensor.dtype), at, place, spatial
-                )
+                repeated = sketch.scratch(shape, self._order, place.tensor.dtype)
+                view = sketch.gather(repeated, at, place, [n, k, *(at.axis(1) for _ in self.folds)])
             folded.append(view)
         return sketch.epilogue.on(folded)
 

@@ -34,11 +34,8 @@ def _as_convolution(sketch: Sketch) -> Formulation:
 
     def packed(place: Place, order: Sequence[int]) -> Place:
         shape = (*problem.out.shape[:-2], *place.shape[-2:])
-        return (
-            place
-            if place.shape == shape and place.tensor.is_packed(order)
-            else broadcast(sketch, place, shape, order)
-        )
+        fits = place.shape == shape and place.tensor.is_packed(order)
+        return place if fits else broadcast(sketch, place, shape, order)
 
     out = sketch.target(by_rows)
     result = image(out, [rows], [*batch, columns])

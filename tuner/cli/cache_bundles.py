@@ -108,17 +108,10 @@ def import_entries(
     most_bytes = parse_bytes(max_size, "--max-size")
     store = open_cache(resolve(cache=cache, shared_cache=shared_cache or None))
     device, versions = _known_here()
-    results = list(
-        import_bundle(
-            bundle,
-            store,
-            trust=trust,
-            replace=replace,
-            device=device,
-            libraries=versions,
-            most_bytes=most_bytes,
-        )
+    imported = import_bundle(
+        bundle, store, trust=trust, replace=replace, device=device, libraries=versions, most_bytes=most_bytes
     )
+    results = list(imported)
     counts = {status: sum(each.status == status for each in results) for status in STATUSES}
     if json:
         say_json(

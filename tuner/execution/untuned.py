@@ -45,11 +45,8 @@ def untuned_choice(
 
     None where only a worker can answer: a kernel's shared memory is known only once it is launched.
     """
-    platform = providers.platform
-    if (
-        limits.max_shared_memory_bytes is not None
-        and limits.max_shared_memory_bytes < platform.device.shared_memory_bytes
-    ):
+    platform, most_shared_bytes = providers.platform, limits.max_shared_memory_bytes
+    if most_shared_bytes is not None and most_shared_bytes < platform.device.shared_memory_bytes:
         return None
 
     def fits(size_bytes: int) -> bool:

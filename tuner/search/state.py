@@ -43,17 +43,12 @@ class StageState:
     def choices(self, engine: int) -> dict[str, list[int | None]]:
         """Each knob's values, with None where a heuristic entry leaves the knob to cuDNN."""
         if engine not in self._choices:
-            listed, offered = (
-                self.space.listed(engine),
-                {k.name: k.values for k in self.engines[engine].knobs},
-            )
+            listed = self.space.listed(engine)
+            offered = {knob.name: knob.values for knob in self.engines[engine].knobs}
+            names = dict.fromkeys([*offered, *(name for config in listed for name, _ in config.knobs)])
             self._choices[engine] = {
-                name: list(
-                    dict.fromkeys([*offered.get(name, [None]), *(config.get(name) for config in listed)])
-                )
-                for name in dict.fromkeys(
-                    [*offered, *(name for config in listed for name, _ in config.knobs)]
-                )
+                name: list(dict.fromkeys([*offered.get(name, [None]), *(each.get(name) for each in listed)]))
+                for name in names
             }
         return self._choices[engine]
 

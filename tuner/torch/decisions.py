@@ -18,13 +18,7 @@ from tuner.graphs.problem import Problem
 from tuner.graphs.workload import Item
 from tuner.measure.worker import WorkerStartError
 from tuner.providers.platform import live_platform
-from tuner.torch.comparisons import (
-    Comparison,
-    Kind,
-    file_name,
-    read_comparison,
-    write_comparison,
-)
+from tuner.torch.comparisons import Comparison, Kind, file_name, read_comparison, write_comparison
 from tuner.torch.flags import Flags, read_flags
 from tuner.torch.launches import LaunchSequence, single
 from tuner.torch.measuring import compare
