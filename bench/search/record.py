@@ -360,7 +360,6 @@ def main() -> None:
     from tuner.measure.gpu_runner import GpuRunner
 
     runner = GpuRunner(0)
-    runner.timeout_s = 5.0  # one hang must not take the time of two problems
     layers = read_workloads([arguments.layers], Defaults())
     items = varied(layers, arguments.count, runner.platform.device, arguments.seed)
     items += read_workloads(EXTRAS, Defaults())

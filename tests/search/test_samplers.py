@@ -7,11 +7,13 @@ import pytest
 from optuna.samplers import BruteForceSampler, GridSampler, PartialFixedSampler, RandomSampler, TPESampler
 
 import tuner
+from bench.search.quality import LAYERS
 from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PROBLEM, SPACE, SyntheticRunner, config, given
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Candidate, Outcome
 from tuner.measure.recording import SHIPPED_RECORDING, read_recording
-from tuner.search import samplers
+from tuner.measure.replay import NOT_RECORDED
+from tuner.search import policy, samplers
 from tuner.search.budget import Budget
 from tuner.search.search import search
 from tuner.search.trial_log import TrialLog
@@ -97,3 +99,11 @@ def test_a_missing_dependency_is_named(monkeypatch):
     monkeypatch.setattr(samplers, "find_spec", lambda name: name != "scipy")
     with pytest.raises(tuner.InputError, match="pip install scipy,"):
         tuner.tune(GRAPHS[0], sampler="gp")
+
+
+def test_a_replay_ends_once_a_sampler_has_drawn_enough_that_was_not_recorded(monkeypatch):
+    monkeypatch.setattr(policy, "FRUITLESS_DRAWS", 40)
+    recording = read_recording(LAYERS)
+    graph = tuner.Graph.from_problem(recording.items[0].problem)
+    result = tuner.tune(graph, trials=1000, sampler="random", replay=LAYERS)
+    assert 0 < sum(trial.reason == NOT_RECORDED for trial in result.trials) <= 40

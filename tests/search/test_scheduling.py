@@ -123,3 +123,17 @@ def test_a_shortlist_that_compiles_slowly_starts_at_once_and_is_not_crowded_out(
     assert winner.candidate == Candidate("slow", (shortlist[2],))
     assert OPTIMUM in runner.ran
     assert runner.blocked_s == 0
+
+
+def test_a_compile_that_ends_just_after_its_draw_frees_its_slot():
+    class Prompt(SyntheticRunner):
+        def ready(self, candidates, wait_s=0.0):
+            answer = super().ready(candidates, wait_s)
+            self.clock_s += self.compile_s
+            return answer
+
+    def runs(runner):
+        search(TrialLog(runner, PROBLEM, Limits()), Budget(trials=60))
+        return len(runner.ran)
+
+    assert runs(Prompt(others={"fast": 0.4})) == runs(SyntheticRunner(others={"fast": 0.4})) == 60

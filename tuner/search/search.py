@@ -14,6 +14,7 @@ from optuna.trial import TrialState
 from tuner.knob_spaces.ladders import check_belongs, configs_of
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Trial
+from tuner.measure.replay import NOT_RECORDED
 from tuner.search import policy
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
@@ -62,6 +63,7 @@ class _Loop:
         self._costs_s: deque[float] = deque(maxlen=policy.COST_SAMPLES)
         self._slowest_us = 1.0
         self._fruitless = 0  # draws in a row that led to no run
+        self._unrecorded = 0  # these take none of a replay's time, so a run does not make up for them
 
     def run(self) -> None:
         log, state = self._log, self._state
@@ -121,10 +123,11 @@ class _Loop:
             self._study.tell(asked, state=TrialState.FAIL)
             return False
         if drawn and self._is_new(drawn):
-            self._fruitless = 0
+            self._fruitless = self._unrecorded
             self._start(asked, drawn)
         else:
             self._fruitless += 1
+            self._unrecorded += drawn in self._log.trials and self._log.trials[drawn].reason == NOT_RECORDED
             self._tell(asked, None)
         return True
 
@@ -137,7 +140,7 @@ class _Loop:
 
     def _start(self, asked: optuna.Trial | None, candidate: Candidate) -> None:
         if self._log.runner.ready([candidate]):
-            self._run(asked, candidate)
+            self._run(asked, self._policy.compiled(candidate))  # it may have compiled since it was drawn
         else:
             self._compiling[candidate] = asked
 
