@@ -14,7 +14,7 @@ def replayed():
     return lambda seconds: summary(list(runs(recording, problems, Budget(seconds), seed=0)))
 
 
-@pytest.mark.parametrize(("seconds", "most_percent"), [(0.5, 12.0), (2.0, 1.5)])
+@pytest.mark.parametrize(("seconds", "most_percent"), [(0.5, 10.0), (2.0, 1.5)])
 def test_the_winners_are_near_the_best_recorded_times(replayed, seconds, most_percent):
     figures = replayed(seconds)
     assert 0 <= figures["percent_above_best"] <= most_percent
