@@ -101,7 +101,7 @@ def simulated(machine, monkeypatch, private_cache):
 def by_tuning(winner, folder, monkeypatch):
     result = winner.result_for(Item("", winner.key.problem))
     monkeypatch.setattr(live, "ordinal_of", lambda device: 0)
-    monkeypatch.setattr(live, "measure", lambda *_: (result, winner, {}))
+    monkeypatch.setattr(live, "measure", lambda *_: (result, winner))
     tuner.tune(graph(4, "float32"))
 
 
