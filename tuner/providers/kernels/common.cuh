@@ -12,6 +12,22 @@ typedef float float32;
 
 #define DEVICE static __device__ __forceinline__
 
+// A programmatic launch may start while the previous kernel of its stream still runs. Every thread must then
+// wait before it touches global memory, and before it returns. No pointer may be __restrict__, since the
+// compiler is free to move a load of memory that it takes for constant above the wait.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this, a programmatic launch may start. Its own wait lasts until this kernel ends.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // A host compiler must be given these five.
 #ifdef __CUDACC__
 DEVICE float float16_value(u16 bits) {
