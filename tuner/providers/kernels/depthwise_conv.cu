@@ -111,8 +111,10 @@ DEVICE void store_tile(PARAMETERS, const Sums& sums, Place corner, int h, int w)
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) depthwise(
-    const Source* __restrict__ source, const Source* __restrict__ filter, FOR_OPERANDS(PARAMETER) Target* __restrict__ target
+    const Source* source, const Source* filter, FOR_OPERANDS(PARAMETER) Target* target
 ) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     const int first_channel = blockIdx.x % GROUPS * BLOCK_CHANNELS, c = first_channel + threadIdx.x * VECTOR;
     if constexpr (STAGED) stage_filters(filter, first_channel);
 

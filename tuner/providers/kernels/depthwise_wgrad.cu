@@ -71,8 +71,10 @@ DEVICE void join_slots(float* partial, const Sums& sums, int first_channel, int 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) depthwise_wgrad(
-    const Source* __restrict__ x, const Source* __restrict__ dy, float* __restrict__ target
+    const Source* x, const Source* dy, float* target
 ) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     const int first_channel = blockIdx.x % GROUPS * BLOCK_CHANNELS, c = first_channel + threadIdx.x * VECTOR;
     const int first_row = blockIdx.x / GROUPS % BANDS * H::TAPS, part = blockIdx.x / GROUPS / BANDS;
 

@@ -87,6 +87,8 @@ DEVICE void gather_vectors(
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather_direct(PARAMETERS) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     const Index lane = LANES > 1 ? threadIdx.x / PER_BLOCK : 0;
     const Index seat = LANES > 1 ? threadIdx.x % PER_BLOCK : threadIdx.x;
     if constexpr (TAIL > 0) {

@@ -13,6 +13,8 @@ DEVICE bool exists(Index x, Index y) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather_tiled(PARAMETERS) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     // The shorter side goes first, so that blocks that run together cover whole rows of it.
     const Index tile = blockIdx.x % (TILES_X * TILES_Y);
     const Index x0 = (TILES_X < TILES_Y ? tile % TILES_X : tile / TILES_Y) * TILE_X;

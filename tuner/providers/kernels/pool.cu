@@ -9,8 +9,9 @@ struct __align__(VECTOR * sizeof(Element)) Vector {
 
 DEVICE bool within(Offset position, Offset size) { return position >= 0 && position < size; }
 
-extern "C" __global__ void __launch_bounds__(THREADS) max_pool(const Element* __restrict__ source,
-                                                               Element* __restrict__ target) {
+extern "C" __global__ void __launch_bounds__(THREADS) max_pool(const Element* source, Element* target) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     const Offset index = (Offset)blockIdx.x * THREADS + threadIdx.x;
     if (index >= COUNT) return;
     const Index at = locate(index);
