@@ -20,6 +20,8 @@ class CompiledKernel(Struct, frozen=True, tag="kernel"):
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_memory_bytes: int = 0  # dynamic
+    # Its code waits for the kernel before it, so it may start early. Launching it plainly is right too.
+    dependent: bool = False
 
 
 WORKSPACE, NULL = -2, -1

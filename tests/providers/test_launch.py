@@ -79,6 +79,7 @@ def test_a_sequence_hands_the_driver_its_refs_workspace_and_nulls(machine, monke
     )
     monkeypatch.setattr(bindings, "cuLaunchKernel", plain)
     monkeypatch.setattr(bindings, "cuLaunchKernelEx", extended)
+    monkeypatch.setattr(bindings, "cuDriverGetVersion", lambda: (ok, 12030))
     loaded = load_cubin(split_sum(90), 2, 0)
     loaded.launch([1000, 2000], 4096, 7)
     dependent = int(bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)

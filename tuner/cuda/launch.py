@@ -5,6 +5,8 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from tuner.cuda.driver import call, driver, failure, on_device
 from tuner.errors import CudaError
 from tuner.program import Binary, CompiledKernel, KernelSequence
@@ -13,6 +15,7 @@ KEPT_MODULES = 256  # the latest stay loaded for the next plan that needs them
 UNLOADED_TOGETHER = 64  # each unloading waits for the whole device
 
 _DEFAULT_SHARED_MEMORY_BYTES = 48 * 1024
+_FIRST_DRIVER_WITH_DEPENDENT_EDGES = 12030  # in graphs, and any launch may be captured
 
 _dropped: defaultdict[int, list[Any]] = defaultdict(list)  # for each device, modules that nothing holds
 
@@ -92,10 +95,20 @@ class _DependentKernel(LoadedKernel):
         config.gridDimX, config.gridDimY, config.gridDimZ = kernel.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.block
         config.sharedMemBytes, config.attrs, config.numAttrs = kernel.shared_memory_bytes, [attribute], 1
+        self._launch, self._stream = driver().cuLaunchKernelEx, 0
 
     def launch(self, pointers: list[int], workspace: int, stream: int, handle: object = None) -> None:
-        self._values[:], self._config.hStream = pointers, stream
-        call("cuLaunchKernelEx", self._config, self._module.function, self._address, 0)
+        self._values[:] = pointers
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        (status,) = self._launch(self._config, self._module.function, self._address, 0)
+        if status:
+            raise failure("cuLaunchKernelEx", status)
+
+
+def load_kernel(kernel: CompiledKernel, count: int, ordinal: int) -> LoadedKernel:
+    is_dependent = kernel.dependent and call("cuDriverGetVersion") >= _FIRST_DRIVER_WITH_DEPENDENT_EDGES
+    return (_DependentKernel if is_dependent else LoadedKernel)(kernel, count, ordinal)
 
 
 class LoadedSequence:
@@ -103,8 +116,8 @@ class LoadedSequence:
         self.workspace_bytes = sequence.workspace_bytes
         self._steps = []
         for each in sequence.launches:
-            kind = _DependentKernel if each.dependent else LoadedKernel
-            self._steps.append((kind(each.kernel, len(each.arguments), ordinal), each.arguments))
+            kernel = replace(each.kernel, dependent=True) if each.dependent else each.kernel
+            self._steps.append((load_kernel(kernel, len(each.arguments), ordinal), each.arguments))
 
     def launch(self, pointers: list[int], workspace: int, stream: int, handle: object = None) -> None:
         bases = [*pointers, workspace, 0]  # WORKSPACE and NULL count from the end
@@ -117,5 +130,5 @@ def load_cubin(binary: Binary, count: int, ordinal: int) -> LoadedKernel | Loade
     if isinstance(binary, KernelSequence):
         return LoadedSequence(binary, ordinal)
     if isinstance(binary, CompiledKernel):
-        return LoadedKernel(binary, count, ordinal)
+        return load_kernel(binary, count, ordinal)
     raise CudaError("loading a kernel", "its stored code is not a cubin")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tuner.cache import Entry, open_cache
 from tuner.cache.entry import outdated
 from tuner.cache.format import encode
-from tuner.cuda.launch import LoadedKernel
+from tuner.cuda.launch import load_kernel
 from tuner.errors import CacheMissError, CacheWarning, CudaError, NoCandidateError
 from tuner.execution.executable import Executable
 from tuner.execution.stand_ins import why_withheld
@@ -36,7 +36,7 @@ class KernelExecutable:
     workspace_bytes = constant_bytes = 0
 
     def __init__(self, work: Kernel, code: CompiledKernel, ordinal: int) -> None:
-        self._kernel = LoadedKernel(code, 2 if isinstance(work, MaxPooling) else len(work.refs), ordinal)
+        self._kernel = load_kernel(code, 2 if isinstance(work, MaxPooling) else len(work.refs), ordinal)
         self._lock = threading.Lock()
 
     def launch(

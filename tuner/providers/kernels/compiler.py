@@ -8,6 +8,8 @@ from msgspec import Struct
 from tuner.errors import CudaError, UnavailableError
 from tuner.program import CompiledKernel
 
+_FIRST_WITH_DEPENDENT_LAUNCH = 90
+
 
 class KernelSource(Struct, frozen=True):
     """A kernel's whole code, with its launch. Its arguments are the pointers of its stage's refs."""
@@ -17,6 +19,7 @@ class KernelSource(Struct, frozen=True):
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_memory_bytes: int = 0  # dynamic
+    waits: bool = False  # every thread calls `wait_for_previous_kernel` first
 
 
 @cache
@@ -50,4 +53,7 @@ def compile_cubin(code: str, architecture: int) -> bytes:
 
 def compile_kernel(source: KernelSource, architecture: int) -> CompiledKernel:
     cubin = compile_cubin(source.code, architecture)
-    return CompiledKernel(cubin, source.name, source.grid, source.block, source.shared_memory_bytes)
+    dependent = source.waits and architecture >= _FIRST_WITH_DEPENDENT_LAUNCH
+    return CompiledKernel(
+        cubin, source.name, source.grid, source.block, source.shared_memory_bytes, dependent
+    )

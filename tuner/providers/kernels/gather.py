@@ -192,7 +192,7 @@ def _direct_source(stage: Gather, nest: Nest, knobs: Mapping[str, int]) -> Kerne
     widths = [rows.width(nest, field) for field in range(FIRST_OPERAND, len(nest.tensors))]
     code = gather_code("gather_direct.cu", nest, stage.epilogue, constants, widths, functions)
     blocks = ceil_div(slots * columns, threads // lanes) + (tail > 0)
-    return KernelSource(code, "gather_direct", (blocks, 1, 1), (threads, 1, 1), shared_bytes)
+    return KernelSource(code, "gather_direct", (blocks, 1, 1), (threads, 1, 1), shared_bytes, waits=True)
 
 
 def _transposed_loop(nest: Nest) -> int | None:
@@ -255,4 +255,4 @@ def _tiled_source(stage: Gather, nest: Nest, knobs: Mapping[str, int]) -> Kernel
     code = gather_code("gather_tiled.cu", nest, stage.epilogue, constants, widths, functions)
     blocks = ceil_div(x.size, tile_x) * ceil_div(y.size, tile_y) * count(batch)
     shared_bytes = (tile_x * tile_y + tile_x // vector * padding) * item_bytes
-    return KernelSource(code, "gather_tiled", (blocks, 1, 1), (threads, 1, 1), shared_bytes)
+    return KernelSource(code, "gather_tiled", (blocks, 1, 1), (threads, 1, 1), shared_bytes, waits=True)

@@ -46,7 +46,7 @@ def max_pool_source(pooling: MaxPooling) -> KernelSource:
         f"DEVICE Index locate({'u64' if wide else 'u32'} index) {{ return {{{digits}}}; }}",
     ]
     code = "\n".join([read_code("common.cuh"), *prelude, read_code("pool.cu")])
-    return KernelSource(code, "max_pool", (-(-prod(sizes) // _THREADS), 1, 1), (_THREADS, 1, 1))
+    return KernelSource(code, "max_pool", (-(-prod(sizes) // _THREADS), 1, 1), (_THREADS, 1, 1), waits=True)
 
 
 def _vector(tensor: Tensor) -> int:
