@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.convolutions import as_forward, as_matmul, shift_add
-from tuner.graphs.formulations.depthwise import depthwise
+from tuner.graphs.formulations.depthwise import channels_last_depthwise, depthwise
 from tuner.graphs.formulations.folds import folded, padded_channels, patches, phases
 from tuner.graphs.formulations.layout import as_given, relayout, unfused, widened
 from tuner.graphs.formulations.products import as_convolution, padded_sizes, repacked
@@ -39,7 +39,7 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (as_convolution,),
     (split_batch,),
     (depthwise,),
-    (relayout, depthwise),
+    (relayout, channels_last_depthwise),
     (patches,),
     (patches, as_matmul),
     (patches, as_matmul, split_k),

@@ -1,27 +1,49 @@
 """Depthwise problems of each kind, and how to check a run of their formulation."""
 
+from functools import partial
+
 import numpy as np
 
 from tests.interpreter import view
 from tests.oracle import evaluate
-from tests.providers.kernels.gathers import HALF, NHWC, bias_residual, configs_of
+from tests.providers.kernels.gathers import HALF, configs_of
 from tuner.graphs.formulations.depthwise import depthwise
-from tuner.graphs.problem import Conv, Problem
+from tuner.graphs.formulations.views import simplified
+from tuner.graphs.problem import Conv, Problem, Step
 from tuner.graphs.stages import Depthwise, Ref
-from tuner.graphs.tensor import packed
+from tuner.graphs.tensor import channels_first, channels_last, packed
 from tuner.providers.kernels import kernel_source, kernel_space
 
 
-def convolution(op, x, taps, stride=1, dilation=1, padding=None, dtype=HALF, activation=None, constants=()):
-    """Channels-last. The padding keeps the size unless it is given, as (before, after)."""
-    taps, stride, dilation = (v if isinstance(v, tuple) else (v, v) for v in (taps, stride, dilation))
-    same = tuple(size // 2 * step for size, step in zip(taps, dilation, strict=True))
+def convolution(
+    op,
+    x,
+    taps,
+    stride=1,
+    dilation=1,
+    padding=None,
+    dtype=HALF,
+    activation=None,
+    constants=(),
+    layout=channels_last,
+):
+    """The padding keeps the size unless it is given, as (before, after)."""
+    taps, stride, dilation = (
+        v if isinstance(v, tuple) else (v,) * (len(x) - 2) for v in (taps, stride, dilation)
+    )
+    same, order = tuple(size // 2 * step for size, step in zip(taps, dilation, strict=True)), layout(len(x))
     conv, w = Conv(*(padding or (same, same)), stride, dilation, x[1]), (x[1], 1, *taps)
-    x, w, y = (packed(shape, dtype, NHWC) for shape in (x, w, conv.output_shape(x, w)))
+    x, w, y = (packed(shape, dtype, order) for shape in (x, w, conv.output_shape(x, w)))
     a, b, out = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (x, y, w)}[op]
-    epilogue = bias_residual(out.shape, NHWC, activation, dtype) if activation else ()
-    return Problem(f"conv_{op}", a, b, out, conv, epilogue, constants)
+    epilogue = ()
+    if activation:
+        bias = packed((1, out.shape[1], *[1] * len(taps)), dtype)
+        epilogue = (Step("add", bias), Step("add", out), Step(activation))
+    return simplified(Problem(f"conv_{op}", a, b, out, conv, epilogue, constants))
 
+
+planes = partial(convolution, layout=channels_first)
+CAUSAL = ((3,), (3,))
 
 CASES = {
     "7x7": convolution("fprop", (2, 88, 9, 17), 7, activation="gelu"),
@@ -33,6 +55,16 @@ CASES = {
     "wgrad_7x7": convolution("wgrad", (5, 40, 11, 15), 7),
     "wgrad_3x3_stride_2": convolution("wgrad", (7, 12, 21, 19), 3, 2, dtype="bfloat16", activation="relu"),
     "wgrad_13x31": convolution("wgrad", (2, 5, 9, 14), (13, 31), 1, (2, 1), dtype="float32"),
+    "3d": convolution("fprop", (2, 54, 5, 7, 9), 3, activation="silu"),
+    "3d_dgrad": convolution("dgrad", (1, 108, 4, 9, 7), 3, (1, 2, 2), dtype="bfloat16"),
+    "3d_wgrad": convolution("wgrad", (3, 54, 5, 14, 13), 3, (1, 2, 2)),
+    "planes_3x3": planes("fprop", (2, 5, 19, 24), 3, activation="gelu"),
+    "planes_causal": planes("fprop", (2, 3, 2048), 4, padding=CAUSAL, dtype="bfloat16", activation="silu"),
+    "planes_3d": planes("fprop", (2, 7, 5, 14, 14), 3, (1, 2, 2)),
+    "planes_dgrad_odd": planes("dgrad", (1, 3, 113, 113), 3, 2, dtype="float32", activation="relu"),
+    "planes_3d_dgrad": planes("dgrad", (1, 3, 9, 28, 28), 3, (1, 2, 2)),
+    "planes_wgrad_31": planes("wgrad", (5, 6, 401), 31, dtype="bfloat16"),
+    "planes_3d_wgrad": planes("wgrad", (3, 2, 7, 57, 56), 3, (1, 2, 2)),
 }
 
 

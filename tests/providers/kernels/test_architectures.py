@@ -23,7 +23,8 @@ def sources():
     direct = ("epilogue_nhwc", "epilogue_odd_nchw", "crop_255", "two_partials", "many_partials")
     stages = [(gathers.CASES[name], DIRECT) for name in direct]
     stages += [(gathers.CASES[name], TILED) for name in ("to_odd_nchw", "transpose_float32")]
-    for name in ("3x3_stride_2", "dgrad_5x5_stride_2", "wgrad_3x3_stride_2"):
+    pixels = ("3x3_stride_2", "dgrad_5x5_stride_2", "wgrad_3x3_stride_2", "3d_dgrad")
+    for name in (*pixels, "planes_causal", "planes_wgrad_31"):
         stages.append((depthwises.stage_of(depthwises.CASES[name]), 0))
     image = packed((2, 16, 8, 8), "bfloat16", gathers.NHWC)
     pooling = MaxPooling(image, image, window_for(image.shape, 3, 1, 1, 1, False))

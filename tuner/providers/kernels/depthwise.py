@@ -3,17 +3,21 @@
 from functools import lru_cache
 from itertools import product
 
+from tuner.graphs.formulations.depthwise import has_contiguous_channels
 from tuner.graphs.stages import Depthwise
 from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
 from tuner.knob_spaces.space import KnobSpace
 from tuner.providers.kernels.compiler import KernelSource
 from tuner.providers.kernels.depthwise_conv import ConvDivision
+from tuner.providers.kernels.depthwise_planes import PlanesConvDivision, PlanesWgradDivision
 from tuner.providers.kernels.depthwise_tiling import SHARED_BYTES
 from tuner.providers.kernels.depthwise_wgrad import WgradDivision
 
 _ENGINE = 0
 _GUESSES = 8
 _MOST_REGISTERS = 232
+
+_Division = ConvDivision | WgradDivision | PlanesConvDivision | PlanesWgradDivision
 
 
 def depthwise_space(stage: Depthwise) -> KnobSpace:
@@ -40,10 +44,17 @@ def depthwise_source(stage: Depthwise, config: EngineConfig) -> KernelSource | N
     return division.source() if division else None
 
 
+def _kind(stage: Depthwise) -> type[_Division]:
+    is_wgrad = stage.problem.op == "conv_wgrad"
+    if has_contiguous_channels(stage.problem):
+        return WgradDivision if is_wgrad else ConvDivision
+    return PlanesWgradDivision if is_wgrad else PlanesConvDivision
+
+
 @lru_cache(maxsize=64)
-def _divisions(stage: Depthwise) -> dict[EngineConfig, ConvDivision | WgradDivision]:
+def _divisions(stage: Depthwise) -> dict[EngineConfig, _Division]:
     """The configs that fit in registers, or failing that the one that comes nearest."""
-    kind = WgradDivision if stage.problem.op == "conv_wgrad" else ConvDivision
+    kind = _kind(stage)
     values = kind.knob_values(stage)
     settings = (dict(zip(values, chosen, strict=True)) for chosen in product(*values.values()))
     every = {EngineConfig.of(_ENGINE, knobs): kind(stage, knobs) for knobs in settings}
