@@ -112,7 +112,13 @@ class Depthwise(ProblemStage, frozen=True, tag="depthwise"):
     parts: int = 1
 
 
-Stage = CudnnStage | Gather | Depthwise
+class Halo(ProblemStage, frozen=True, tag="halo"):
+    """A 16-bit convolution, run on tensor cores from tiles that are staged with their halo in shared memory."""
+
+    traits: ClassVar = Traits("halo", "Our halo kernel", "in_thread", tensor_cores=True)
+
+
+Stage = CudnnStage | Gather | Depthwise | Halo
 
 
 def written_refs(stage: Stage) -> tuple[Ref, ...]:

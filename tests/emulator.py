@@ -29,6 +29,8 @@ def emulate(source, buffers, refs):
     grid, block = ("{{{}, {}, {}}}".format(*sizes) for sizes in (source.grid, source.block))
     waits = int(bool(_WAITS.search(source.code)))
     code = _DYNAMIC_SHARED.sub(r"\n#define \2 ((\1*)emulator::dynamic_shared)\n", source.code)
+    if "load_matrices" in code:
+        code = f'#include "{_HEADER.with_name("emulator_mma.h")}"\n{code}'
     code += f"""
         int main(int argc, char** argv) {{
             const auto call = [] {{ {source.name}({", ".join(pointers)}); }};

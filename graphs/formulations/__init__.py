@@ -8,6 +8,7 @@ from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.convolutions import as_forward, as_matmul, shift_add
 from tuner.graphs.formulations.depthwise import channels_last_depthwise, depthwise
 from tuner.graphs.formulations.folds import folded, padded_channels, patches, phases
+from tuner.graphs.formulations.halo import halo
 from tuner.graphs.formulations.layout import as_given, relayout, unfused, widened
 from tuner.graphs.formulations.products import as_convolution, padded_sizes, repacked
 from tuner.graphs.formulations.sketch import Sketch
@@ -40,6 +41,7 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (split_batch,),
     (depthwise,),
     (relayout, channels_last_depthwise),
+    (halo,),
     (patches,),
     (patches, as_matmul),
     (patches, as_matmul, split_k),

@@ -17,6 +17,7 @@ from tuner.providers.protocol import LoadedStage, Provider
 
 PROVIDERS = {
     "cudnn": "tuner.providers.cudnn.provider:CudnnProvider",
+    "halo": "tuner.providers.kernels.halo:HaloProvider",
     "kernels": "tuner.providers.kernels:KernelProvider",
 }
 

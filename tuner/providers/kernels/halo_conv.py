@@ -1,6 +1,7 @@
 """The halo kernel for the forward pass and the data gradient: its configs, and what each costs."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import product
 from math import gcd, prod
 
@@ -102,7 +103,7 @@ class ConvDivision:
         # With one tile and one chunk to a block, there is nothing to load ahead.
         self.fits = self.resident > 0 and not (self.prefetch and self.chunks == 1 and self.parts == window.tile.count)
 
-    @property
+    @cached_property
     def cycles(self) -> float:
         layer, window, (d, h, w) = self.layer, self.window, self.layer.axes
         rows, chunks = window.tile.rows, self.chunks

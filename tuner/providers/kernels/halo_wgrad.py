@@ -1,6 +1,7 @@
 """The halo kernels for the weight gradient: their configs, and what each costs."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -116,7 +117,7 @@ class WgradDivision:
         self.blocks = job_blocks * self.parts
         self.workspace_bytes = 4 * self.parts * layer.problem.out.elements
 
-    @property
+    @cached_property
     def cycles(self) -> float:
         layer, jobs, x, dy, h = self.layer, self.jobs, self.x, self.dy, self.layer.axes[1]
         rows = x.tile.rows
