@@ -106,9 +106,18 @@ inline void wait_for_copies() {
     while (Copy* copy = copies[current]) memcpy(copy->to, copy->bytes, 16), copies[current] = copy->earlier, free(copy);
 }
 
-inline void store_shared(unsigned to, const unsigned (&words)[4]) { memcpy(emulator::shared_vector(to), words, 16); }
+template <int BYTES> struct Packet;
 
-template <class T, int N> void store_if(bool wanted, void* to, const T (&words)[N]) {
-    if (wanted && (size_t)to % sizeof words) emulator::fault("misaligned store");
-    if (wanted) memcpy(to, words, sizeof words);
+template <int BYTES> void load_if(bool wanted, Packet<BYTES>& packet, const void* from) {
+    if (wanted && (size_t)from % BYTES) emulator::fault("misaligned load");
+    if (wanted) packet = {}, memcpy(&packet, from, BYTES);
+}
+
+template <int BYTES> void store_if(bool wanted, void* to, const Packet<BYTES>& packet) {
+    if (wanted && (size_t)to % BYTES) emulator::fault("misaligned store");
+    if (wanted) memcpy(to, &packet, BYTES);
+}
+
+template <int BYTES> void store_shared_if(bool wanted, unsigned to, const Packet<BYTES>& packet) {
+    store_if(wanted, emulator::dynamic_shared + to, packet);
 }

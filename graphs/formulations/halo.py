@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from math import prod
 
 from tuner.graphs.formulations.sketch import Place, Sketch, aligned
-from tuner.graphs.problem import Problem
+from tuner.graphs.formulations.views import merged_like, viewed_epilogue
+from tuner.graphs.problem import Conv, Problem
 from tuner.graphs.stages import Formulation, Halo
 
 # Channels in a group.
@@ -12,7 +13,8 @@ _FEWEST_SUMMED = 4
 _NARROW = 64
 _FEW_MADE = 16
 _WIDEST_TRANSPOSED = 128
-_WIDEST_TRANSPOSED_ROW = 512
+_WIDEST_SHORT_ROW = 512
+_MOST_SHORT_FLOPS = 2**33  # up to here, the launches of two transposes are a good part of the time
 
 # The taps of a column and the phases of a stride are straight code, with their values in registers.
 _MOST_COLUMN_TAPS = 16
@@ -47,8 +49,22 @@ def halo(problem: Problem) -> Iterator[Formulation]:
 def _finished(sketch: Sketch, b: Place, name: str) -> Formulation:
     problem = sketch.problem
     inner = Problem(problem.op, problem.a, b.tensor, problem.out, problem.conv, problem.epilogue)
-    sketch.add(Halo(inner, (sketch.a.ref, b.ref, *sketch.epilogue.refs, sketch.out.ref)))
+    sketch.add(Halo(_as_one_row(inner) or inner, (sketch.a.ref, b.ref, *sketch.epilogue.refs, sketch.out.ref)))
     return sketch.formulation(name)
+
+
+def _as_one_row(problem: Problem) -> Problem | None:
+    """Pixels that have no neighbours need no rows, and a tile of them can lie in one piece."""
+    conv, spatial = problem.conv, range(2, problem.out.rank)
+    assert conv
+    if max(*problem.w.shape[2:], *conv.stride) > 1 or any(conv.pre_padding + conv.post_padding):
+        return None
+    groups = ([0], [1], spatial)
+    a, b, out = (tensor.merged(*groups) for tensor in (problem.a, problem.b, problem.out))
+    epilogue = viewed_epilogue(problem.epilogue, lambda tensor: merged_like(tensor, problem.out.shape, groups))
+    if a is None or b is None or out is None or epilogue is None:
+        return None
+    return Problem(problem.op, a, b, out, Conv((0,), (0,), (1,), (1,), conv.groups), epilogue)
 
 
 def _widths(problem: Problem) -> tuple[int, int]:
@@ -86,5 +102,5 @@ def _may_win(problem: Problem) -> bool:
         return False
     if max(summed, made) <= _NARROW or (made <= _FEW_MADE and not is_pointwise):
         return True
-    is_row = prod(problem.x.shape[2:-1]) == 1
-    return is_transposed and max(summed, made) <= (_WIDEST_TRANSPOSED_ROW if is_row else _WIDEST_TRANSPOSED)
+    is_short_row = prod(problem.x.shape[2:-1]) == 1 and problem.flops <= _MOST_SHORT_FLOPS
+    return is_transposed and max(summed, made) <= (_WIDEST_SHORT_ROW if is_short_row else _WIDEST_TRANSPOSED)

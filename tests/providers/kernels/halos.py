@@ -24,6 +24,7 @@ _WORDS = {
     "few_outputs": "n=1 c=80 d=3 h=7 w=10 k=3 kernel=3 layout=nchw dtype=bf16",
     "dgrad_strided_groups": "n=2 c=32 h=11 w=14 k=32 kernel=3 stride=2 pad=1 groups=2 direction=dgrad",
     "dgrad_strided_volume": "n=1 c=20 d=5 h=6 w=16 k=12 kernel=3 stride=2 pad=1 layout=nchw direction=dgrad",
+    "pointwise": "n=2 c=24 d=3 h=5 w=7 k=54 kernel=1 layout=nchw bias=1",
     "wgrad_groups_of_8": "n=3 c=32 h=13 w=11 k=32 kernel=3 stride=2 pad=1 groups=4 direction=wgrad dtype=bf16",
     "wgrad_long_filter": "n=2 c=24 w=99 k=40 kernel=23 pad=11 layout=nchw direction=wgrad",
 }

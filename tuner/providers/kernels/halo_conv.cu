@@ -6,12 +6,14 @@
 //               It is staged once, unless it is STREAMED with the chunks. The EVERY_s order its pieces as in memory
 //   ALONG_W     the target is written in vectors along W, and not along the channels
 //   HALVES      1 where 8 output channels are enough
+//   Y           a tile of results, if it is STAGED in the window's place to be written in whole rows, RUN at a time
 //
 // A lane holds neighbouring columns of a product. So what the target has contiguous goes along those, in an order that
 // gives each lane four neighbours, and four lanes write a whole sector.
 
 constexpr int SLAB_MADE = MERGED * GROUP_MADE, BLOCK_MADE = MADE_WARPS * MADE * 16;
 constexpr int MADE_BLOCKS = (SLAB_MADE + BLOCK_MADE - 1) / BLOCK_MADE, SLAB_BLOCKS = OUT::SIZE_C / SLAB_MADE / SLABS;
+constexpr bool TWO_WINDOWS = PREFETCH && X::ASYNC;
 
 typedef Product Sums[ROWS * H::UP][W::UP][MADE];
 
@@ -37,7 +39,7 @@ DEVICE void stage_filter(int step, const Source* filter, int first_slab, int fir
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < PIECES; first += F::TURNS * THREADS) {
         u32 to[F::TURNS];
-        u16 held[F::TURNS][8];
+        Packet<2> held[F::TURNS][8] = {};
         UNROLLED for (int turn = 0; turn < F::TURNS; ++turn) {
             const u32 number = first + turn * THREADS, slab = number / SLAB_PIECES, row = number / F::EVERY_ROW % F::ROWS;
             const u32 octet = number / F::EVERY_OCTET % OCTETS, made = first_made + row, summed = first_summed + 8 * octet;
@@ -51,17 +53,14 @@ DEVICE void stage_filter(int step, const Source* filter, int first_slab, int fir
             const bool exists = number < PIECES && made < SLAB_MADE;
             if constexpr (F::ASYNC) {
                 const bool wanted = exists && u32(c) < GROUP_SUMMED;
-                if (number < PIECES) copy_async(to[turn], filter + (wanted ? offset : 0), wanted);
+                if (number < PIECES) copy_async(to[turn], filter + offset, wanted);
             } else {
                 UNROLLED for (int i = 0; i < 8; ++i)
-                    held[turn][i] = exists && u32(c + i) < GROUP_SUMMED ? (filter + offset)[i * F::STRIDE_SUMMED].bits : 0;
+                    load_if(exists & (u32(c + i) < GROUP_SUMMED), held[turn][i], filter + offset + i64(i) * F::STRIDE_SUMMED);
             }
         }
-        if constexpr (!F::ASYNC) UNROLLED for (int turn = 0; turn < F::TURNS; ++turn) {
-            u32 words[4];
-            UNROLLED for (int i = 0; i < 4; ++i) words[i] = paired(held[turn][2 * i], held[turn][2 * i + 1], 0);
-            if (first + turn * THREADS < PIECES) store_shared(to[turn], words);
-        }
+        if constexpr (!F::ASYNC) UNROLLED for (int turn = 0; turn < F::TURNS; ++turn)
+            store_shared_if(first + turn * THREADS < PIECES, to[turn], across(held[turn], 0));
     }
 }
 
@@ -105,14 +104,20 @@ constexpr int RUN = !ALONG_W ? 1 : ACROSS % 4 == 0 ? 4 : 2 - ACROSS % 2, RUNS = 
 constexpr int LANE_CHANNELS = ALONG_W ? 2 : 2 * HALVES;
 constexpr int VECTORS_W = RUN * W::UP / (ALONG_W ? VECTOR : 1), VECTORS_C = LANE_CHANNELS / (ALONG_W ? 1 : VECTOR);
 
+DEVICE Point first_output(Point p) { return {p.n, p.d * D::UP, p.h * H::UP, p.w * W::UP}; }
+
 // The first pass applies the epilogue and the second stores, so that no load of an operand waits behind a store.
-DEVICE void store_tile(PARAMETERS, const Sums& sums, Point corner, int first_column, int phase_d, int slab, int first_made) {
+// `staged` is the place in Y of the slab's channel 0, which may lie before the block's first.
+DEVICE void store_tile(
+    PARAMETERS, const Sums& sums, Point corner, int first_column, int phase_d, int slab, int first_made, u32 staged
+) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     float results[RUNS][MADE][VECTORS_C][ROWS * H::UP][VECTORS_W][VECTOR];
     UNROLLED for (int pass = 0; pass < 2; ++pass) UNROLLED for (int run = 0; run < RUNS; ++run) {
         const int column = first_column + (ALONG_W ? 4 * t + run * RUN : g + 8 * run);
-        const Point top = column_top(column);
-        const Point p = {corner.n + top.n, (corner.d + top.d) * D::UP + phase_d, (corner.h + top.h) * H::UP, (corner.w + top.w) * W::UP};
+        Point top = first_output(column_top(min(column, COLUMNS - RUN)));
+        top.d += phase_d;
+        const Point p = corner + top;
         UNROLLED for (int m = 0; m < MADE; ++m) UNROLLED for (int k = 0; k < VECTORS_C; ++k) {
             const int made = first_made + 16 * m + (ALONG_W ? g + 8 * k : LANE_CHANNELS * t + k * VECTOR);
             const int c = slab * SLAB_MADE + (SLAB_MADE % BLOCK_MADE ? min(made, SLAB_MADE - (ALONG_W ? 1 : VECTOR)) : made);
@@ -123,7 +128,9 @@ DEVICE void store_tile(PARAMETERS, const Sums& sums, Point corner, int first_col
                 const bool has_column = W::TILES * W::TILE * W::UP == OUT::SIZE_W || p.w < OUT::SIZE_W - by.w;
                 float(&values)[VECTOR] = results[run][m][k][i][j];
                 if (pass == 1) {
-                    store_result(exists & has_row & has_column, target + offset_of<OUT>(p, c) + offset_of<OUT>(by, 0), values);
+                    const Results packet = rounded(values);
+                    if (!Y::STAGED) store_if(exists & has_row & has_column, target + offset_of<OUT>(p, c) + offset_of<OUT>(by, 0), packet);
+                    else store_shared_if(exists, staged + (offset_of<Y>(top, made) + offset_of<Y>(by, 0)) * sizeof(Target), packet);
                     continue;
                 }
                 UNROLLED for (int v = 0; v < VECTOR; ++v) {
@@ -136,6 +143,26 @@ DEVICE void store_tile(PARAMETERS, const Sums& sums, Point corner, int first_col
                 apply_epilogue(ARGUMENTS, values, at, c);
             }
         }
+    }
+}
+
+template <int BYTES> DEVICE Packet<BYTES> load_packet(const void* from) {
+    if constexpr (BYTES == 2) return {*(const u16*)from};
+    else return ((const Several<Packet<BYTES>, 1>*)from)->at[0];
+}
+
+// `present` of the tile's channels exist.
+DEVICE void write_staged(Target* target, const Target* staged, Point corner, int first_channel, int present) {
+    constexpr int PIECES = Y::SIZE_N * Y::SIZE_C * Y::SIZE_D * Y::SIZE_H * Y::SIZE_W / Y::RUN;
+#pragma unroll 4
+    for (int first = 0; first < PIECES; first += THREADS) {
+        const int number = first + threadIdx.x;
+        u32 rest = min(number, PIECES - 1);
+        const int inner = take(rest, (ALONG_W ? Y::SIZE_W : Y::SIZE_C) / Y::RUN) * Y::RUN, w = ALONG_W ? inner : take(rest, Y::SIZE_W);
+        const int h = take(rest, Y::SIZE_H), d = take(rest, Y::SIZE_D), c = ALONG_W ? take(rest, Y::SIZE_C) : inner;
+        const Point own = {int(rest), d, h, w}, p = corner + own;
+        const auto run = load_packet<Y::RUN * sizeof(Target)>(staged + offset_of<Y>(own, c));
+        store_if((number < PIECES) & (c < present) & is_inside<OUT>(p), target + offset_of<OUT>(p, first_channel + c), run);
     }
 }
 
@@ -158,7 +185,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) halo_conv(const 
         if (F::STREAMED) stage_filter(step, filter, first_slab, block_made, chunk * X::WIDTH);
     };
     wait_for_previous_kernel();
-    let_next_kernel_start();
     start(0, block, 0);
     if (!F::STREAMED) stage_filter(0, filter, first_slab, block_made, 0);
 
@@ -175,13 +201,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) halo_conv(const 
             __syncthreads();
             if (PREFETCH && !(is_last && is_last_tile)) start(step + 1, is_last ? tile + PARTS : tile, is_last ? 0 : chunk + 1);
             add_chunk(sums, phase_d, image.window(step) + pixels, filters, filter_place(step) + (F::STREAMED ? 0 : chunk * X::WIDTH * 2));
-            if (!(PREFETCH && X::ASYNC) && !(is_last && is_last_tile)) __syncthreads();
+            if ((Y::STAGED && is_last) || !(TWO_WINDOWS || (is_last && is_last_tile))) __syncthreads();
             if (!PREFETCH && !is_last) start(step + 1, tile, chunk + 1);
         }
         // Copies that need no registers can run while the results are written.
-        if (!PREFETCH && X::ASYNC && !is_last_tile) start(step, tile + PARTS, 0);
-        store_tile(ARGUMENTS, sums, tile_corner(tile), first_column, phase_d, first_slab + slab, block_made + warp_made);
-        if (!PREFETCH && !X::ASYNC && !is_last_tile) start(step, tile + PARTS, 0);
+        constexpr bool STARTS_EARLY = X::ASYNC && !Y::STAGED;
+        if (!PREFETCH && STARTS_EARLY && !is_last_tile) start(step, tile + PARTS, 0);
+        const Point corner = first_output(tile_corner(tile));
+        const u32 staged = image.window(step - 1), slab_staged = staged + (slab * SLAB_MADE - block_made) * Y::STRIDE_C * sizeof(Target);
+        if (is_last_tile) let_next_kernel_start();
+        store_tile(ARGUMENTS, sums, corner, first_column, phase_d, first_slab + slab, block_made + warp_made, slab_staged);
+        if (Y::STAGED) {
+            __syncthreads();
+            write_staged(target, (const Target*)(shared + (staged - shared_address(shared))), corner, first_slab * SLAB_MADE + block_made, SLABS * SLAB_MADE - block_made);
+            if (!TWO_WINDOWS && !is_last_tile) __syncthreads();
+        }
+        if (!PREFETCH && !STARTS_EARLY && !is_last_tile) start(step, tile + PARTS, 0);
         if (PARTS == TILES) break;
     }
 }

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from math import gcd, prod
 
 from tuner.graphs.formulations.sketch import ceil_div
 from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Tensor, channels_last, packed_strides
 from tuner.knob_spaces.platform import Device
 from tuner.providers.kernels.compiler import KernelSource
 from tuner.providers.kernels.halo_code import halo_code, tile_constants
-from tuner.providers.kernels.halo_cost import MATRIX_LOAD_CYCLES, MOST_WARPS, WARP, Work, kernel_cycles, resident_blocks
+from tuner.providers.kernels.halo_cost import MATRIX_LOAD_CYCLES, MOST_WARPS, WARP, Work, kernel_cycles, resident_blocks, total
 from tuner.providers.kernels.halo_tiling import (
+    MATRIX_COUNTS,
     OCTET,
     SIDE,
     Layer,
@@ -19,9 +21,12 @@ from tuner.providers.kernels.halo_tiling import (
     best_tile,
     lifted,
     odd_pitch_bytes,
+    request_cost,
     row_counts,
     row_run,
     shares,
+    tensor_fields,
+    Tile,
     vector_width,
 )
 
@@ -46,16 +51,17 @@ class ConvLayer(Layer):
     def divisions(self) -> Iterator["ConvDivision"]:
         d, h, w = self.axes
         made, summed = ceil_div(self.made, SIDE), ceil_div(self.summed, SIDE)
-        for rows, held, column_warps in product(row_counts(self.axes), shares(made, 4), (1, 2, 4, 7, 8, 16)):
+        for rows, held, (fewer, column_warps) in product(row_counts(self.axes), shares(made, 4), pairwise(MATRIX_COUNTS)):
             tile = best_tile(self.source.shape[0], self.axes, rows, column_warps * SIDE, row_run(self.source))
-            if rows * h.up * w.up * held * 4 * self.halves > _MOST_SUMS or ceil_div(tile.columns, SIDE) <= column_warps // 2:
+            if rows * h.up * w.up * held * 4 * self.halves > _MOST_SUMS or ceil_div(tile.columns, SIDE) <= fewer:
                 continue
             for made_warps, slabs, chunk in product(shares(ceil_div(made, held), 4), self.block_slabs, shares(summed, 4)):
                 warps = ceil_div(tile.columns, SIDE) * made_warps * slabs * d.up
                 if warps > MOST_WARPS or (slabs > 1 and (made_warps * held < made or chunk < summed)):
                     continue
                 window = Window(self.source, self.axes, tile, self.summed, chunk * SIDE, slabs)
-                for prefetch, streamed in product((0, 1), (0, 1) if chunk < summed else (0,)):
+                results = Results(self, tile, slabs * min(self.made, made_warps * held * SIDE))
+                for prefetch, streamed, staged in product((0, 1), range(1 + (chunk < summed)), range(self.halves)):
                     knobs = {
                         "ROWS": rows,
                         "COLUMN_WARPS": column_warps,
@@ -64,8 +70,37 @@ class ConvLayer(Layer):
                         "CHUNK": chunk * SIDE,
                         "PREFETCH": prefetch,
                         "STREAM_FILTER": streamed,
+                        "STAGE_RESULTS": staged,
                     }
-                    yield ConvDivision(self, knobs, window, slabs, warps)
+                    yield ConvDivision(self, knobs, window, results, slabs, warps)
+
+
+class Results:
+    """A block's tile of outputs, which it writes straight from registers or stages as `tensor`."""
+
+    def __init__(self, layer: ConvLayer, tile: Tile, channels: int) -> None:
+        target, self.axis = layer.target, 4 if layer.along_w else 1
+        n, *positions = tile.sizes
+        shape = (n, channels, *(size * axis.up for size, axis in zip(positions, layer.axes, strict=True)))
+        widest = 16 // target.item_bytes
+        neighbours = gcd(4, positions[2]) * layer.axes[2].up if layer.along_w else gcd(2 * layer.halves, layer.made)
+        self.vector = vector_width(target, self.axis, gcd(widest, neighbours))
+        self.run = vector_width(target, self.axis, gcd(widest, shape[self.axis], 0 if layer.along_w else layer.made))
+
+        # Four lanes store a sector's worth, so those of the next channel or pixel start an odd number further.
+        inner = prod(shape) // channels if layer.along_w else channels
+        pitch = (ceil_div(inner, SIDE) | 1) * SIDE
+        if layer.along_w:
+            strides = list(packed_strides(shape, (1, 0, 2, 3, 4)))
+            strides[1] = pitch
+        else:
+            strides = list(packed_strides((n, pitch, *shape[2:]), channels_last(5)))
+        self.tensor = Tensor(shape, tuple(strides), target.dtype)
+        self.staged_bytes = ceil_div(self.tensor.span_bytes, 16) * 16
+
+        is_whole = shape[self.axis] >= target.shape[self.axis]
+        self.staged_cost = request_cost(min(32 * self.run, 128 if is_whole else shape[self.axis]) * target.item_bytes)
+        self.direct_cost = request_cost(4 * self.vector * target.item_bytes) * max(1, neighbours / self.vector / 4)
 
 
 class ConvDivision:
@@ -73,7 +108,8 @@ class ConvDivision:
 
     workspace_bytes = 0
 
-    def __init__(self, layer: ConvLayer, knobs: dict[str, int], window: Window, slabs: int, warps: int) -> None:
+    def __init__(self, layer: ConvLayer, knobs: dict[str, int], window: Window, results: Results, slabs: int, warps: int) -> None:
+        self.results, self.staged = results, bool(knobs["STAGE_RESULTS"])
         self.layer, self.knobs, self.window, self.slabs, self.warps = layer, knobs, window, slabs, warps
         self.prefetch, self.streamed = bool(knobs["PREFETCH"]), bool(knobs["STREAM_FILTER"])
         self.held, self.made_warps = knobs["WARP_CHANNELS"] // SIDE, knobs["CHANNEL_WARPS"] // slabs
@@ -86,7 +122,9 @@ class ConvDivision:
         self.filter_bytes = slabs * self.filter_rows * self.filter_pitch
         self.filter_turns = min(2 if self.streamed else 4, ceil_div(self.filter_bytes, 16 * self.threads))
         filters = 2 if self.prefetch and self.streamed else 1
-        self.shared_bytes = window.buffered_bytes(self.prefetch) + filters * self.filter_bytes
+        self.window_bytes = max(window.size_bytes, results.staged_bytes * self.staged)
+        self.filter_start = self.window_bytes * window.buffers(self.prefetch)
+        self.shared_bytes = self.filter_start + filters * self.filter_bytes
 
         self.sums = window.tile.rows * h.up * w.up * self.held * 4 * layer.halves
         loading = window.turns(self.threads, self.prefetch) * (window.piece_registers + 4)
@@ -105,30 +143,38 @@ class ConvDivision:
 
     @cached_property
     def cycles(self) -> float:
-        layer, window, (d, h, w) = self.layer, self.window, self.layer.axes
-        rows, chunks = window.tile.rows, self.chunks
-        columns_of_taps = self.warps * chunks * window.width // SIDE * w.taps * d.taps / d.up
-        loads = columns_of_taps * (min(h.extent(rows), rows * h.taps) * window.conflicts + h.taps * self.held)
-        results = self.warps * self.sums * min(1, layer.made / OCTET)  # for each lane
-        accesses = 1 + sum(operand.elements == layer.target.elements for operand in layer.problem.inputs[2:])
+        window, staging = self.window, self._filter_work()
+        waits = 0 if self.prefetch else window.batches(self.threads, False)
+        loading = Work(0, window.load_cycles, window.instructions + 60 * self.warps, window.traffic_bytes, waits)
+        chunk = total(loading, self._sum_work(), staging if self.streamed else Work())
+        tile = total(chunk.times(self.chunks), self._store_work())
+        first_load = Work(traffic_bytes=window.traffic_bytes / 2, waits=1).times(self.prefetch)
+        setup = first_load if self.streamed else total(first_load, staging)
+        tiles = window.tile.count / self.parts
+        return kernel_cycles(self.layer.device, self.blocks, self.resident, self.warps, tiles, tile, setup)
+
+    def _sum_work(self) -> Work:
+        window, (d, h, w), rows = self.window, self.layer.axes, self.window.tile.rows
+        columns_of_taps = self.warps * window.width // SIDE * w.taps * d.taps / d.up
+        loads = min(h.extent(rows), rows * h.taps) * window.conflicts + h.taps * self.held
+        return Work(rows * h.taps * self.held * self.layer.halves, loads * MATRIX_LOAD_CYCLES, loads).times(columns_of_taps)
+
+    def _filter_work(self) -> Work:
         pieces = self.filter_bytes / 16 / WARP
-        if layer.has_async_filter:
-            staging = Work(0, 8 * pieces, 40 * pieces, self.filter_bytes, 0)
-        else:
-            waits = ceil_div(self.filter_bytes, 16 * self.threads * self.filter_turns) / 2
-            staging = Work(0, 36 * pieces, 80 * pieces, self.filter_bytes / layer.merged, waits)
-        streams = chunks * self.streamed
-        tile = Work(
-            columns_of_taps * rows * h.taps * self.held * layer.halves,
-            loads * MATRIX_LOAD_CYCLES + chunks * window.load_cycles + 2 * results * accesses + streams * staging.load_cycles,
-            loads + chunks * (window.instructions + 60 * self.warps) + (3 + 2 * len(layer.problem.epilogue)) * results
-            + 60 * self.warps + streams * staging.instructions,
-            chunks * window.traffic_bytes + results * WARP * layer.target.item_bytes * accesses + streams * staging.traffic_bytes,
-            (0 if self.prefetch else chunks * window.batches(self.threads, False)) + streams * staging.waits,
-        )  # fmt: skip
-        setup = Work() if self.streamed else staging
-        setup = setup._replace(waits=setup.waits + self.prefetch, traffic_bytes=setup.traffic_bytes + self.prefetch * window.traffic_bytes / 2)
-        return kernel_cycles(layer.device, self.blocks, self.resident, self.warps, window.tile.count / self.parts, tile, setup)
+        if self.layer.has_async_filter:
+            return Work(0, 8 * pieces, 40 * pieces, self.filter_bytes)
+        waits = ceil_div(self.filter_bytes, 16 * self.threads * self.filter_turns) / 2
+        return Work(0, 36 * pieces, 80 * pieces, self.filter_bytes / self.layer.merged, waits)
+
+    def _store_work(self) -> Work:
+        problem, results, values = self.layer.problem, self.results, self.warps * self.sums
+        size_bytes, accesses = results.tensor.size_bytes, values / results.vector
+        operands = sum(operand.elements == problem.out.elements for operand in problem.inputs[2:])
+        finishing = Work(0, 8 * accesses * operands, (2 + 2 * len(problem.epilogue)) * values + 2 * accesses + 60 * self.warps, size_bytes * operands)
+        if not self.staged:
+            return total(finishing, Work(0, 8 * accesses, 0, size_bytes * results.direct_cost))
+        runs = results.tensor.elements / results.run / WARP
+        return total(finishing, Work(0, 2 * accesses + (2 + results.run) * runs, 28 * runs, size_bytes * results.staged_cost, 0.25))
 
     def sources(self) -> tuple[KernelSource, ...]:
         layer, window, (_, h, w) = self.layer, self.window, self.layer.axes
@@ -136,7 +182,8 @@ class ConvDivision:
         straight_columns = max(1, _MOST_STRAIGHT_MMAS // column_mmas)
         constants = {
             **tile_constants(layer.axes, window.tile),
-            "X": window.fields(0, self.threads, self.prefetch),
+            "X": {**window.fields(0, self.threads, self.prefetch), "BYTES": self.window_bytes},
+            "Y": {**tensor_fields(self.results.tensor), "STAGED": self.staged, "RUN": self.results.run},
             "F": self._filter_fields(),
             "THREADS": self.threads,
             "RESIDENT": min(self.resident, ceil_div(self.blocks, layer.device.multiprocessors)),
@@ -154,12 +201,7 @@ class ConvDivision:
             "UNROLLED_TAPS": w.taps if w.taps <= min(16, straight_columns * w.up) else min(4, straight_columns),
             "UNROLLED_CHANNELS": window.width // SIDE if window.width // SIDE * w.taps <= min(16, straight_columns) else 1,
         }
-        if layer.along_w:
-            axis, neighbours = 4, gcd(4, window.tile.sizes[3]) * w.up
-        else:
-            axis, neighbours = 1, gcd(2 * layer.halves, layer.made)
-        vector = vector_width(layer.target, axis, gcd(neighbours, 16 // layer.target.item_bytes))
-        code = halo_code(("halo_tile.cuh", "halo_conv.cu"), layer.problem, constants, axis, vector)
+        code = halo_code(("halo_tile.cuh", "halo_conv.cu"), layer.problem, constants, self.results.axis, self.results.vector)
         return (KernelSource(code, "halo_conv", (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes),)
 
     def _filter_fields(self) -> dict[str, int]:
@@ -174,7 +216,7 @@ class ConvDivision:
             "ROWS": self.filter_rows,
             "WIDTH": self.filter_width,
             "PITCH": self.filter_pitch,
-            "START": self.window.buffered_bytes(self.prefetch),
+            "START": self.filter_start,
             "BYTES": self.filter_bytes,
             "STREAMED": self.streamed,
             "ASYNC": layer.has_async_filter,

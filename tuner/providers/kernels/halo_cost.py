@@ -28,10 +28,17 @@ class Work(NamedTuple):
     traffic_bytes: float = 0
     waits: float = 0  # for memory, with nothing to do meanwhile
 
+    def times(self, count: float) -> "Work":
+        return Work(*(count * each for each in self))
+
     def demands(self, schedulers: float) -> tuple[float, ...]:
         computing = (self.mmas * _MMA_CYCLES + self.instructions / 2) / schedulers
         issuing = (self.instructions + 2 * self.mmas) / schedulers
         return computing, issuing, self.load_cycles, self.traffic_bytes / L2_BYTES_PER_CYCLE
+
+
+def total(*works: Work) -> Work:
+    return Work(*map(sum, zip(*works, strict=True)))
 
 
 def resident_blocks(device: Device, warps: int, registers: int, shared_bytes: int) -> int:
@@ -55,7 +62,7 @@ def kernel_cycles(device: Device, blocks: int, resident: int, warps: int, tiles:
     def alone(work: Work) -> float:
         # A scheduler with a single warp stands idle between dependent instructions.
         demands = work.demands(min(warps / 1.5, _SCHEDULERS))
-        return work.waits * MEMORY_WAIT_CYCLES + _overlapped(*demands[:3]) + demands[3] * (0.7 if work.waits else 0)
+        return work.waits * MEMORY_WAIT_CYCLES + _overlapped(*demands[:3]) + demands[3] * 0.7 * min(1, work.waits)
 
     longest = alone(setup) + ceil_div(round(blocks * tiles), blocks) * alone(tile)
     return _overlapped(busy, longest * ceil_div(own_blocks, resident))

@@ -13,6 +13,12 @@
 
 struct Point { int n, d, h, w; };
 
+DEVICE Point operator+(Point a, Point b) { return {a.n + b.n, a.d + b.d, a.h + b.h, a.w + b.w}; }
+
+template <class T> DEVICE bool is_inside(Point p) {
+    return (u32(p.n) < T::SIZE_N) & (u32(p.d) < T::SIZE_D) & (u32(p.h) < T::SIZE_H) & (u32(p.w) < T::SIZE_W);
+}
+
 template <class T> DEVICE int offset_of(Point p, int c) {
     return p.n * T::STRIDE_N + c * T::STRIDE_C + p.d * T::STRIDE_D + p.h * T::STRIDE_H + p.w * T::STRIDE_W;
 }
@@ -42,9 +48,10 @@ DEVICE u32 word_of(float32, const float* values, int i) { return __float_as_uint
 DEVICE u32 word_of(float16, const float* values, int i) { return float16_pair(values[2 * i], values[VECTOR > 1 ? 2 * i + 1 : 0]); }
 DEVICE u32 word_of(bfloat16, const float* values, int i) { return bfloat16_pair(values[2 * i], values[VECTOR > 1 ? 2 * i + 1 : 0]); }
 
-DEVICE void store_result(bool wanted, Target* to, const float (&values)[VECTOR]) {
-    constexpr int BYTES = VECTOR * sizeof(Target);
-    Packet<BYTES> packet;
-    UNROLLED for (int i = 0; i < (BYTES + 3) / 4; ++i) packet.words[i] = word_of(Target{}, values, i);
-    store_if(wanted, to, packet.words);
+typedef Packet<VECTOR * sizeof(Target)> Results;
+
+DEVICE Results rounded(const float (&values)[VECTOR]) {
+    Results results;
+    UNROLLED for (int i = 0; i < int(sizeof(Results) + 3) / 4; ++i) results.words[i] = word_of(Target{}, values, i);
+    return results;
 }

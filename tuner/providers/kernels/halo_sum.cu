@@ -25,5 +25,5 @@ extern "C" __global__ void __launch_bounds__(LANES * SHARES) halo_sum(const floa
     const int tap = element / TAP_ELEMENTS, k = element % TAP_ELEMENTS / OUT::SIZE_C, c = element % OUT::SIZE_C;
     const Point p = {k, tap / OUT::SIZE_W / OUT::SIZE_H, tap / OUT::SIZE_W % OUT::SIZE_H, tap % OUT::SIZE_W};
     apply_epilogue(ARGUMENTS, total, p, c);
-    store_result(wanted < ELEMENTS, target + offset_of<OUT>(p, c), total);
+    store_if(wanted < ELEMENTS, target + offset_of<OUT>(p, c), rounded(total));
 }

@@ -67,8 +67,13 @@ template <class T> DEVICE u32 place(Point p) {
 
 template <class T> DEVICE u32 row_place(int row) { return row * (FLAT ? 16 * T::PITCH_W : T::PITCH_H); }
 
-// Elements i of two words, as one word.
-DEVICE u32 paired(u32 low, u32 high, int i) { return __byte_perm(low, high, i ? 0x7632 : 0x5410); }
+// Element i of each of 8 packets.
+template <int BYTES> DEVICE Packet<16> across(const Packet<BYTES> (&packets)[8], int i) {
+    Packet<16> result;
+    UNROLLED for (int n = 0; n < 4; ++n)
+        result.words[n] = __byte_perm(packets[2 * n].words[i / 2], packets[2 * n + 1].words[i / 2], i % 2 ? 0x7632 : 0x5410);
+    return result;
+}
 
 // Moves windows of image T into shared memory, in pieces of 8 channels by T::RUN pixels. Padding becomes zeros.
 // After `start`, a window is there once the block has been through `finish`, `wait_for_copies` and a barrier.
@@ -79,19 +84,18 @@ template <class T> struct Loader {
     struct Piece { Point at; int octet; };
     Packet<2 * T::RUN> held[T::TURNS][8];
 
-    DEVICE Piece piece(u32 number) {
+    template <int HEIGHT = T::EXTENT_H> DEVICE Piece piece(u32 number) {
         const int beside = take(number, T::ABREAST), w = take(number, RUNS) * T::RUN - T::LEAD;
-        const int h = take(number, T::EXTENT_H), d = take(number, T::EXTENT_D), n = take(number, T::EXTENT_N);
+        const int h = take(number, HEIGHT), d = take(number, T::EXTENT_D), n = take(number, T::EXTENT_N);
         return {{n, d, h, w}, T::ABREAST == SLABS * SLAB_OCTETS ? beside : int(number) * T::ABREAST + beside};
     }
 
     // How many channels of a piece exist, if fewer than 8, and where it starts.
     DEVICE int locate(int& offset, Piece piece, Point corner, int slab, int channel) {
-        const Point p = {corner.n + piece.at.n, corner.d + piece.at.d, corner.h + piece.at.h, corner.w + piece.at.w};
+        const Point p = corner + piece.at;
         channel += u32(piece.octet) % SLAB_OCTETS * 8;
         offset = offset_of<T>(p, (slab + u32(piece.octet) / SLAB_OCTETS) * T::SLAB + channel);
-        const bool inside = (u32(p.n) < T::SIZE_N) & (u32(p.d) < T::SIZE_D) & (u32(p.h) < T::SIZE_H) & (u32(p.w) < T::SIZE_W);
-        return !inside ? 0 : T::SLAB % T::WIDTH ? T::SLAB - channel : 8;
+        return !is_inside<T>(p) ? 0 : T::SLAB % T::WIDTH ? T::SLAB - channel : 8;
     }
 
     __device__ __forceinline__ void fetch(int first, const Source* image, Point corner, int slab, int channel) {
@@ -102,7 +106,7 @@ template <class T> struct Loader {
             const Source* from = image + offset;
             UNROLLED for (int c = 0; c < 8; ++c) {
                 held[turn][c] = {};
-                if (present > (T::SLAB % 8 ? c : 0)) held[turn][c] = *(const Packet<2 * T::RUN>*)(from + i64(c) * T::STRIDE_C);
+                load_if(present > (T::SLAB % 8 ? c : 0), held[turn][c], from + i64(c) * T::STRIDE_C);
             }
         }
     }
@@ -113,10 +117,8 @@ template <class T> struct Loader {
             const Piece p = piece(number);
             const u32 row = window + place<T>({p.at.n, p.at.d, p.at.h, 0}) + 16 * p.octet;
             UNROLLED for (int i = 0; i < T::RUN; ++i) {
-                u32 words[4];
-                UNROLLED for (int c = 0; c < 4; ++c)
-                    words[c] = paired(held[turn][2 * c].words[i / 2], held[turn][2 * c + 1].words[i / 2], i % 2);
-                if (number < PIECES && u32(p.at.w + i) < T::EXTENT_W) store_shared(row + place<T>({0, 0, 0, p.at.w + i}), words);
+                const u32 at = T::PHASES == 1 ? (p.at.w + i) * T::PITCH_W : place<T>({0, 0, 0, p.at.w + i});
+                store_shared_if((number < PIECES) & (u32(p.at.w + i) < T::EXTENT_W), row + at, across(held[turn], i));
             }
         }
     }
@@ -126,12 +128,16 @@ template <class T> struct Loader {
     // `slab` is the block's first, and `channel` the first that is wanted of each slab.
     __device__ __forceinline__ void start(int step, const Source* image, Point corner, int slab, int channel) {
         if constexpr (T::ASYNC) {
-#pragma unroll 2
-            for (int number = threadIdx.x; number < PIECES; number += THREADS) {
-                const Piece p = piece(number);
+            // A thread walks down the rows, so that it works out few addresses.
+#pragma unroll 1
+            for (int number = threadIdx.x; number < PIECES / T::EXTENT_H; number += THREADS) {
+                const Piece p = piece<1>(number);
                 int offset;
-                const bool wanted = locate(offset, p, corner, slab, channel) > 0;
-                copy_async(window(step) + place<T>(p.at) + 16 * p.octet, image + (wanted ? offset : 0), wanted);
+                const bool wanted = locate(offset, p, {corner.n, corner.d, 0, corner.w}, slab, channel) > 0;
+                const Source* const from = image + (offset + corner.h * T::STRIDE_H);
+                const u32 to = window(step) + place<T>(p.at) + 16 * p.octet;
+                UNROLLED for (int h = 0; h < T::EXTENT_H; ++h)
+                    copy_async(to + h * T::PITCH_H, from + i64(h) * T::STRIDE_H, wanted & (u32(corner.h + h) < T::SIZE_H));
             }
         } else if constexpr (PREFETCH) {
             fetch(0, image, corner, slab, channel);

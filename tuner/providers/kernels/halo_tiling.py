@@ -12,6 +12,7 @@ from tuner.knob_spaces.platform import Device
 
 SIDE = 16  # of the matrices that a warp multiplies
 OCTET = 8  # the channels in 16 bytes
+MATRIX_COUNTS = (0, 1, 2, 4, 7, 8, 16)  # of a tile's columns. Many images are 7 times a power of two wide
 
 _SECTOR_ELEMENTS = 16
 _BANK_VECTORS = 8  # 16-byte vectors in one row of the banks
@@ -29,6 +30,11 @@ def vector_width(tensor: Tensor, axis: int, most: int) -> int:
     """How many elements along an axis, at most `most`, always make an aligned vector."""
     others = (stride for other, stride in enumerate(tensor.strides) if other != axis)
     return gcd(most, tensor.shape[axis], *others) if tensor.strides[axis] == 1 else 1
+
+
+def request_cost(size_bytes: float) -> float:
+    """What a byte costs in pieces of this size, against one in whole cache lines."""
+    return max(1, (max(32, size_bytes) + 32) / size_bytes / 1.25)
 
 
 def odd_pitch_bytes(elements: int) -> int:
@@ -210,8 +216,8 @@ class Window:
         """How many times in a row a thread waits for memory to load one window."""
         return 1 if self.is_async else ceil_div(self.pieces, threads * self.turns(threads, prefetch))
 
-    def buffered_bytes(self, prefetch: bool) -> int:
-        return self.size_bytes * (2 if prefetch and self.is_async else 1)
+    def buffers(self, prefetch: bool) -> int:
+        return 2 if prefetch and self.is_async else 1
 
     @cached_property
     def traffic_bytes(self) -> float:
@@ -219,8 +225,8 @@ class Window:
         *outer, width = map(min, self.extents, (self.image.shape[0], *self.image.shape[2:]))
         channels = self.octets * OCTET * min(1, self.slab / self.width)
         if self.image.strides[1] == 1:
-            # Narrow pieces of a pixel take more requests for the same bytes.
-            return 2 * prod(outer) * width * (channels + (8 if channels < min(64, self.image.shape[1]) else 0))
+            is_whole = channels >= self.image.shape[1]
+            return 2 * prod(outer) * width * channels * (1 if is_whole else request_cost(2 * channels))
         return 2 * prod(outer) * (width + _SECTOR_ELEMENTS * (self.tile.counts[3] > 1)) * channels
 
     @property
@@ -230,7 +236,7 @@ class Window:
 
     @property
     def instructions(self) -> float:
-        return self.pieces / 32 * (32 if self.is_async else 60 + 7 * self.run)
+        return self.pieces / 32 * (4 + 32 / self.extents[2] if self.is_async else 60 + 7 * self.run)
 
     def fields(self, start_bytes: int, threads: int, prefetch: bool) -> dict[str, int]:
         """The struct that halo_tile.cuh reads."""

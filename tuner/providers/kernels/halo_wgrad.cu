@@ -72,9 +72,9 @@ DEVICE void store_part(float* part, const Sums& sums, int first_k, int first_c, 
         const bool exists = row < DY::SLAB && u32(column) < GROUP_C;
         float* const to = part + (row * GROUP_C + column);
         UNROLLED for (int r = 0; r < H::TAPS; ++r) UNROLLED for (int s = 0; s < HELD_TAPS; ++s) {
-            u32 words[PAIR];
-            UNROLLED for (int i = 0; i < PAIR; ++i) words[i] = __float_as_uint(sums[product_of(r, s, k / 2, c / 2)].at[c % 2][k % 2 * 2 + e + i]);
-            store_if(exists && (W::TAPS % HELD_TAPS == 0 || s < taps_left), to + (r * W::TAPS + s) * OUT::SIZE_N * GROUP_C, words);
+            Packet<4 * PAIR> pair;
+            UNROLLED for (int i = 0; i < PAIR; ++i) pair.words[i] = __float_as_uint(sums[product_of(r, s, k / 2, c / 2)].at[c % 2][k % 2 * 2 + e + i]);
+            store_if(exists && (W::TAPS % HELD_TAPS == 0 || s < taps_left), to + (r * W::TAPS + s) * OUT::SIZE_N * GROUP_C, pair);
         }
     }
 }
@@ -102,7 +102,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) halo_wgrad(const
         gradients.start(step, dy, tile_corner(tile), first_slab, block_k);
     };
     wait_for_previous_kernel();
-    let_next_kernel_start();
     if (PREFETCH) start(0, block);
 
     Sums sums = {};
@@ -120,6 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) halo_wgrad(const
             add_columns(sums, column, inputs.window(step) + own_x, gradients.window(step) + own_dy, taps);
     }
 
+    let_next_kernel_start();
     if (PIXEL_WARPS > 1) join(sums, share);
     const int tap = (int(block) * D::TAPS + t) * H::TAPS * W::TAPS + first_s;
     float* const part = parts + (i64(tap) * OUT::SIZE_N + (first_slab + slab) * DY::SLAB) * GROUP_C;

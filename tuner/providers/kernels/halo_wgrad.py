@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from tuner.graphs.formulations.sketch import ceil_div
@@ -19,9 +19,10 @@ from tuner.providers.kernels.halo_cost import (
     kernel_cycles,
     resident_blocks,
 )
-from tuner.providers.kernels.halo_tiling import SIDE, Axis, Layer, Window, best_tile, lifted, row_counts, row_run, shares
+from tuner.providers.kernels.halo_tiling import MATRIX_COUNTS, SIDE, Axis, Layer, Window, best_tile, lifted, row_counts, row_run, shares
 
 _MOST_PRODUCTS = 18  # of 8 registers each
+_FEWER_PRODUCTS = 12  # which leaves room for a third warp on each scheduler
 _PRODUCT_BYTES = SIDE * SIDE * 4
 _SUM_THREADS = 256
 
@@ -56,21 +57,22 @@ class WgradLayer(Layer):
     def divisions(self) -> Iterator["WgradDivision"]:
         pointwise = tuple(Axis(axis.positions, 1, 1, 1, 1, 0, 0, 1) for axis in self.axes)
         every_jobs = list(self._jobs())
-        for rows, columns in product(row_counts(self.axes)[-3:], (16, 32, 64, 112, 128, 256)):
-            tile = best_tile(self.x.shape[0], self.axes, rows, columns, row_run(self.x))
+        for rows, (fewer, most) in product(row_counts(self.axes)[-3:], pairwise(MATRIX_COUNTS)):
+            tile = best_tile(self.x.shape[0], self.axes, rows, most * SIDE, row_run(self.x))
             matrices = ceil_div(tile.columns, SIDE)
-            for jobs in every_jobs if matrices > columns // SIDE // 2 else ():
+            for jobs in every_jobs if matrices > fewer else ():
                 x = Window(self.x, self.axes, tile, self.c, jobs.c_warps * jobs.held_c * SIDE, jobs.slabs)
                 dy = Window(self.dy, pointwise, tile, self.k, jobs.k_warps * jobs.held_k * SIDE, jobs.slabs)
                 counts = shares(matrices, min(8, MOST_WARPS // jobs.count))
                 for column_warps, prefetch in product([n for n in counts if n * jobs.count >= 4] or counts[-1:], (0, 1)):
                     knobs = {
                         "ROWS": rows,
-                        "COLUMNS": columns,
+                        "COLUMNS": most * SIDE,
                         "COLUMN_WARPS": column_warps,
                         "WARP_CHANNELS": jobs.held_k * SIDE,
                         "CHANNEL_WARPS": jobs.k_warps * jobs.slabs,
                         "CHUNK": x.width,
+                        "WARP_TAPS": jobs.held_taps,
                         "TAP_WARPS": jobs.band_warps,
                         "PREFETCH": prefetch,
                     }
@@ -79,8 +81,12 @@ class WgradLayer(Layer):
     def _jobs(self) -> Iterator[Jobs]:
         _, h, w = self.axes
         k, c = ceil_div(self.k, SIDE), ceil_div(self.c, SIDE)
-        for held_k in shares(k, min(3, _MOST_PRODUCTS // h.taps)):
-            held_taps = shares(w.taps, _MOST_PRODUCTS // (h.taps * held_k))[-1]
+        held = {
+            (held_k, shares(w.taps, most // (h.taps * held_k))[-1])
+            for most in ((_MOST_PRODUCTS, _FEWER_PRODUCTS) if h.taps == 1 else (_MOST_PRODUCTS,))
+            for held_k in shares(k, min(3, most // h.taps))
+        }
+        for held_k, held_taps in sorted(held):
             bands = self.bands(held_taps)
             for k_warps, chunk, slabs in product(shares(ceil_div(k, held_k), 4), shares(c, 4), self.block_slabs):
                 # Only a filter of few taps leaves registers for a second matrix of input channels.
@@ -102,7 +108,7 @@ class WgradDivision:
         self.products = h.taps * jobs.held_taps * jobs.held_k * jobs.held_c
 
         joining_bytes = (self.warps - jobs.count) * _PRODUCT_BYTES
-        self.shared_bytes = max(joining_bytes, sum(each.buffered_bytes(self.prefetch) for each in (x, dy)))
+        self.shared_bytes = max(joining_bytes, sum(each.size_bytes * each.buffers(self.prefetch) for each in (x, dy)))
         self.joined = min(self.products, self.shared_bytes // max(1, joining_bytes))
         loading = [each.turns(self.threads, self.prefetch) * (each.piece_registers + 2) for each in (x, dy)]
         adding = 12 + 4 * jobs.held_k * (min(x.tile.rows, ceil_div(h.reach, h.down)) + 1)
@@ -146,7 +152,7 @@ class WgradDivision:
             **tile_constants(layer.axes, self.x.tile),
             **{name.upper(): value for name, value in jobs._asdict().items()},
             "X": self.x.fields(0, self.threads, self.prefetch),
-            "DY": self.dy.fields(self.x.buffered_bytes(self.prefetch), self.threads, self.prefetch),
+            "DY": self.dy.fields(self.x.size_bytes * self.x.buffers(self.prefetch), self.threads, self.prefetch),
             "THREADS": self.threads,
             "RESIDENT": min(self.resident, ceil_div(self.blocks, layer.device.multiprocessors)),
             "PARTS": self.parts,

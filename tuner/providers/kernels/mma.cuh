@@ -4,8 +4,8 @@
 // A 16x16 matrix of 16-bit elements, spread over a warp as four 8x8 ones.
 struct Fragment { u32 words[4]; };
 
-template <int BYTES> struct alignas(BYTES) Packet { u32 words[BYTES / 4]; };
-template <> struct Packet<2> { u16 words[1]; };
+// What one access moves. Two bytes take the low half of a register.
+template <int BYTES> struct Packet { u32 words[(BYTES + 3) / 4]; };
 
 // A host compiler must be given these.
 #ifdef __CUDACC__
@@ -30,7 +30,7 @@ DEVICE void load_transposed(u32 (&to)[4], u32 row) {
 DEVICE void mma_float16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("f16"); }
 DEVICE void mma_bfloat16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("bf16"); }
 
-// 16 bytes, or zeros where `from` is not wanted.
+// 16 bytes, or zeros where they are not wanted, and then `from` is not read.
 DEVICE void copy_async(u32 to, const void* from, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(to), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0) : "memory");
@@ -38,20 +38,35 @@ DEVICE void copy_async(u32 to, const void* from, bool wanted) {
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-DEVICE void store_shared(u32 to, const u32 (&words)[4]) {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
-                 :: "r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
-}
+// Accesses under a predicate. Behind a branch, the loads that a stored value needs would move there too and wait one
+// after another, and a loaded value would be waited for where the branch ends.
+#define GLOBAL(pointer) "l"(__cvta_generic_to_global(pointer))
+#define STORE_IF(KIND, ADDRESS, VALUES, ...) \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st." KIND " [%1], " VALUES "; }" \
+                 :: "r"(int(wanted)), ADDRESS, __VA_ARGS__ : "memory")
+#define STORES(NAME, PLACE, SPACE, ADDRESS) \
+    DEVICE void NAME(bool wanted, PLACE to, const Packet<2>& p) { STORE_IF(SPACE ".b16", ADDRESS, "%2", "h"(u16(p.words[0]))); } \
+    DEVICE void NAME(bool wanted, PLACE to, const Packet<4>& p) { STORE_IF(SPACE ".b32", ADDRESS, "%2", "r"(p.words[0])); } \
+    DEVICE void NAME(bool wanted, PLACE to, const Packet<8>& p) { \
+        STORE_IF(SPACE ".v2.b32", ADDRESS, "{%2, %3}", "r"(p.words[0]), "r"(p.words[1])); \
+    } \
+    DEVICE void NAME(bool wanted, PLACE to, const Packet<16>& p) { \
+        STORE_IF(SPACE ".v4.b32", ADDRESS, "{%2, %3, %4, %5}", "r"(p.words[0]), "r"(p.words[1]), "r"(p.words[2]), "r"(p.words[3])); \
+    }
+STORES(store_if, void*, "global", GLOBAL(to))
+STORES(store_shared_if, u32, "shared", "r"(to))
 
-// Behind a branch, the loads that a stored value needs would move there too, and wait one after another.
-#define STORE_IF(KIND, VALUES, ...) \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global" KIND " [%1], " VALUES "; }" \
-                 :: "r"(int(wanted)), "l"(__cvta_generic_to_global(to)), __VA_ARGS__)
-DEVICE void store_if(bool wanted, void* to, const u16 (&w)[1]) { STORE_IF(".b16", "%2", "h"(w[0])); }
-DEVICE void store_if(bool wanted, void* to, const u32 (&w)[1]) { STORE_IF(".b32", "%2", "r"(w[0])); }
-DEVICE void store_if(bool wanted, void* to, const u32 (&w)[2]) { STORE_IF(".v2.b32", "{%2, %3}", "r"(w[0]), "r"(w[1])); }
-DEVICE void store_if(bool wanted, void* to, const u32 (&w)[4]) {
-    STORE_IF(".v4.b32", "{%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+// What is not wanted keeps its value.
+#define LOAD_IF(WANTED, KIND, VALUES, FROM, ...) \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " WANTED ", 0; @p ld.global" KIND " " VALUES ", [" FROM "]; }" \
+                 : __VA_ARGS__ : "r"(int(wanted)), GLOBAL(from) : "memory")
+DEVICE void load_if(bool wanted, Packet<2>& p, const void* from) { LOAD_IF("%1", ".u16", "%0", "%2", "+r"(p.words[0])); }
+DEVICE void load_if(bool wanted, Packet<4>& p, const void* from) { LOAD_IF("%1", ".b32", "%0", "%2", "+r"(p.words[0])); }
+DEVICE void load_if(bool wanted, Packet<8>& p, const void* from) {
+    LOAD_IF("%2", ".v2.b32", "{%0, %1}", "%3", "+r"(p.words[0]), "+r"(p.words[1]));
+}
+DEVICE void load_if(bool wanted, Packet<16>& p, const void* from) {
+    LOAD_IF("%4", ".v4.b32", "{%0, %1, %2, %3}", "%5", "+r"(p.words[0]), "+r"(p.words[1]), "+r"(p.words[2]), "+r"(p.words[3]));
 }
 #endif
 
