@@ -113,7 +113,7 @@ class Depthwise(ProblemStage, frozen=True, tag="depthwise"):
 
 
 class Halo(ProblemStage, frozen=True, tag="halo"):
-    """A 16-bit convolution, run on tensor cores from tiles that are staged with their halo in shared memory."""
+    """A 16-bit convolution, run on tensor cores from tiles staged with their halo in shared memory."""
 
     traits: ClassVar = Traits("halo", "Our halo kernel", "in_thread", tensor_cores=True)
 

@@ -35,7 +35,9 @@ def halo(problem: Problem) -> Iterator[Formulation]:
     axis = 0 if problem.op == "conv_dgrad" else 1
     weights, is_constant = summed * made * prod(problem.w.shape[2:]), 1 in problem.constants
     can_pack = (
-        problem.op != "conv_wgrad" and problem.w.strides[axis] != 1 and summed == aligned(summed, problem.dtype)
+        problem.op != "conv_wgrad"
+        and problem.w.strides[axis] != 1
+        and summed == aligned(summed, problem.dtype)
     )
     if not can_pack or not (is_constant or weights > _MOST_UNPACKED_WEIGHTS):
         sketch = Sketch(problem)
@@ -49,7 +51,9 @@ def halo(problem: Problem) -> Iterator[Formulation]:
 def _finished(sketch: Sketch, b: Place, name: str) -> Formulation:
     problem = sketch.problem
     inner = Problem(problem.op, problem.a, b.tensor, problem.out, problem.conv, problem.epilogue)
-    sketch.add(Halo(_as_one_row(inner) or inner, (sketch.a.ref, b.ref, *sketch.epilogue.refs, sketch.out.ref)))
+    sketch.add(
+        Halo(_as_one_row(inner) or inner, (sketch.a.ref, b.ref, *sketch.epilogue.refs, sketch.out.ref))
+    )
     return sketch.formulation(name)
 
 
@@ -61,7 +65,9 @@ def _as_one_row(problem: Problem) -> Problem | None:
         return None
     groups = ([0], [1], spatial)
     a, b, out = (tensor.merged(*groups) for tensor in (problem.a, problem.b, problem.out))
-    epilogue = viewed_epilogue(problem.epilogue, lambda tensor: merged_like(tensor, problem.out.shape, groups))
+    epilogue = viewed_epilogue(
+        problem.epilogue, lambda tensor: merged_like(tensor, problem.out.shape, groups)
+    )
     if a is None or b is None or out is None or epilogue is None:
         return None
     return Problem(problem.op, a, b, out, Conv((0,), (0,), (1,), (1,), conv.groups), epilogue)
@@ -78,10 +84,17 @@ def _applies(problem: Problem) -> bool:
     conv = problem.conv
     if conv is None or problem.a.item_bytes != 2:
         return False
-    reaches = [(taps + 1) * max(pair) for taps, *pair in zip(problem.w.shape[2:], conv.stride, conv.dilation, strict=True)]
+    reaches = [
+        (taps + 1) * max(pair)
+        for taps, *pair in zip(problem.w.shape[2:], conv.stride, conv.dilation, strict=True)
+    ]
     margins = [0, 0, *map(sum, zip(conv.pre_padding, conv.post_padding, reaches, strict=True))]
     offsets = (
-        sum((size + margin) * stride for size, margin, stride in zip(t.shape, margins, t.strides, strict=True) if size > 1)
+        sum(
+            (size + margin) * stride
+            for size, margin, stride in zip(t.shape, margins, t.strides, strict=True)
+            if size > 1
+        )
         for t in problem.tensors
     )
     return (

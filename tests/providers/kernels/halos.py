@@ -25,7 +25,7 @@ _WORDS = {
     "dgrad_strided_groups": "n=2 c=32 h=11 w=14 k=32 kernel=3 stride=2 pad=1 groups=2 direction=dgrad",
     "dgrad_strided_volume": "n=1 c=20 d=5 h=6 w=16 k=12 kernel=3 stride=2 pad=1 layout=nchw direction=dgrad",
     "pointwise": "n=2 c=24 d=3 h=5 w=7 k=54 kernel=1 layout=nchw bias=1",
-    "wgrad_groups_of_8": "n=3 c=32 h=13 w=11 k=32 kernel=3 stride=2 pad=1 groups=4 direction=wgrad dtype=bf16",
+    "wgrad_groups_of_8": "n=3 c=32 h=9 w=11 k=32 kernel=3 stride=2 pad=1 groups=4 direction=wgrad dtype=bf16",
     "wgrad_long_filter": "n=2 c=24 w=99 k=40 kernel=23 pad=11 layout=nchw direction=wgrad",
 }
 CASES = {name: simplified(problem(f"conv {words}")) for name, words in _WORDS.items()}
@@ -67,7 +67,13 @@ def _random_convolution(rng):
         shape = [size if rng.random() < 0.7 else 1 for size in out.shape]
         return tensor(shape, rng.choice([dtype, out.dtype]))
 
-    steps = [Step("add", operand()), Step("mul", operand()), Step("scale", value=0.5), Step("gelu"), Step("relu")]
+    steps = [
+        Step("add", operand()),
+        Step("mul", operand()),
+        Step("scale", value=0.5),
+        Step("gelu"),
+        Step("relu"),
+    ]
     return Problem(op, a, b, out, conv, tuple(rng.sample(steps, rng.randint(0, 3))), rng.choice([(), (1,)]))
 
 
@@ -86,5 +92,7 @@ def run_on_the_cpu(formulation, division, buffers, edit=lambda code: code):
             continue
         memory = [*buffers, np.full(division.workspace_bytes, 255, np.uint8)]
         for source, arguments in zip(division.sources(), kernel_arguments(stage), strict=True):
-            refs = [Ref(len(buffers)) if each.base == WORKSPACE else stage.refs[each.base] for each in arguments]
+            refs = [
+                Ref(len(buffers)) if each.base == WORKSPACE else stage.refs[each.base] for each in arguments
+            ]
             emulate(replace(source, code=edit(source.code)), memory, refs)

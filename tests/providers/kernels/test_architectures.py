@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 
 from tests.cards import CARDS
-from tests.providers.kernels import depthwises, gathers
+from tests.providers.kernels import depthwises, gathers, halos
 from tuner.graphs.pooling import MaxPooling, window_for
 from tuner.graphs.tensor import packed
 from tuner.knob_spaces.engines import EngineConfig
@@ -37,6 +37,12 @@ def sources():
     ]
 
 
+@cache
+def tensor_core_sources():
+    chosen = (halos.CASES[name] for name in ("dilated_row", "wgrad_groups_of_8"))
+    return [source.code for each in chosen for source in halos.ranked_divisions(each)[0].sources()]
+
+
 def test_no_file_is_left_out():
     names = [
         file.name
@@ -44,10 +50,11 @@ def test_no_file_is_left_out():
         if file.name.endswith((".cu", ".cuh"))
     ]
     assert names
-    assert [name for name in names if not any(read_code(name) in code for code in sources())] == []
+    every = sources() + tensor_core_sources()
+    assert [name for name in names if not any(read_code(name) in code for code in every)] == []
 
 
 @pytest.mark.parametrize("architecture", sorted({device.architecture for device in CARDS.values()}))
 def test_every_kernel_compiles(architecture):
-    for code in sources():
+    for code in sources() + (tensor_core_sources() if architecture >= 80 else []):
         assert compile_cubin(code, architecture).startswith(b"\x7fELF")

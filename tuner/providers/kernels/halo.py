@@ -1,4 +1,4 @@
-"""The provider of the halo kernels. Their configs depend on the device's shared memory and multiprocessors."""
+"""The provider of the halo kernels, whose configs depend on a device's shared memory and size."""
 
 from functools import lru_cache
 from heapq import nsmallest
@@ -61,7 +61,9 @@ def divisions(problem: Problem, device: Device) -> dict[EngineConfig, Division]:
         return {}
     layer = WgradLayer(problem, device) if problem.op == "conv_wgrad" else ConvLayer(problem, device)
     fitting: list[Division] = [each for each in layer.divisions() if each.fits]
-    return {EngineConfig.of(_ENGINE, each.knobs): each for each in nsmallest(_KEPT, fitting, lambda d: d.cycles)}
+    return {
+        EngineConfig.of(_ENGINE, each.knobs): each for each in nsmallest(_KEPT, fitting, lambda d: d.cycles)
+    }
 
 
 @lru_cache(maxsize=32)

@@ -10,7 +10,9 @@ from tuner.providers.kernels.prelude import epilogue_expression
 Constants = Mapping[str, int | Mapping[str, int]]
 
 
-def halo_code(files: Sequence[str], problem: Problem, constants: Constants, axis: int = 1, vector: int = 1) -> str:
+def halo_code(
+    files: Sequence[str], problem: Problem, constants: Constants, axis: int = 1, vector: int = 1
+) -> str:
     """The whole code of a kernel that writes `vector` results at a time along `axis`.
 
     A constant that is a mapping becomes a struct.
@@ -19,7 +21,11 @@ def halo_code(files: Sequence[str], problem: Problem, constants: Constants, axis
     operands = [lifted(operand) for operand in problem.inputs[2:]]
     for number, operand in enumerate(operands):
         is_whole = vector_width(operand, axis, vector) == vector
-        declared[f"Layout{number}"] = {**tensor_fields(operand), "STEP": operand.strides[axis], "WHOLE": is_whole}
+        declared[f"Layout{number}"] = {
+            **tensor_fields(operand),
+            "STEP": operand.strides[axis],
+            "WHOLE": is_whole,
+        }
     listed = (f"F({number}, {operand.dtype}, Layout{number})" for number, operand in enumerate(operands))
     prelude = [
         f"typedef {problem.dtype} Source; typedef {problem.out.dtype} Target;",

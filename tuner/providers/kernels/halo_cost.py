@@ -46,11 +46,19 @@ def resident_blocks(device: Device, warps: int, registers: int, shared_bytes: in
     if registers > _MOST_REGISTERS:
         return 0
     scheduler_warps = min(12, _SCHEDULER_REGISTERS // (ceil_div(registers, 8) * 8))
-    room_bytes, block_bytes = (each + _RESERVED_SHARED_BYTES for each in (device.shared_memory_bytes, shared_bytes))
-    return min(_MOST_RESIDENT, _SCHEDULERS * scheduler_warps // warps, room_bytes // (ceil_div(block_bytes, 128) * 128))
+    room_bytes, block_bytes = (
+        each + _RESERVED_SHARED_BYTES for each in (device.shared_memory_bytes, shared_bytes)
+    )
+    return min(
+        _MOST_RESIDENT,
+        _SCHEDULERS * scheduler_warps // warps,
+        room_bytes // (ceil_div(block_bytes, 128) * 128),
+    )
 
 
-def kernel_cycles(device: Device, blocks: int, resident: int, warps: int, tiles: float, tile: Work, setup: Work) -> float:
+def kernel_cycles(
+    device: Device, blocks: int, resident: int, warps: int, tiles: float, tile: Work, setup: Work
+) -> float:
     """For `blocks` that each take `tiles` tiles on average."""
     own_blocks = ceil_div(blocks, device.multiprocessors)
     own_tiles = ceil_div(round(blocks * tiles), device.multiprocessors) if tiles > 1 else own_blocks
@@ -62,7 +70,11 @@ def kernel_cycles(device: Device, blocks: int, resident: int, warps: int, tiles:
     def alone(work: Work) -> float:
         # A scheduler with a single warp stands idle between dependent instructions.
         demands = work.demands(min(warps / 1.5, _SCHEDULERS))
-        return work.waits * MEMORY_WAIT_CYCLES + _overlapped(*demands[:3]) + demands[3] * 0.7 * min(1, work.waits)
+        return (
+            work.waits * MEMORY_WAIT_CYCLES
+            + _overlapped(*demands[:3])
+            + demands[3] * 0.7 * min(1, work.waits)
+        )
 
     longest = alone(setup) + ceil_div(round(blocks * tiles), blocks) * alone(tile)
     return _overlapped(busy, longest * ceil_div(own_blocks, resident))

@@ -25,9 +25,9 @@ DEVICE Point tile_corner(u32 tile) {
     return {N::TILES > 1 ? int(tile) * N::TILE : 0, d * D::TILE, h * H::TILE, w * W::TILE};
 }
 
-// Where in its tile a column starts. Those past the last stand for the last.
+// Where in its tile a column starts. One past the last stands for an early one in the same banks.
 DEVICE Point column_top(int column) {
-    u32 rest = min(column, COLUMNS - 1);
+    u32 rest = COLUMNS % 16 == 0 || column < COLUMNS ? column : min(column % 8, COLUMNS - 1);
     const int across = take(rest, ACROSS), strip = take(rest, STRIPS), d = take(rest, D::TILE);
     return {int(rest), d, strip * ROWS, FLAT ? across / 16 * 16 * ROWS + across % 16 : across};
 }

@@ -23,7 +23,9 @@ def lifted(tensor: Tensor) -> Tensor:
     shape, strides = (
         (*values[:2], *[1] * (5 - tensor.rank), *values[2:]) for values in (tensor.shape, tensor.strides)
     )
-    return Tensor(shape, tuple(by * (size > 1) for size, by in zip(shape, strides, strict=True)), tensor.dtype)
+    return Tensor(
+        shape, tuple(by * (size > 1) for size, by in zip(shape, strides, strict=True)), tensor.dtype
+    )
 
 
 def vector_width(tensor: Tensor, axis: int, most: int) -> int:
@@ -77,7 +79,9 @@ def spatial_axes(problem: Problem) -> Axes:
         scaled = (output * down + tap * step + shift for output in range(up) for tap in range(taps))
         met = [each // up for each in scaled if each % up == 0]
         first = min(met)
-        axes.append(Axis(ceil_div(size, up), taps, down, up, step, shift - first * up, first, max(met) - first + 1))
+        axes.append(
+            Axis(ceil_div(size, up), taps, down, up, step, shift - first * up, first, max(met) - first + 1)
+        )
     return (*[Axis(1, 1, 1, 1, 1, 0, 0, 1)] * (3 - len(axes)), *axes)
 
 
@@ -125,7 +129,7 @@ class Tile(NamedTuple):
         return prod(self.sizes) // self.rows
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return prod(self.counts)
 
     def extents(self, axes: Axes) -> tuple[int, ...]:
@@ -145,13 +149,17 @@ def best_tile(batch: int, axes: Axes, rows: int, columns: int, run: int) -> Tile
         # A row that is cut short also brings the rest of its first and last sectors.
         width += _SECTOR_ELEMENTS if run and tile.counts[3] > 1 else 0
         uneven = 1.05 if tile.sizes[3] % _BANK_VECTORS else 1
-        return tile.count * (2 * columns * rows * uneven + prod(outer) * width)
+        return tile.total * (2 * columns * rows * uneven + prod(outer) * width)
 
     shapes = _shapes(full, rows, columns, is_flat(axes), run or 1)
-    return min((Tile(each, tuple(map(ceil_div, full, each)), rows, is_flat(axes)) for each in shapes), key=work)
+    return min(
+        (Tile(each, tuple(map(ceil_div, full, each)), rows, is_flat(axes)) for each in shapes), key=work
+    )
 
 
-def _shapes(full: tuple[int, ...], rows: int, columns: int, flat: bool, run: int) -> Iterator[tuple[int, ...]]:
+def _shapes(
+    full: tuple[int, ...], rows: int, columns: int, flat: bool, run: int
+) -> Iterator[tuple[int, ...]]:
     def even(size: int, most: int) -> set[int]:
         return {ceil_div(size, ceil_div(size, each)) for each in range(1, min(size, most) + 1)}
 
@@ -159,7 +167,9 @@ def _shapes(full: tuple[int, ...], rows: int, columns: int, flat: bool, run: int
     if flat:
         widths = {SIDE * each for each in even(ceil_div(width, SIDE * rows), columns // SIDE)}
     else:
-        widths = {min(width, ceil_div(each, step) * step) for each in even(width, columns) for step in (run, 8)}
+        widths = {
+            min(width, ceil_div(each, step) * step) for each in even(width, columns) for step in (run, 8)
+        }
     for across in sorted(each for each in widths if each <= columns):
         for strips in sorted(even(ceil_div(height, rows), columns // across)):
             left = columns // (across * strips)
@@ -185,7 +195,7 @@ class Window:
         self.size_bytes = self.pitches[0] * self.extents[0]
 
     def _layout(self) -> tuple[tuple[int, ...], float]:
-        """The bytes between neighbours along N, D, H, the phases of W and W; and the passes that a load takes.
+        """The pitches in bytes along N, D, H, the phases of W and W; and the passes that a load takes.
 
         Padding lets the columns of a matrix go on from the end of one strip to the next in the banks' order.
         """
@@ -193,12 +203,20 @@ class Window:
         pixel = odd_pitch_bytes(self.octets * OCTET)
         phase = ceil_div(self.extents[3], w.down) * pixel
         pitches, conflicts, size, columns = [phase, pixel], 1.0, phase * w.down, tile.sizes[3]
-        outer = zip(self.extents[2::-1], (tile.rows * h.down, d.down, 1), tile.sizes[2::-1], (tile.rows, 1, 1), strict=True)
+        outer = zip(
+            self.extents[2::-1],
+            (tile.rows * h.down, d.down, 1),
+            tile.sizes[2::-1],
+            (tile.rows, 1, 1),
+            strict=True,
+        )
         for extent, step, positions, per_column in outer:
             count = ceil_div(positions, per_column)
             if count > 1 and not tile.flat:
                 padded = range(size, size + 16 * _BANK_VECTORS, 16)
-                fitting = [each for each in padded if (each * step - columns * pixel) % (16 * _BANK_VECTORS) == 0]
+                fitting = [
+                    each for each in padded if (each * step - columns * pixel) % (16 * _BANK_VECTORS) == 0
+                ]
                 size = fitting[0] if fitting else size
                 conflicts += 0 if fitting else min(1, _BANK_VECTORS / columns)
             pitches.insert(0, size)
@@ -243,7 +261,10 @@ class Window:
         return {
             **tensor_fields(self.image),
             **{f"EXTENT_{name}": size for name, size in zip("NDHW", self.extents, strict=True)},
-            **{f"PITCH_{name}": by for name, by in zip(("N", "D", "H", "PHASE", "W"), self.pitches, strict=True)},
+            **{
+                f"PITCH_{name}": by
+                for name, by in zip(("N", "D", "H", "PHASE", "W"), self.pitches, strict=True)
+            },
             "PHASES": self.axes[2].down,
             "SLAB": self.slab,
             "WIDTH": self.width,

@@ -18,7 +18,7 @@ DEVICE void add_columns(Sums& sums, int first_column, u32 x, u32 dy, const u32 (
     const int lane = threadIdx.x % 32;
     x += place<X>(scaled(column_top(first_column + lane % 16))) + lane / 16 * 16;
     dy += place<DY>(column_top(first_column + lane % 8 + lane / 16 * 8)) + lane / 8 % 2 * 16;
-    // Columns past the last repeat it, and must not count.
+    // Columns past the last repeat others, and must not count.
     u32 masks[2];
     UNROLLED for (int half = 0; half < 2; ++half) {
         const int left = COLUMNS - (first_column + 8 * half + lane % 4 * 2);

@@ -19,7 +19,18 @@ from tuner.providers.kernels.halo_cost import (
     kernel_cycles,
     resident_blocks,
 )
-from tuner.providers.kernels.halo_tiling import MATRIX_COUNTS, SIDE, Axis, Layer, Window, best_tile, lifted, row_counts, row_run, shares
+from tuner.providers.kernels.halo_tiling import (
+    MATRIX_COUNTS,
+    SIDE,
+    Axis,
+    Layer,
+    Window,
+    best_tile,
+    lifted,
+    row_counts,
+    row_run,
+    shares,
+)
 
 _MOST_PRODUCTS = 18  # of 8 registers each
 _FEWER_PRODUCTS = 12  # which leaves room for a third warp on each scheduler
@@ -28,7 +39,7 @@ _SUM_THREADS = 256
 
 
 class Jobs(NamedTuple):
-    """What a warp holds, in matrices along k and c and in taps along W, and how many warps take different ones."""
+    """A warp's matrices along k and c and its taps along W, and how many warps take different ones."""
 
     held_k: int
     held_c: int
@@ -39,7 +50,7 @@ class Jobs(NamedTuple):
     slabs: int
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.k_warps * self.c_warps * self.band_warps * self.slabs
 
 
@@ -63,8 +74,10 @@ class WgradLayer(Layer):
             for jobs in every_jobs if matrices > fewer else ():
                 x = Window(self.x, self.axes, tile, self.c, jobs.c_warps * jobs.held_c * SIDE, jobs.slabs)
                 dy = Window(self.dy, pointwise, tile, self.k, jobs.k_warps * jobs.held_k * SIDE, jobs.slabs)
-                counts = shares(matrices, min(8, MOST_WARPS // jobs.count))
-                for column_warps, prefetch in product([n for n in counts if n * jobs.count >= 4] or counts[-1:], (0, 1)):
+                counts = shares(matrices, min(8, MOST_WARPS // jobs.total))
+                for column_warps, prefetch in product(
+                    [n for n in counts if n * jobs.total >= 4] or counts[-1:], (0, 1)
+                ):
                     knobs = {
                         "ROWS": rows,
                         "COLUMNS": most * SIDE,
@@ -88,12 +101,14 @@ class WgradLayer(Layer):
         }
         for held_k, held_taps in sorted(held):
             bands = self.bands(held_taps)
-            for k_warps, chunk, slabs in product(shares(ceil_div(k, held_k), 4), shares(c, 4), self.block_slabs):
+            for k_warps, chunk, slabs in product(
+                shares(ceil_div(k, held_k), 4), shares(c, 4), self.block_slabs
+            ):
                 # Only a filter of few taps leaves registers for a second matrix of input channels.
                 held_c = 2 if chunk % 2 == 0 and 4 * h.taps * held_taps * held_k <= _MOST_PRODUCTS else 1
                 for band_warps in shares(bands, 4)[-2:] if bands > 4 else [bands]:
                     jobs = Jobs(held_k, held_c, held_taps, k_warps, chunk // held_c, band_warps, slabs)
-                    if jobs.count <= MOST_WARPS and (slabs == 1 or (k_warps * held_k >= k and chunk == c)):
+                    if jobs.total <= MOST_WARPS and (slabs == 1 or (k_warps * held_k >= k and chunk == c)):
                         yield jobs
 
 
@@ -103,23 +118,27 @@ class WgradDivision:
     def __init__(self, layer: WgradLayer, knobs: dict[str, int], jobs: Jobs, x: Window, dy: Window) -> None:
         self.layer, self.knobs, self.jobs, self.x, self.dy = layer, knobs, jobs, x, dy
         self.prefetch, self.column_warps = bool(knobs["PREFETCH"]), knobs["COLUMN_WARPS"]
-        self.warps, h = jobs.count * self.column_warps, layer.axes[1]
+        self.warps, h = jobs.total * self.column_warps, layer.axes[1]
         self.threads = self.warps * WARP
         self.products = h.taps * jobs.held_taps * jobs.held_k * jobs.held_c
 
-        joining_bytes = (self.warps - jobs.count) * _PRODUCT_BYTES
-        self.shared_bytes = max(joining_bytes, sum(each.size_bytes * each.buffers(self.prefetch) for each in (x, dy)))
+        joining_bytes = (self.warps - jobs.total) * _PRODUCT_BYTES
+        self.shared_bytes = max(
+            joining_bytes, sum(each.size_bytes * each.buffers(self.prefetch) for each in (x, dy))
+        )
         self.joined = min(self.products, self.shared_bytes // max(1, joining_bytes))
         loading = [each.turns(self.threads, self.prefetch) * (each.piece_registers + 2) for each in (x, dy)]
         adding = 12 + 4 * jobs.held_k * (min(x.tile.rows, ceil_div(h.reach, h.down)) + 1)
-        self.registers = 32 + 8 * self.products + (adding + sum(loading) if self.prefetch else max(adding, *loading))
+        self.registers = (
+            32 + 8 * self.products + (adding + sum(loading) if self.prefetch else max(adding, *loading))
+        )
         self.resident = resident_blocks(layer.device, self.warps, self.registers, self.shared_bytes)
         self.fits = self.resident > 0
 
         channel_blocks = ceil_div(layer.k, dy.width) * ceil_div(layer.c, x.width) * layer.slabs // jobs.slabs
         job_blocks = channel_blocks * ceil_div(layer.bands(jobs.held_taps), jobs.band_warps)
         most_parts = max(1, self.resident * layer.device.multiprocessors // job_blocks)
-        self.parts = min(x.tile.count, most_parts)
+        self.parts = min(x.tile.total, most_parts)
         self.blocks = job_blocks * self.parts
         self.workspace_bytes = 4 * self.parts * layer.problem.out.elements
 
@@ -130,7 +149,9 @@ class WgradDivision:
         turns = self.warps * ceil_div(ceil_div(x.tile.columns, SIDE), self.column_warps)
         inputs = min(h.extent(rows), rows * h.taps) * jobs.held_taps * jobs.held_c
         loads = turns * (inputs * x.conflicts + rows * jobs.held_k * dy.conflicts)
-        waits = 1 if x.is_async and dy.is_async else sum(each.batches(self.threads, False) for each in (x, dy))
+        waits = (
+            1 if x.is_async and dy.is_async else sum(each.batches(self.threads, False) for each in (x, dy))
+        )
         tile = Work(
             turns * rows * self.products * 2,
             loads * MATRIX_LOAD_CYCLES + x.load_cycles + dy.load_cycles,
@@ -140,10 +161,14 @@ class WgradDivision:
         )
         held = self.warps * self.products
         written_bytes = self.workspace_bytes / self.blocks
-        setup = Work(0, 24 * held, 16 * held, written_bytes + self.prefetch * tile.traffic_bytes / 2, self.prefetch)
+        setup = Work(
+            0, 24 * held, 16 * held, written_bytes + self.prefetch * tile.traffic_bytes / 2, self.prefetch
+        )
         summing = self.workspace_bytes / layer.device.multiprocessors / L2_BYTES_PER_CYCLE
-        tiles = x.tile.count / self.parts
-        return summing + kernel_cycles(layer.device, self.blocks, self.resident, self.warps, tiles, tile, setup)
+        tiles = x.tile.total / self.parts
+        return summing + kernel_cycles(
+            layer.device, self.blocks, self.resident, self.warps, tiles, tile, setup
+        )
 
     def sources(self) -> tuple[KernelSource, ...]:
         """The kernel that writes the parts into the workspace, and the one that adds them up."""
@@ -152,7 +177,9 @@ class WgradDivision:
             **tile_constants(layer.axes, self.x.tile),
             **{name.upper(): value for name, value in jobs._asdict().items()},
             "X": self.x.fields(0, self.threads, self.prefetch),
-            "DY": self.dy.fields(self.x.size_bytes * self.x.buffers(self.prefetch), self.threads, self.prefetch),
+            "DY": self.dy.fields(
+                self.x.size_bytes * self.x.buffers(self.prefetch), self.threads, self.prefetch
+            ),
             "THREADS": self.threads,
             "RESIDENT": min(self.resident, ceil_div(self.blocks, layer.device.multiprocessors)),
             "PARTS": self.parts,
@@ -167,6 +194,8 @@ class WgradDivision:
 
         sharing = min(WARP, ceil_div(self.parts, 16))
         lanes = WARP * max(1, _SUM_THREADS // WARP // sharing)
-        code = halo_code(("halo_sum.cu",), layer.problem, {"PARTS": self.parts, "LANES": lanes, "SHARES": sharing})
+        code = halo_code(
+            ("halo_sum.cu",), layer.problem, {"PARTS": self.parts, "LANES": lanes, "SHARES": sharing}
+        )
         blocks = ceil_div(layer.problem.out.elements, lanes)
         return parts, KernelSource(code, "halo_sum", (blocks, 1, 1), (lanes, sharing, 1))
