@@ -32,7 +32,9 @@ DEVICE float sum_of(const Product& sums, int o, int i) {
     return swapped ? other : own;
 }
 
-DEVICE u32 filter_place(int step) { return shared_address(shared) + F::START + (PREFETCH && F::STREAMED ? step % 2u * F::BYTES : 0); }
+DEVICE u32 filter_place(int step) {
+    return shared_address(shared) + F::START + (PREFETCH && F::STREAMED ? step % 2u * F::BYTES : 0);
+}
 
 DEVICE void stage_filter(int step, const Source* filter, int first_slab, int first_made, int first_summed) {
     constexpr int OCTETS = F::WIDTH / 8, SLAB_PIECES = F::ROWS * TAPS * OCTETS, PIECES = SLABS * SLAB_PIECES;
@@ -49,7 +51,8 @@ DEVICE void stage_filter(int step, const Source* filter, int first_slab, int fir
             const int s = take(tap, W::TAPS), r = take(tap, H::TAPS), group = MERGED > 1 ? made / GROUP_MADE : 0;
             const int c = int(summed) - group * GROUP_SUMMED;
             const int offset = ((first_slab + int(slab)) * MERGED + group) * F::STRIDE_GROUP + c * F::STRIDE_SUMMED
-                             + (int(made) - group * GROUP_MADE) * F::STRIDE_MADE + int(tap) * F::STRIDE_D + r * F::STRIDE_H + s * F::STRIDE_W;
+                             + (int(made) - group * GROUP_MADE) * F::STRIDE_MADE
+                             + int(tap) * F::STRIDE_D + r * F::STRIDE_H + s * F::STRIDE_W;
             const bool exists = number < PIECES && made < SLAB_MADE;
             if constexpr (F::ASYNC) {
                 const bool wanted = exists && u32(c) < GROUP_SUMMED;
@@ -68,7 +71,8 @@ DEVICE void stage_filter(int step, const Source* filter, int first_slab, int fir
 DEVICE void add_taps(Sums& sums, int phase, u32 pixels, const u32 (&filters)[MADE], u32 first_tap) {
     Fragment weights[H::TAPS][MADE];
     UNROLLED for (int r = 0; r < H::TAPS; ++r)
-        UNROLLED for (int m = 0; m < MADE; ++m) load_matrices(weights[r][m].words, filters[m] + first_tap + r * W::TAPS * F::WIDTH * 2);
+        UNROLLED for (int m = 0; m < MADE; ++m)
+            load_matrices(weights[r][m].words, filters[m] + first_tap + r * W::TAPS * F::WIDTH * 2);
     UNROLLED for (int row = 0; row < WINDOW_ROWS; ++row) {
         if (!is_used(row)) continue;
         Fragment inputs;
@@ -92,8 +96,8 @@ DEVICE void add_chunk(Sums& sums, int phase_d, u32 pixels, const u32 (&filters)[
             for (int s = 0; s < W::TAPS; ++s)
                 UNROLLED for (int phase = 0; phase < W::UP; ++phase) {
                     const int w = input_of<W>(phase, s), tap = t * H::TAPS * W::TAPS + s;
-                    if (W::UP == 1 || w >= 0)
-                        add_taps(sums, phase, pixels + place<X>({0, d, 0, w}) + 2 * c, filters, filter + 2 * (tap * F::WIDTH + c));
+                    const u32 top = pixels + place<X>({0, d, 0, w}) + 2 * c;
+                    if (W::UP == 1 || w >= 0) add_taps(sums, phase, top, filters, filter + 2 * (tap * F::WIDTH + c));
                 }
         }
     }
@@ -121,7 +125,9 @@ DEVICE void store_tile(
         UNROLLED for (int m = 0; m < MADE; ++m) UNROLLED for (int k = 0; k < VECTORS_C; ++k) {
             const int made = first_made + 16 * m + (ALONG_W ? g + 8 * k : LANE_CHANNELS * t + k * VECTOR);
             const int c = slab * SLAB_MADE + (SLAB_MADE % BLOCK_MADE ? min(made, SLAB_MADE - (ALONG_W ? 1 : VECTOR)) : made);
-            const bool exists = (column < COLUMNS) & (p.n < OUT::SIZE_N) & (p.d < OUT::SIZE_D) & (SLAB_MADE % BLOCK_MADE == 0 || made < SLAB_MADE);
+            const bool exists = (column < COLUMNS) & (p.n < OUT::SIZE_N) & (p.d < OUT::SIZE_D)
+                              & (SLAB_MADE % BLOCK_MADE == 0 || made < SLAB_MADE);
+            Target* const to = target + offset_of<OUT>(p, c);
             UNROLLED for (int i = 0; i < ROWS * H::UP; ++i) UNROLLED for (int j = 0; j < VECTORS_W; ++j) {
                 const Point by = {0, 0, FLAT ? 0 : i, (FLAT ? 16 * W::UP * i : 0) + j * (ALONG_W ? VECTOR : 1)};
                 const bool has_row = H::TILES * H::TILE * H::UP == OUT::SIZE_H || p.h < OUT::SIZE_H - by.h;
@@ -129,8 +135,8 @@ DEVICE void store_tile(
                 float(&values)[VECTOR] = results[run][m][k][i][j];
                 if (pass == 1) {
                     const Results packet = rounded(values);
-                    if (!Y::STAGED) store_if(exists & has_row & has_column, target + offset_of<OUT>(p, c) + offset_of<OUT>(by, 0), packet);
-                    else store_shared_if(exists, staged + (offset_of<Y>(top, made) + offset_of<Y>(by, 0)) * sizeof(Target), packet);
+                    if (Y::STAGED) store_shared_if(exists, staged + offset_of<Y>(top + by, made) * sizeof(Target), packet);
+                    else store_if(exists & has_row & has_column, to + offset_of<OUT>(by, 0), packet);
                     continue;
                 }
                 UNROLLED for (int v = 0; v < VECTOR; ++v) {
@@ -139,8 +145,8 @@ DEVICE void store_tile(
                                         : sum_of(sums[i][j][m], run, k * VECTOR + v);
                 }
                 // Results beyond an edge take their operands from inside, and are dropped.
-                const Point at = {min(p.n, OUT::SIZE_N - 1), min(p.d, OUT::SIZE_D - 1), has_row ? p.h + by.h : 0, has_column ? p.w + by.w : 0};
-                apply_epilogue(ARGUMENTS, values, at, c);
+                const int h = has_row ? p.h + by.h : 0, w = has_column ? p.w + by.w : 0;
+                apply_epilogue(ARGUMENTS, values, {min(p.n, OUT::SIZE_N - 1), min(p.d, OUT::SIZE_D - 1), h, w}, c);
             }
         }
     }
@@ -152,27 +158,32 @@ template <int BYTES> DEVICE Packet<BYTES> load_packet(const void* from) {
 }
 
 // `present` of the tile's channels exist.
-DEVICE void write_staged(Target* target, const Target* staged, Point corner, int first_channel, int present) {
+DEVICE void write_staged(Target* target, u32 place, Point corner, int first_channel, int present) {
+    const Target* const staged = (const Target*)(shared + (place - shared_address(shared)));
     constexpr int PIECES = Y::SIZE_N * Y::SIZE_C * Y::SIZE_D * Y::SIZE_H * Y::SIZE_W / Y::RUN;
 #pragma unroll 4
     for (int first = 0; first < PIECES; first += THREADS) {
         const int number = first + threadIdx.x;
         u32 rest = min(number, PIECES - 1);
-        const int inner = take(rest, (ALONG_W ? Y::SIZE_W : Y::SIZE_C) / Y::RUN) * Y::RUN, w = ALONG_W ? inner : take(rest, Y::SIZE_W);
-        const int h = take(rest, Y::SIZE_H), d = take(rest, Y::SIZE_D), c = ALONG_W ? take(rest, Y::SIZE_C) : inner;
+        const int inner = take(rest, (ALONG_W ? Y::SIZE_W : Y::SIZE_C) / Y::RUN) * Y::RUN;
+        const int w = ALONG_W ? inner : take(rest, Y::SIZE_W), h = take(rest, Y::SIZE_H), d = take(rest, Y::SIZE_D);
+        const int c = ALONG_W ? take(rest, Y::SIZE_C) : inner;
         const Point own = {int(rest), d, h, w}, p = corner + own;
         const auto run = load_packet<Y::RUN * sizeof(Target)>(staged + offset_of<Y>(own, c));
         store_if((number < PIECES) & (c < present) & is_inside<OUT>(p), target + offset_of<OUT>(p, first_channel + c), run);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) halo_conv(const Source* source, const Source* filter, PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) halo_conv(
+    const Source* source, const Source* filter, PARAMETERS
+) {
     u32 block = blockIdx.x, warp = threadIdx.x / 32;
     const int block_made = take(block, MADE_BLOCKS) * BLOCK_MADE, first_slab = take(block, SLAB_BLOCKS) * SLABS;
     const int warp_made = take(warp, MADE_WARPS) * MADE * 16, slab = take(warp, SLABS), phase_d = take(warp, D::UP);
     const int lane = threadIdx.x % 32, first_column = 16 * warp;
 
-    const u32 pixels = place<X>(scaled(column_top(first_column + item_of(lane, ALONG_W)))) + slab * X::WIDTH * 2 + half_of(lane, ALONG_W);
+    const Point top = scaled(column_top(first_column + item_of(lane, ALONG_W)));
+    const u32 pixels = place<X>(top) + slab * X::WIDTH * 2 + half_of(lane, ALONG_W);
     u32 filters[MADE];
     UNROLLED for (int m = 0; m < MADE; ++m) {
         const int row = warp_made + 16 * m + item_of(lane, !ALONG_W);
@@ -200,7 +211,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) halo_conv(const 
             wait_for_copies();
             __syncthreads();
             if (PREFETCH && !(is_last && is_last_tile)) start(step + 1, is_last ? tile + PARTS : tile, is_last ? 0 : chunk + 1);
-            add_chunk(sums, phase_d, image.window(step) + pixels, filters, filter_place(step) + (F::STREAMED ? 0 : chunk * X::WIDTH * 2));
+            const u32 chunk_filter = filter_place(step) + (F::STREAMED ? 0 : chunk * X::WIDTH * 2);
+            add_chunk(sums, phase_d, image.window(step) + pixels, filters, chunk_filter);
             if ((Y::STAGED && is_last) || !(TWO_WINDOWS || (is_last && is_last_tile))) __syncthreads();
             if (!PREFETCH && !is_last) start(step + 1, tile, chunk + 1);
         }
@@ -208,12 +220,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) halo_conv(const 
         constexpr bool STARTS_EARLY = X::ASYNC && !Y::STAGED;
         if (!PREFETCH && STARTS_EARLY && !is_last_tile) start(step, tile + PARTS, 0);
         const Point corner = first_output(tile_corner(tile));
-        const u32 staged = image.window(step - 1), slab_staged = staged + (slab * SLAB_MADE - block_made) * Y::STRIDE_C * sizeof(Target);
+        const u32 staged = image.window(step - 1);
+        const u32 slab_staged = staged + (slab * SLAB_MADE - block_made) * Y::STRIDE_C * sizeof(Target);
         if (is_last_tile) let_next_kernel_start();
         store_tile(ARGUMENTS, sums, corner, first_column, phase_d, first_slab + slab, block_made + warp_made, slab_staged);
         if (Y::STAGED) {
             __syncthreads();
-            write_staged(target, (const Target*)(shared + (staged - shared_address(shared))), corner, first_slab * SLAB_MADE + block_made, SLABS * SLAB_MADE - block_made);
+            write_staged(target, staged, corner, first_slab * SLAB_MADE + block_made, SLABS * SLAB_MADE - block_made);
             if (!TWO_WINDOWS && !is_last_tile) __syncthreads();
         }
         if (!PREFETCH && !STARTS_EARLY && !is_last_tile) start(step, tile + PARTS, 0);

@@ -45,8 +45,8 @@ DEVICE void apply_epilogue(PARAMETERS, float (&values)[VECTOR], Point p, int c) 
 }
 
 DEVICE u32 word_of(float32, const float* values, int i) { return __float_as_uint(values[i]); }
-DEVICE u32 word_of(float16, const float* values, int i) { return float16_pair(values[2 * i], values[VECTOR > 1 ? 2 * i + 1 : 0]); }
-DEVICE u32 word_of(bfloat16, const float* values, int i) { return bfloat16_pair(values[2 * i], values[VECTOR > 1 ? 2 * i + 1 : 0]); }
+DEVICE u32 word_of(float16, const float* values, int i) { return float16_pair(values[2 * i], values[(2 * i + 1) % VECTOR]); }
+DEVICE u32 word_of(bfloat16, const float* values, int i) { return bfloat16_pair(values[2 * i], values[(2 * i + 1) % VECTOR]); }
 
 typedef Packet<VECTOR * sizeof(Target)> Results;
 

@@ -36,7 +36,8 @@ DEVICE void add_columns(Sums& sums, int first_column, u32 x, u32 dy, const u32 (
             load_transposed(inputs.words, x + taps[s] + row_place<X>(row) + 32 * c);
             UNROLLED for (int r = 0; r < H::TAPS; ++r) {
                 const int i = output_of(row, r);
-                if (i >= 0) UNROLLED for (int k = 0; k < HELD_K; ++k) multiply<Source>(sums[product_of(r, s, k, c)], gradients[i][k], inputs);
+                if (i >= 0) UNROLLED for (int k = 0; k < HELD_K; ++k)
+                    multiply<Source>(sums[product_of(r, s, k, c)], gradients[i][k], inputs);
             }
         }
     }
@@ -67,13 +68,15 @@ DEVICE void join(Sums& sums, int share) {
 DEVICE void store_part(float* part, const Sums& sums, int first_k, int first_c, int taps_left) {
     constexpr int PAIR = 2 - GROUP_C % 2;
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    UNROLLED for (int k = 0; k < 2 * HELD_K; ++k) UNROLLED for (int c = 0; c < 2 * HELD_C; ++c) UNROLLED for (int e = 0; e < 2; e += PAIR) {
+    UNROLLED for (int k = 0; k < 2 * HELD_K; ++k) UNROLLED for (int c = 0; c < 2 * HELD_C; ++c)
+    UNROLLED for (int e = 0; e < 2; e += PAIR) {
         const int row = first_k + 8 * k + g, column = first_c + 8 * c + 2 * t + e - (MERGED > 1 ? row / GROUP_K * GROUP_C : 0);
         const bool exists = row < DY::SLAB && u32(column) < GROUP_C;
         float* const to = part + (row * GROUP_C + column);
         UNROLLED for (int r = 0; r < H::TAPS; ++r) UNROLLED for (int s = 0; s < HELD_TAPS; ++s) {
             Packet<4 * PAIR> pair;
-            UNROLLED for (int i = 0; i < PAIR; ++i) pair.words[i] = __float_as_uint(sums[product_of(r, s, k / 2, c / 2)].at[c % 2][k % 2 * 2 + e + i]);
+            const Product& product = sums[product_of(r, s, k / 2, c / 2)];
+            UNROLLED for (int i = 0; i < PAIR; ++i) pair.words[i] = __float_as_uint(product.at[c % 2][k % 2 * 2 + e + i]);
             store_if(exists && (W::TAPS % HELD_TAPS == 0 || s < taps_left), to + (r * W::TAPS + s) * OUT::SIZE_N * GROUP_C, pair);
         }
     }

@@ -51,7 +51,8 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
         STORE_IF(SPACE ".v2.b32", ADDRESS, "{%2, %3}", "r"(p.words[0]), "r"(p.words[1])); \
     } \
     DEVICE void NAME(bool wanted, PLACE to, const Packet<16>& p) { \
-        STORE_IF(SPACE ".v4.b32", ADDRESS, "{%2, %3, %4, %5}", "r"(p.words[0]), "r"(p.words[1]), "r"(p.words[2]), "r"(p.words[3])); \
+        STORE_IF(SPACE ".v4.b32", ADDRESS, "{%2, %3, %4, %5}", \
+                 "r"(p.words[0]), "r"(p.words[1]), "r"(p.words[2]), "r"(p.words[3])); \
     }
 STORES(store_if, void*, "global", GLOBAL(to))
 STORES(store_shared_if, u32, "shared", "r"(to))
