@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -66,7 +67,7 @@ def test_any_config_of_any_problem_matches_the_oracle(drawn, seed):
         run_gather(gather, before)
     kernels = load_cubin(compiling.result(), len(stage.refs), 0)
     buffers = [cupy.asarray(buffer) for buffer in before]
-    workspace = cupy.full(kernels.workspace_bytes + 1, 255, "uint8")
+    workspace = cupy.asarray(np.full(kernels.workspace_bytes + 1, 255, np.uint8))
     cupy.cuda.Device().synchronize()
 
     kernels.launch([buffers[ref.buffer].data.ptr for ref in stage.refs], workspace.data.ptr, 0)
