@@ -56,6 +56,17 @@ class CudnnStage(ProblemStage, frozen=True, tag="cudnn"):
     )
 
 
+class CublasLtStage(ProblemStage, frozen=True, tag="cublaslt"):
+    """A matmul that `as_gemm` accepts.
+
+    It is not marked precompiled, or untuned plans would prefer it, and nothing verifies their epilogues.
+    """
+
+    traits: ClassVar = Traits(
+        "cublaslt", "cuBLASLt", "nowhere", needs_device=True, tensor_cores=True, notes_tf32=True
+    )
+
+
 class Axis(Struct, frozen=True, array_like=True):
     """How an index along one axis of a gather's target becomes variables.
 
@@ -118,7 +129,7 @@ class Halo(ProblemStage, frozen=True, tag="halo"):
     traits: ClassVar = Traits("halo", "Our halo kernel", "in_thread", tensor_cores=True)
 
 
-Stage = CudnnStage | Gather | Depthwise | Halo
+Stage = CudnnStage | CublasLtStage | Gather | Depthwise | Halo
 
 
 def written_refs(stage: Stage) -> tuple[Ref, ...]:

@@ -16,6 +16,7 @@ from tuner.knob_spaces.space import KnobSpace
 
 # cuDNN lets cuBLASLt compute float32 in TF32, and gives no numerical note of it.
 _BELOW_FLOAT32 = ("TENSOR_CORE", "CUBLASLT_DEPENDENCY")
+_IN_PLACE = ("REDUCTION_SCHEME", 1)  # a knob of cuBLASLt's
 
 
 class EngineRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -88,12 +89,15 @@ class Denials:
                 for name, reason in held_knobs(engine).items()
             ]
         self.engines |= denied_engines(stage, platform)
+        self._in_order = limits.deterministic
 
     def reason(self, config: EngineConfig) -> str | None:
         if config.engine in self.engines:
             return self.engines[config.engine]
         if config.engine not in self._held:
             return f"cuDNN does not describe engine {config.engine} here, so its notes cannot be checked"
+        if self._in_order and _IN_PLACE in config.knobs:
+            return "REDUCTION_SCHEME=1 adds partial sums in place, by atomics, and deterministic is set"
         for name, permitted, reason in self._held[config.engine]:
             if config.get(name) not in permitted:
                 return f"{name}={config.get(name)} is denied: {reason}"

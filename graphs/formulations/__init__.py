@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.convolutions import as_forward, as_matmul, shift_add
+from tuner.graphs.formulations.cublaslt import cublaslt, cublaslt_alone
 from tuner.graphs.formulations.depthwise import channels_last_depthwise, depthwise
 from tuner.graphs.formulations.folds import folded, padded_channels, patches, phases
 from tuner.graphs.formulations.halo import halo
@@ -59,6 +60,10 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (as_forward,),
     (padded_sizes,),
     (padded_sizes, unfused),
+    (cublaslt,),
+    (as_matmul, cublaslt_alone),
+    (patches, as_matmul, cublaslt_alone),
+    (padded_sizes, cublaslt_alone),
     (split_k,),
     (widened,),
 )

@@ -14,7 +14,7 @@ from tests.problems import problem
 from tests.providers.kernels.depthwises import assert_output, expected_output, random_buffers
 from tuner.errors import UnsupportedError
 from tuner.graphs.formulations import formulations
-from tuner.graphs.stages import CudnnStage, Depthwise, Gather, Halo, Stage, stage_key
+from tuner.graphs.stages import CublasLtStage, CudnnStage, Depthwise, Gather, Halo, Stage, stage_key
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.floor import LAUNCH_US, stage_floor_us
@@ -37,6 +37,7 @@ SAMPLES = {
         "conv n=2 c=64 h=14 w=14 k=64 r=3 s=3 pad=1",
         "conv n=2 c=64 h=14 w=14 k=64 r=3 s=3 pad=1 direction=wgrad dtype=float32",
     ],
+    CublasLtStage: ["matmul m=96 n=256 k=512 bias=1", "matmul m=40 n=24 k=72 batch=3 dtype=float32"],
     Gather: ["conv n=2 c=16 h=9 w=9 k=16 r=3 s=3 pad=1 layout=nchw dtype=float32"],
     Depthwise: [DEPTHWISE],
     Halo: [

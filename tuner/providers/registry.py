@@ -16,6 +16,7 @@ from tuner.providers.platform import OnDevice
 from tuner.providers.protocol import LoadedStage, Provider
 
 PROVIDERS = {
+    "cublaslt": "tuner.providers.cublaslt.provider:CublasLtProvider",
     "cudnn": "tuner.providers.cudnn.provider:CudnnProvider",
     "halo": "tuner.providers.kernels.halo:HaloProvider",
     "kernels": "tuner.providers.kernels:KernelProvider",
