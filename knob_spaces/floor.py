@@ -2,7 +2,8 @@
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import Stage
+from tuner.graphs.stages import Ref, Stage
+from tuner.knob_spaces.cold_weights import cold_weights
 from tuner.knob_spaces.platform import Device
 
 LAUNCH_US = 2.0
@@ -68,7 +69,7 @@ def floor_us(problem: Problem, device: Device, allow_tf32: bool = False) -> floa
 
 
 def stage_floor_us(stage: Stage, device: Device, allow_tf32: bool = False) -> float:
-    """A time that a stage is not expected to beat, even from L2."""
+    """A time that a stage is not expected to beat, even with all but cold weights in L2."""
     if stage.problem is None:
         traffic_bytes, arithmetic_s = stage.traffic_bytes, 0.0
     else:
@@ -78,7 +79,17 @@ def stage_floor_us(stage: Stage, device: Device, allow_tf32: bool = False) -> fl
             stage.problem.flops / peak_flops(device, *rate),
         )
     bandwidth = peak_bandwidth(device) * (_L2_SPEED_UP if traffic_bytes < device.l2_bytes else 1)
-    return _DEPENDENT_LAUNCH_US + max(arithmetic_s, traffic_bytes / bandwidth) * 1e6
+    cold_s = _cold_bytes(stage, device) / peak_bandwidth(device)
+    return _DEPENDENT_LAUNCH_US + max(arithmetic_s, traffic_bytes / bandwidth, cold_s) * 1e6
+
+
+def _cold_bytes(stage: Stage, device: Device) -> int:
+    """Of the caller's weights. A stage that reads them from scratch finds them in L2."""
+    if stage.problem is None or not (cold := cold_weights(stage.problem, device)):
+        return 0
+    weights = stage.problem.inputs[cold.position]
+    is_callers = stage.refs[cold.position : cold.position + 1] == (Ref(cold.position),)
+    return min(weights.size_bytes, weights.span_bytes) if is_callers else 0
 
 
 def _is_measured(device: Device) -> bool:

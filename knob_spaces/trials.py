@@ -44,3 +44,4 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     noisy: bool = False  # other work shared the GPU during its final rounds
     hard_checked: bool = False  # it passed on hard data too, as finalists must
     libraries: tuple[tuple[str, str], ...] = ()  # the optional ones that a finalist uses, with their versions
+    cold_weights: bool = False  # it was timed with its weights out of L2

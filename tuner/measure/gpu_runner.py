@@ -44,6 +44,8 @@ _PAUSES_WHILE_SHARED = 3
 
 
 class GpuRunner:
+    _keep_warm = False  # whether even weights that a model would find cold stay in L2
+
     def __init__(self, ordinal: int, service: str = "tuner.measure.measurer:Measurer") -> None:
         self.platform = live_platform(ordinal)
         self._worker = Worker(service, ordinal)
@@ -194,7 +196,12 @@ class GpuRunner:
             with self.turns.take():
                 start_s = time.perf_counter()
                 self._max_workspace_bytes: int = self._worker.call(
-                    "open", self._problem, self._limits, returns=int, timeout_s=_OPEN_TIMEOUT_S
+                    "open",
+                    self._problem,
+                    self._limits,
+                    self._keep_warm,
+                    returns=int,
+                    timeout_s=_OPEN_TIMEOUT_S,
                 )
                 self._opening_s = time.perf_counter() - start_s
         except (WorkerError, CudaError):

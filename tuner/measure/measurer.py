@@ -15,6 +15,7 @@ from tuner.graphs.operations import conv_problem, matmul_problem
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Stage
 from tuner.graphs.tensor import channels_last, packed
+from tuner.knob_spaces.cold_weights import cold_weights
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import WORKSPACE_SHARE, Limits, over_workspace
 from tuner.knob_spaces.platform import optional_libraries
@@ -23,6 +24,7 @@ from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.data import Data, GuardedBuffer, hard_data
 from tuner.measure.launch import SOURCES, load_kernels
 from tuner.measure.neighbours import Watch
+from tuner.measure.rotation import Rotation
 from tuner.measure.timing import FINAL_SAMPLE_US, TimedGraph, Timer, repeats_for
 from tuner.measure.verify import Verifier
 from tuner.program import Program
@@ -50,6 +52,7 @@ class _Verified(NamedTuple):
     executable: Executable
     launch: Callable[[int], None]  # on a workspace
     workspace: int
+    constants: int  # `launch` keeps them alive
     single: TimedGraph
 
 
@@ -93,8 +96,11 @@ class Measurer:
     def alone(self) -> bool:
         return self._watch.alone()
 
-    def open(self, problem: Problem, limits: Limits) -> int:
-        """Make the inputs and the reference, and give the workspace limit in bytes."""
+    def open(self, problem: Problem, limits: Limits, keep_warm: bool = False) -> int:
+        """Make the inputs and the reference, and give the workspace limit in bytes.
+
+        With `keep_warm`, even weights that a model would find cold stay in L2.
+        """
         self.close()
         self._problem, self._limits = problem, limits
         if limits.cold_l2 != self._timer.cold_l2:
@@ -103,6 +109,11 @@ class Measurer:
         self._verifier = self._hard = Verifier(problem, allow_tf32=limits.allow_tf32)
         if free_bytes - self.free_bytes() < free_bytes * _TWO_SETS_SHARE:
             self._hard = Verifier(problem, allow_tf32=limits.allow_tf32, data=Data.CANCELLING)
+        cold = None if keep_warm or limits.cold_l2 else cold_weights(problem, self._providers.platform.device)
+        try:
+            self._rotation = Rotation(problem, self._verifier.pointers, cold, self._stream.ptr)
+        except MemoryError:
+            self._rotation = Rotation(problem, self._verifier.pointers, None, self._stream.ptr)
         self._max_workspace_bytes = limits.max_workspace_bytes or 0
         if limits.max_workspace_bytes is None:
             self._max_workspace_bytes = int(self.free_bytes() * WORKSPACE_SHARE)
@@ -112,7 +123,7 @@ class Measurer:
         self._stream.synchronize()
         self._built.clear()
         self._passed.clear()
-        for name in ("_verifier", "_hard"):
+        for name in ("_verifier", "_hard", "_rotation"):
             vars(self).pop(name, None)
         cupy.get_default_memory_pool().free_all_blocks()
 
@@ -124,7 +135,7 @@ class Measurer:
 
     def run(self, program: Program, cutoff_us: float | None) -> Trial:
         try:
-            verified = trial, _, launch, workspace, single = self._verify(program)
+            verified = trial, _, _, workspace, _, single = self._verify(program)
         except _RejectedError as rejected:
             return rejected.trial
         first_us = trial.time_us or 0.0
@@ -133,7 +144,10 @@ class Measurer:
             first_us = min(first_us, *self._timer.samples_us([single, single]))
         if first_us > slow_us:
             return replace(trial, time_us=first_us, dropped=True)
-        graph = self._timer.capture(lambda: launch(workspace), repeats_for(cutoff_us or first_us, _SAMPLE_US))
+        try:
+            graph = self._capture(verified, workspace, repeats_for(cutoff_us or first_us, _SAMPLE_US))
+        except _RejectedError as rejected:
+            return rejected.trial
         samples = 2 if first_us >= 5 * _SAMPLE_US else _COLD_SAMPLES if self._limits.cold_l2 else 3
         timing = self._timer.time(graph, samples)
         # Rounding partial sums is fast, so a search that learnt of it only in the finals would climb there.
@@ -142,7 +156,8 @@ class Measurer:
                 self._check_on(Data.CANCELLING, verified)
             except _RejectedError as rejected:
                 return rejected.trial
-        return replace(trial, time_us=timing.time_us, spread_us=timing.spread_us)
+        cold = bool(self._rotation.cold)
+        return replace(trial, time_us=timing.time_us, spread_us=timing.spread_us, cold_weights=cold)
 
     def finals(self, programs: list[Program], seed: int) -> list[Trial]:
         trials: list[Trial] = []
@@ -168,20 +183,39 @@ class Measurer:
             return trials
 
         self._verifier.use(Data.USUAL)
-        launches = {number: verified.launch for number, verified in sound.items()}
-        workspace = self._verifier.arm(max(trials[number].workspace_bytes or 0 for number in launches))
-        times_us = [trials[number].time_us or 1.0 for number in launches]
-        repeats = repeats_for(min(times_us), FINAL_SAMPLE_US)
-        graphs = [self._timer.capture(lambda run=run: run(workspace), repeats) for run in launches.values()]  # type: ignore[misc]
+        workspace = self._verifier.arm(max(trials[number].workspace_bytes or 0 for number in sound))
+        times_us = [trials[number].time_us or 1.0 for number in sound]
+        repeats = self._rotation.whole(repeats_for(min(times_us), FINAL_SAMPLE_US))
+        graphs: dict[int, TimedGraph] = {}
+        for number, verified in sound.items():
+            try:
+                graphs[number] = self._capture(verified, workspace, repeats)
+            except _RejectedError as rejected:
+                trials[number] = rejected.trial
+        if not graphs:
+            return trials
         rounds = min(11, max(3, int(_FINALS_US / (sum(times_us) * repeats))))
         alone_before = self.alone()
-        timings = self._timer.compare(graphs, rounds, seed)
+        timings = self._timer.compare(list(graphs.values()), rounds, seed)
         noisy = not (alone_before and self.alone())
-        for number, (time_us, spread_us) in zip(launches, timings, strict=True):
+        for number, (time_us, spread_us) in zip(graphs, timings, strict=True):
             trials[number] = replace(
-                trials[number], time_us=time_us, spread_us=spread_us, noisy=noisy, hard_checked=True
+                trials[number],
+                time_us=time_us,
+                spread_us=spread_us,
+                noisy=noisy,
+                hard_checked=True,
+                cold_weights=bool(self._rotation.cold),
             )
         return trials
+
+    def _capture(self, verified: _Verified, workspace: int, repeats: int) -> TimedGraph:
+        try:
+            return self._rotation.capture(
+                self._timer, verified.executable, workspace, verified.constants, repeats
+            )
+        except MemoryError:
+            raise _RejectedError(verified.trial, Outcome.OVER_WORKSPACE, _NO_MEMORY) from None
 
     def _verify(self, program: Program) -> _Verified:
         trial = Trial(Candidate(program.formulation.name, program.configs), Outcome.TIMED)
@@ -234,9 +268,8 @@ class Measurer:
             graphs[1].instantiate(stream).launch(stream)
         single = TimedGraph(graphs[0].instantiate(stream), 1)
         (first_us,) = self._timer.samples_us([single])
-        return _Verified(
-            self._judged(replace(trial, time_us=first_us)), executable, launch, workspace, single
-        )
+        trial = self._judged(replace(trial, time_us=first_us))
+        return _Verified(trial, executable, launch, workspace, constants.pointer if constants else 0, single)
 
     def _check_on(self, data: Data, verified: _Verified) -> None:
         trial, executable, verifier = verified.trial, verified.executable, self._hard

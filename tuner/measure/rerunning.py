@@ -34,6 +34,7 @@ class StoredRunner(GpuRunner):
             if entry.needs_rebuild:
                 entry = rebuilt(entry, Providers.for_device(self._stored_on))
             self._stored = entry.program
+            self._keep_warm = not entry.winner.cold_weights  # as it was timed when it was tuned
             with closing(self):
                 self.open(entry.key.problem, entry.key.limits)
                 (trial,) = self.finals([entry.winner.candidate], 0)

@@ -6,10 +6,10 @@ from statistics import median, quantiles
 from typing import Any, NamedTuple
 
 from tuner.cuda.driver import CapturedGraph, call, driver
+from tuner.knob_spaces.cold_weights import EVICTING_L2_SIZES
 
 FINAL_SAMPLE_US = 500.0
 _MOST_REPEATS = 32
-_FLUSH_L2_SIZES = 2  # L2 does not evict in order, so its own size would leave some lines behind
 
 
 class Timing(NamedTuple):
@@ -27,6 +27,7 @@ class TimedGraph(NamedTuple):
 
     graph: CapturedGraph
     repeats: int
+    held: object = None  # memory that only this graph uses
 
 
 def repeats_for(time_us: float, sample_us: float) -> int:
@@ -50,7 +51,7 @@ class Timer:
         self._free = driver().cuMemFree
         if cold_l2:
             size = driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
-            self._flush_bytes = _FLUSH_L2_SIZES * call("cuDeviceGetAttribute", size, call("cuCtxGetDevice"))
+            self._flush_bytes = EVICTING_L2_SIZES * call("cuDeviceGetAttribute", size, call("cuCtxGetDevice"))
             self._flush = call("cuMemAlloc", self._flush_bytes)
 
     def __del__(self) -> None:

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from itertools import cycle
 
 import torch
 
 from tuner import torch_compat as compat
+from tuner.knob_spaces.cold_weights import ColdWeights, cold_weights
 from tuner.measure.turns import Turns
 from tuner.providers.platform import live_platform
 from tuner.thread_pool import ThreadPool
@@ -25,8 +27,9 @@ Work = Callable[[], object]
 def compare(op: LayerOp, plan: LaunchSequence, benchmark: bool) -> Comparison:
     def works(device: torch.device) -> dict[str, Work]:
         inputs = random_filled(op.empty_inputs(device))
-        return rivals(op, inputs) | {"plan": lambda: plan.run_pooled(inputs)}
+        return rotated(rivals(op, inputs) | {"plan": lambda: plan.run_pooled(inputs)}, inputs, cold)
 
+    cold = cold_input(op, plan.ordinal)
     costs = measured(works, plan.ordinal, benchmark)
     pytorch = costs["pytorch"]
     return Comparison(costs["plan"], pytorch, costs.get("product", pytorch), costs.get("compiled", pytorch))
@@ -53,13 +56,35 @@ def rivals(op: LayerOp, inputs: list[torch.Tensor]) -> dict[str, Work]:
     return works | {"product": product, "compiled": compiled}
 
 
+def cold_input(op: LayerOp, ordinal: int) -> ColdWeights | None:
+    """The input that the search times cold, by its place among the op's own."""
+    cold = cold_weights(op.problem(), live_platform(ordinal).device)
+    return cold._replace(position=1 - cold.position) if cold and op.swapped else cold
+
+
+def rotated(works: dict[str, Work], inputs: list[torch.Tensor], cold: ColdWeights | None) -> dict[str, Work]:
+    """Each call first puts the next copy of the weights into `inputs`, whichever work made the last."""
+    if cold is None:
+        return works
+    weights = inputs[cold.position]
+    copies = cycle(
+        [weights.detach().clone().requires_grad_(weights.requires_grad) for _ in range(cold.copies)]
+    )
+
+    def on_next_copy(work: Work) -> object:
+        inputs[cold.position] = next(copies)
+        return work()
+
+    return {name: partial(on_next_copy, work) for name, work in works.items()}
+
+
 def random_filled(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     generator = torch.Generator(tensors[0].device).manual_seed(0)  # the user's numbers stay as they were
     return [each.normal_(0.0, 0.5, generator=generator) for each in tensors]
 
 
 def measured(
-    make: Callable[[torch.device], dict[str, Work]], ordinal: int, benchmark: bool
+    make: Callable[[torch.device], dict[str, Work]], ordinal: int, benchmark: bool, first_calls: int = 1
 ) -> dict[str, Cost]:
     def measure() -> dict[str, Cost]:
         torch.cuda.set_device(ordinal)
@@ -71,7 +96,8 @@ def measured(
             # PyTorch picks its kernel on the first call and keeps it.
             with benchmarking(benchmark):
                 for work in works.values():
-                    work()
+                    for _ in range(first_calls):
+                        work()
             return _costs(works)
 
     # A new thread is outside the caller's autocast, fake mode, saved-tensor hooks and CUDA graph pool.

@@ -122,7 +122,10 @@ def tune(
         # Noise only ever adds time, so a noisy rival that is faster is truly faster.
         rival = folder.get(entry.key) if space or config else None
         unfit = rival is None or inaccuracy(rival) or folder.is_unbuildable(entry.key)
-        store = bool(unfit or (rival and result.time_us <= time_of(rival.winner)))
+        unlike = (
+            rival and rival.winner.cold_weights != result.winner.cold_weights
+        )  # their times do not compare
+        store = bool(unfit or unlike or (rival and result.time_us <= time_of(rival.winner)))
     if store:
         live.store(folder, entry)
     return result

@@ -7,11 +7,12 @@ import torch
 
 from tuner import memo, settings
 from tuner.cache import open_cache
+from tuner.knob_spaces.cold_weights import ColdWeights
 from tuner.runtime.cached_graphs import will_replay
 from tuner.torch.comparisons import LayerComparison, layer_file_name, read_comparison
 from tuner.torch.decisions import OpDecision, measured_once
 from tuner.torch.eager.autograd import TunedAutograd
-from tuner.torch.measuring import Work, measured, random_filled
+from tuner.torch.measuring import Work, cold_input, measured, random_filled, rotated
 from tuner.torch.ops import Signature
 
 _layers = memo.Memo(1024)  # for a cache that cannot be written
@@ -43,26 +44,29 @@ def compare_autograd(make_autograd: Callable[[], TunedAutograd], replays: bool) 
         for each in autograd.sequences:
             each.start(eager=name == "replayed", replays=name == "replayed")
     ordinal = autograds["plan"].sequences[0].ordinal
-    return LayerComparison(**measured(partial(layer_rivals, autograds), ordinal, benchmark=False))
+    cold = cold_input(autograds["plan"].signature.op, ordinal)
+    make = partial(layer_rivals, autograds, cold=cold)
+    # Each copy of the weights has an address, and so a replay, of its own.
+    return LayerComparison(**measured(make, ordinal, benchmark=False, first_calls=cold.copies if cold else 1))
 
 
-def layer_rivals(autograds: dict[str, TunedAutograd], device: torch.device) -> dict[str, Work]:
+def layer_rivals(
+    autograds: dict[str, TunedAutograd], device: torch.device, cold: ColdWeights | None = None
+) -> dict[str, Work]:
     """A layer's result or, if it trains, its gradients. The sides share a signature."""
     op, _, wide, needs = next(iter(autograds.values())).signature
     operands = [
         (each.float() if is_wide else each).requires_grad_(needed)
         for each, is_wide, needed in zip(random_filled(op.empty_inputs(device)), wide, needs, strict=True)
     ]
-    wanted = [each for each in operands if each.requires_grad]
-    dy = random_filled(op.bare("dgrad").empty_inputs(device)[:1]) if wanted else []
+    dy = random_filled(op.bare("dgrad").empty_inputs(device)[:1]) if any(needs) else []
 
-    def step(forward: Callable[[], torch.Tensor]) -> object:
-        return torch.autograd.grad(forward(), wanted, dy) if wanted else forward()
+    def step(forward: Callable[..., torch.Tensor]) -> object:
+        y = forward(operands[0], operands[1], operands[2] if op.bias else None)
+        return torch.autograd.grad(y, [each for each in operands if each.requires_grad], dy) if dy else y
 
-    bias = operands[2] if op.bias else None
-    theirs = partial(step, lambda: op.in_pytorch([each.to(op.dtype) for each in operands]))
-    ours = {
-        name: partial(step, partial(autograd, operands[0], operands[1], bias))
-        for name, autograd in autograds.items()
-    }
-    return {"pytorch": theirs, **ours}
+    def theirs(*_: object) -> torch.Tensor:
+        return op.in_pytorch([each.to(op.dtype) for each in operands])
+
+    sides: dict[str, Callable[..., torch.Tensor]] = {"pytorch": theirs, **autograds}
+    return rotated({name: partial(step, forward) for name, forward in sides.items()}, operands, cold)
