@@ -7,19 +7,20 @@ python -m bench.layers.compare merge part*.json --output all.json
 import argparse
 import json
 import sys
+import time
+from math import inf
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from bench.layers import problems
 from bench.layers.other_release import OtherRelease
-from bench.layers.summary import HEADER, RIVALS, Row, line, plot, summary
+from bench.layers.summary import HEADER, OURS, Row, line, plot, summary
 from tuner.cache import Key
 from tuner.cache.vetting import inaccuracy
 from tuner.errors import InputError, TunerError
-from tuner.graphs.describe import describe
-from tuner.graphs.readers import read_workloads
-from tuner.graphs.workload import Defaults, Item
+from tuner.graphs.workload import Item
 from tuner.knob_spaces.floor import floor_us
 from tuner.settings import Settings, resolve
 
@@ -30,12 +31,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from bench.layers.measure import Bench
     from tuner.providers.platform import live_platform
 
-    defaults = Defaults(arguments.dtype, arguments.layout, arguments.batch, arguments.direction)
-    items = [
-        (Path(source).stem if "=" not in source else "others", item)
-        for source in arguments.workloads
-        for item in read_workloads([source], defaults)
-    ]
+    deadline_s = time.perf_counter() + arguments.limit
+    items = problems.chosen(arguments)
     settings = resolve(budget=arguments.budget, allow_tf32=arguments.allow_tf32)
     conditions = {
         "platform": live_platform(0),
@@ -43,21 +40,20 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "budget_s": settings.budget_s,
     }
     results = {"conditions": msgspec.to_builtins(conditions), "rows": []}
-    bench = Bench(settings.limits.allow_tf32)
+    bench = Bench(settings.limits.allow_tf32, arguments.max_autotune)
     other = arguments.against and OtherRelease(
         arguments.against, settings.budget_s, settings.limits.allow_tf32
     )
     print(HEADER)
-    for workload, item in items[arguments.slice]:
-        row = {
-            "workload": workload,
-            "name": item.name,
-            "problem": describe(item.problem),
-            "key": item.problem.key[:16],
-        }
+    for number, (workload, item) in enumerate(items):
+        if time.perf_counter() > deadline_s:
+            print(f"The limit has passed, with {len(items) - number} of {len(items)} problems left.")
+            break
+        row, start_s = problems.row_of(workload, item), time.perf_counter()
         try:
-            row |= _measured(bench, item, settings, other)
-        except TunerError as error:
+            row |= _measured(bench, item, settings, other, arguments.only_tuned)
+            row["wall_s"] = round(time.perf_counter() - start_s, 2)
+        except (TunerError, torch.OutOfMemoryError) as error:
             row["failure"] = str(error)
         print(line(row), flush=True)
         results["rows"].append(row)
@@ -67,17 +63,21 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return results
 
 
-def _measured(bench: Any, item: Item, settings: Settings, other: OtherRelease | None) -> Row:
+def _measured(
+    bench: Any, item: Item, settings: Settings, other: OtherRelease | None, only_tuned: bool
+) -> Row:
     from bench.layers.searching import tune_for_comparison
     from tuner.measure.gpu_runner import shared_runner
 
     result, programs = tune_for_comparison(item, settings)
+    if only_tuned:
+        programs = {"tuned": programs["tuned"]}
     if other:
         theirs = other.tune(Key(item.problem, result.platform, result.limits))
         programs["other_release"] = theirs.program
     # Slices may run side by side on one GPU: they take turns on it.
     with shared_runner(0) as runner, runner.turns.take():
-        measured = bench.measure(item.problem, programs, result.baseline.time_us)
+        measured = bench.measure(item.problem, programs)
     if other:
         measured["other_release"] |= {
             "formulation": theirs.winner.candidate.formulation,
@@ -106,30 +106,18 @@ def _write(results: dict[str, Any], path: Path) -> None:
     path.write_text(f'{{"conditions": {json.dumps(results["conditions"])},\n"rows": [\n{rows}\n]}}\n')
 
 
-def _slice(text: str) -> slice:
-    number, _, count = text.partition("/")
-    if not (number.isdigit() and count.isdigit() and 1 <= int(number) <= int(count)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N")
-    return slice(int(number) - 1, None, int(count))
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
     running, merging = commands.add_parser("run"), commands.add_parser("merge")
-    running.add_argument("workloads", nargs="+", metavar="WORKLOAD")
-    running.add_argument("--dtype", default="float16")
-    running.add_argument("--layout", default="nhwc")
-    running.add_argument("--batch", type=int)
-    running.add_argument("--direction", default="fprop")
+    problems.add_arguments(running)
     running.add_argument("--budget", type=float, metavar="SECONDS")
-    running.add_argument("--allow-tf32", action="store_true")
     running.add_argument("--against", type=Path, metavar="CHECKOUT", help="time its winners too")
-    running.add_argument(
-        "--slice", type=_slice, default="1/1", metavar="I/N", help="every Nth problem, from the Ith"
-    )
+    running.add_argument("--only-tuned", action="store_true", help="leave out knobs only and the heuristic")
+    running.add_argument("--max-autotune", action="store_true", help="time torch.compile's best kernels too")
+    running.add_argument("--limit", type=float, default=inf, metavar="SECONDS", help="then start no more")
     merging.add_argument(
         "parts", nargs="+", type=Path, metavar="JSON", help="a later row replaces an earlier one"
     )
@@ -146,8 +134,8 @@ def main() -> int:
     print(summary(rows))
     if any("failure" not in row for row in rows):
         plot(rows, results["conditions"]["platform"]["device"]["name"], arguments.output.with_suffix(".png"))
-    ours = [name for name in ("tuned", *RIVALS) if name != "pytorch"]
-    return int(any("failure" in row or any(row[name]["fault"] for name in ours) for row in rows))
+    faults = (row[name]["fault"] for row in rows for name in OURS if name in row)
+    return int(any("failure" in row for row in rows) or any(faults))
 
 
 if __name__ == "__main__":

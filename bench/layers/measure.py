@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import cupy
@@ -11,14 +12,21 @@ from tuner.errors import InputError
 from tuner.execution.executable import Executable
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Tensor
-from tuner.measure.data import GuardedBuffer
-from tuner.measure.timing import FINAL_SAMPLE_US, TimedGraph, Timer, repeats_for
+from tuner.knob_spaces.cold_weights import cold_weights
+from tuner.measure.data import GuardedBuffer, random_inputs
+from tuner.measure.rotation import Rotation
+from tuner.measure.timing import FINAL_SAMPLE_US, TimedGraph, Timer, Timing, repeats_for
 from tuner.measure.verify import Verifier
 from tuner.program import Program
+from tuner.providers.platform import live_platform
+from tuner.torch_compat import spin_gpu
 
 _ROUNDS = 15
 _FEWEST_ROUNDS = 5
-_TIMING_US = 150_000.0
+_HEAD_START_CYCLES = 4_000_000  # the GPU spins while the host queues, so that no sample waits for a launch
+_TIMING_US = 40_000.0  # for each way of timing
+
+_Work = Callable[[Sequence[Any]], Any]  # PyTorch's result, from a problem's tensors
 
 _STEPS: dict[str, Callable[..., Any]] = {
     "add": torch.add,
@@ -40,70 +48,147 @@ class _TorchGraph:
     def __init__(self, work: Callable[[], object], repeats: int) -> None:
         self._graph = torch.cuda.CUDAGraph()
         self._graph.capture_begin()
-        for _ in range(repeats):
-            work()
-        self._graph.capture_end()
+        try:
+            for _ in range(repeats):
+                work()
+        finally:  # or every later problem would find the stream capturing
+            self._graph.capture_end()
 
     def launch(self, stream: int) -> None:
         self._graph.replay()
 
 
 class Bench:
-    def __init__(self, allow_tf32: bool) -> None:
+    def __init__(self, allow_tf32: bool, max_autotune: bool = False) -> None:
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allow_tf32
-        self._allow_tf32 = allow_tf32
+        self._allow_tf32, self._max_autotune = allow_tf32, max_autotune
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
         torch.cuda.set_stream(torch.cuda.ExternalStream(self._stream.ptr))
-        self._timer = Timer(self._stream.ptr)
+        self._timer, self._cold_timer = Timer(self._stream.ptr), Timer(self._stream.ptr, cold_l2=True)
+        self._device = live_platform(0).device
 
-    def measure(self, problem: Problem, programs: Mapping[str, Program], slowest_us: float) -> dict[str, Any]:
-        """For each program and for PyTorch: its time, its spread, its error, and what is wrong with it."""
+    def measure(self, problem: Problem, programs: Mapping[str, Program]) -> dict[str, Any]:
+        """For each program and for PyTorch: its times, its error, and what is wrong with it.
+
+        `time_us` is warm and `cold_us` has L2 emptied. Where a search keeps the weights cold, so does
+        `cold_weights_us`.
+        """
         try:
-            return self._measure(problem, programs, slowest_us)
+            return self._measure(problem, programs)
         finally:
-            self._stream.synchronize()
-            torch.cuda.empty_cache()
-            cupy.get_default_memory_pool().free_all_blocks()
+            self._release()
 
-    def _measure(
-        self, problem: Problem, programs: Mapping[str, Program], slowest_us: float
-    ) -> dict[str, Any]:
+    def pytorch_us(self, problem: Problem) -> float:
+        """Timed as a search times its candidates, and not checked."""
+        try:
+            buffers = [*random_inputs(problem), GuardedBuffer(problem.out.span_bytes)]
+            pointers = [buffer.pointer for buffer in buffers]
+            rotation = Rotation(problem, pointers, cold_weights(problem, self._device), self._stream.ptr)
+            work = partial(_in_pytorch, problem)
+            work(_as_torch(pointers, problem))  # the first call runs PyTorch's own search
+            first_us = min(self._timer.samples_us([_torch_graph(work, problem, rotation, 1)] * 2))
+            graph = _torch_graph(work, problem, rotation, repeats_for(first_us, FINAL_SAMPLE_US))
+            spin_gpu(_HEAD_START_CYCLES)
+            return round(self._timer.time(graph, _FEWEST_ROUNDS).time_us, 3)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._stream.synchronize()
+        torch.cuda.empty_cache()
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def _measure(self, problem: Problem, programs: Mapping[str, Program]) -> dict[str, Any]:
         verifier, stream = Verifier(problem, seed=1, allow_tf32=self._allow_tf32), self._stream.ptr
         executables = {name: Executable(problem, program, 0) for name, program in programs.items()}
         constants = {name: GuardedBuffer(each.constant_bytes) for name, each in executables.items()}
         workspace_bytes = max(each.workspace_bytes for each in executables.values())
-        repeats = repeats_for(slowest_us, 2 * FINAL_SAMPLE_US)
-        verdicts, replays = {}, {}
+        verdicts, results = {}, dict[str, Any]()
+        captures: dict[str, Callable[[Rotation, int], TimedGraph]] = {}
         for name, executable in executables.items():
-            arguments = (verifier.pointers, verifier.arm(workspace_bytes), constants[name].pointer, stream)
-            executable.prepare(*arguments)
-            executable.launch(*arguments)
+            blocks = (verifier.arm(workspace_bytes), constants[name].pointer)
+            executable.prepare(verifier.pointers, *blocks, stream)
+            executable.launch(verifier.pointers, *blocks, stream)
             verdicts[name] = verifier.check()
-            replays[name] = self._timer.capture(partial(executable.launch, *arguments), repeats)
+            captures[name] = partial(self._our_graph, executable, *blocks)
 
-        tensors = [_as_torch(*pair) for pair in zip(verifier.pointers, problem.tensors, strict=True)]
-        verifier.arm(workspace_bytes)
-        tensors[-1].copy_(_in_pytorch(problem, tensors))  # the first call runs PyTorch's own search
-        verdicts["pytorch"] = verifier.check()
-        graph: Any = _TorchGraph(partial(_in_pytorch, problem, tensors), repeats)
-        replays["pytorch"] = TimedGraph(graph, repeats)
+        tensors = _as_torch(verifier.pointers, problem)
+        rivals = {"pytorch": partial(_in_pytorch, problem)}
+        if self._max_autotune:
+            try:
+                rivals["max_autotune"] = autotuned(problem, tensors)
+            except Exception as error:  # whatever Inductor raises, the other sides still count
+                results["max_autotune_failure"] = repr(error)[:300]
+        for name, work in rivals.items():
+            verifier.arm(workspace_bytes)
+            tensors[-1].copy_(work(tensors))  # the first call runs PyTorch's own search
+            verdicts[name] = verifier.check()
+            captures[name] = partial(_torch_graph, work, problem)
 
-        rounds = max(_FEWEST_ROUNDS, min(_ROUNDS, int(_TIMING_US / (slowest_us * repeats * len(replays)))))
-        timings = self._timer.compare(list(replays.values()), rounds, seed=0)
-        return {
-            name: {
-                "time_us": round(timing.time_us, 3),
-                "spread_us": round(timing.spread_us, 3),
-                "error": float(f"{min(verdicts[name].error, 1e9):.3g}"),
-                "fault": verdicts[name].fault,
-            }
-            for name, timing in zip(replays, timings, strict=True)
+        warm = Rotation(problem, verifier.pointers, None, stream)
+        singles = {name: capture(warm, 1) for name, capture in captures.items()}
+        firsts_us = dict(
+            zip(singles, self._timer.samples_us([*singles.values()] * 2)[len(singles) :], strict=True)
+        )
+
+        def compared(timer: Timer, graphs: dict[str, TimedGraph]) -> dict[str, Timing]:
+            round_us = sum(firsts_us[name] * graph.repeats for name, graph in graphs.items())
+            rounds = max(_FEWEST_ROUNDS, min(_ROUNDS, int(_TIMING_US / round_us)))
+            spin_gpu(_HEAD_START_CYCLES)
+            return dict(zip(graphs, timer.compare(list(graphs.values()), rounds, seed=0), strict=True))
+
+        def repeated(rotation: Rotation) -> dict[str, TimedGraph]:
+            counts = {name: repeats_for(firsts_us[name], 2 * FINAL_SAMPLE_US) for name in captures}
+            return {name: capture(rotation, counts[name]) for name, capture in captures.items()}
+
+        timings = {
+            "time_us": compared(self._timer, repeated(warm)),
+            "cold_us": compared(self._cold_timer, singles),
         }
+        if cold := cold_weights(problem, self._device):
+            rotation = Rotation(problem, verifier.pointers, cold, stream)
+            timings["cold_weights_us"] = compared(self._timer, repeated(rotation))
+        for name, verdict in verdicts.items():
+            results[name] = {field: round(each[name].time_us, 3) for field, each in timings.items()} | {
+                "spread_us": round(timings["time_us"][name].spread_us, 3),
+                "error": float(f"{min(verdict.error, 1e9):.3g}"),
+                "fault": verdict.fault,
+            }
+        return results
+
+    def _our_graph(
+        self, executable: Executable, workspace: int, constants: int, rotation: Rotation, repeats: int
+    ) -> TimedGraph:
+        return rotation.capture(self._timer, executable, workspace, constants, repeats)
 
 
-def _as_torch(pointer: int, tensor: Tensor) -> Any:
+def autotuned(problem: Problem, tensors: Sequence[Any]) -> _Work:
+    """Inductor's max-autotune kernels. Its own CUDA graphs are off, as every side runs in one of ours."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    torch.compiler.reset()
+    traced = make_fx(lambda *given: _in_pytorch(problem, given), tracing_mode="fake")(*tensors)
+    compiled = torch.compile(traced, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+    compiled(*tensors)
+    return lambda given: compiled(*given)
+
+
+def _torch_graph(work: _Work, problem: Problem, rotation: Rotation, repeats: int) -> TimedGraph:
+    turns, repeats = (
+        cycle([_as_torch(pointers, problem) for pointers in rotation.turns]),
+        rotation.whole(repeats),
+    )
+    graph: Any = _TorchGraph(lambda: work(next(turns)), repeats)
+    return TimedGraph(graph, repeats)
+
+
+def _as_torch(pointers: Sequence[int], problem: Problem) -> list[Any]:
+    return [_tensor_at(*pair) for pair in zip(pointers, problem.tensors, strict=True)]
+
+
+def _tensor_at(pointer: int, tensor: Tensor) -> Any:
     class Bytes:
         def __init__(self) -> None:
             interface = {
@@ -115,7 +200,7 @@ def _as_torch(pointer: int, tensor: Tensor) -> Any:
             self.__cuda_array_interface__ = interface
 
     flat = torch.as_tensor(Bytes(), device="cuda").view(getattr(torch, tensor.dtype))
-    return flat.as_strided(tensor.shape, tensor.strides)
+    return flat.as_strided(tensor.shape, tensor.strides).detach()
 
 
 def _in_pytorch(problem: Problem, tensors: Sequence[Any]) -> Any:
