@@ -1,0 +1,137 @@
+"""Ordering a contraction's digits so that neighbouring threads touch neighbouring memory."""
+
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product as combinations
+from math import gcd
+from typing import NamedTuple
+
+from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.formulations.sketch import Affine, ceil_div
+from tuner.graphs.problem import Problem
+from tuner.graphs.stages import ALIGNMENT_BYTES
+from tuner.providers.triton.contraction import Access, Bound, Contraction, Digits, Dimension, contraction_of
+
+WARP = 32
+
+_SECTOR_BYTES = 32
+_CYCLES_PER_SECTOR = 0.5
+_CYCLES_PER_INSTRUCTION = 2.5  # of a warp's load or store, with its address and its pass through shared memory
+_USUAL_TILE = 128
+
+
+class Walk(NamedTuple):
+    """How a tile of a tensor is moved: threads run along one dimension, with `width` elements each."""
+
+    cycles: float  # of a multiprocessor, for each element
+    along: Dimension
+    width: int
+
+
+class Arrangement(NamedTuple):
+    product: Contraction
+    a: Walk
+    b: Walk
+    out: Walk
+    # Above 1, so many neighbouring columns lie between two rows in memory, and are stored as rows.
+    interleaved: int
+
+
+@lru_cache(maxsize=64)
+def arranged(problem: Problem) -> Arrangement:
+    """Each dimension follows one of the two tensors that have it, whichever moves the data faster."""
+    logical = contraction_of(problem)
+    a, b, *_, out = logical.accesses
+    m, n, k = logical.length("m"), logical.length("n"), logical.length("k")
+    moved = (m * k * ceil_div(n, _USUAL_TILE), n * k * ceil_div(m, _USUAL_TILE), m * n)
+
+    def orders(dimension: Dimension, *accesses: Access) -> list[Digits]:
+        return list(dict.fromkeys(_ordered(logical, dimension, access) for access in accesses))
+
+    def cycles(each: Arrangement) -> float:
+        return sum(count * walk.cycles for count, walk in zip(moved, (each.a, each.b, each.out), strict=True))
+
+    choices = combinations(orders("m", a, out), orders("n", out, b), orders("k", a, b))
+    digits = (logical.digits | {"m": rows, "n": columns, "k": terms} for rows, columns, terms in choices)
+    return min((_arrangement(_merged(replace(logical, digits=each))) for each in digits), key=cycles)
+
+
+def vector_width(product: Contraction, access: Access, digits: Digits) -> int:
+    """How many elements along `digits` are contiguous, aligned, and all inside the bounds or all outside."""
+    if not digits or access.stride(digits[-1]) != 1 or digits[-1] in product.tap_counts:
+        return 1
+    inner = digits[-1]
+    width = gcd(ALIGNMENT_BYTES // DTYPES[access.dtype].item_bytes, product.extents[inner])
+    for form, size in ((access.address, 0), *access.bounds):
+        if factor := form.terms.get(inner):
+            others = (value for variable, value in form.terms.items() if variable != inner)
+            width = gcd(width, form.offset, size, *others) if factor == 1 else 1
+    return width
+
+
+def _ordered(product: Contraction, dimension: Dimension, access: Access) -> Digits:
+    # Taps whose count varies stay outermost, where they are the same for a whole tile.
+    def place(digit: int) -> tuple[bool, int]:
+        return digit not in product.tap_counts, -abs(access.stride(digit))
+
+    return tuple(sorted(product.digits[dimension], key=place))
+
+
+def _merged(product: Contraction) -> Contraction:
+    """With one digit for neighbours that every tensor treats as one, such as the pixels of a 1x1 layer."""
+    forms = [form for access in product.accesses for form in access.forms]
+    extents, digits, gone = list(product.extents), dict(product.digits), set()
+    for dimension in ("batch", "m", "n", "k"):
+        kept: list[int] = []
+        for digit in reversed(digits[dimension]):
+            inner = kept[-1] if kept and digit not in product.tap_counts else None
+            if inner is not None and all(
+                form.terms.get(digit, 0) == form.terms.get(inner, 0) * extents[inner] for form in forms
+            ):
+                extents[inner] *= extents[digit]
+                gone.add(digit)
+            else:
+                kept.append(digit)
+        digits[dimension] = tuple(reversed(kept))
+
+    def pruned(form: Affine) -> Affine:
+        return Affine({n: factor for n, factor in form.terms.items() if factor and n not in gone}, form.offset)
+
+    accesses = [
+        each._replace(
+            address=pruned(each.address), bounds=tuple(Bound(pruned(form), size) for form, size in each.bounds)
+        )
+        for each in product.accesses
+    ]
+    return replace(product, extents=extents, digits=digits, accesses=accesses)
+
+
+def _arrangement(product: Contraction) -> Arrangement:
+    a, b, *_, out = product.accesses
+
+    def best(access: Access, *dimensions: Dimension) -> Walk:
+        walks = (_walk(product, access, each, product.digits[each]) for each in dimensions)
+        return min(walks, key=lambda walk: walk.cycles)
+
+    stored, interleaved = best(out, "n", "m"), 1
+    rows, columns = product.digits["m"], product.digits["n"]
+    if rows and len(columns) > 1 and out.stride(columns[-1]) == 1:
+        count = product.extents[columns[-1]]
+        if count in (2, 4, 8) and out.stride(rows[-1]) == count:
+            stored, interleaved = _walk(product, out, "m", (*rows, columns[-1])), count
+    return Arrangement(product, best(a, "k", "m"), best(b, "k", "n"), stored, interleaved)
+
+
+def _walk(product: Contraction, access: Access, along: Dimension, digits: Digits) -> Walk:
+    """Costs what one warp does at the start of the dimension."""
+    width, item_bytes = vector_width(product, access, digits), DTYPES[access.dtype].item_bytes
+    threads = min(WARP, product.size(digits) // width)
+    sectors = set()
+    for thread in range(threads):
+        address, rest = 0, thread * width
+        for digit in reversed(digits):
+            rest, value = divmod(rest, product.extents[digit])
+            address += value * access.stride(digit)
+        sectors.add(address * item_bytes // _SECTOR_BYTES)
+    cycles = _CYCLES_PER_INSTRUCTION / WARP + _CYCLES_PER_SECTOR * len(sectors) / threads
+    return Walk(cycles / width, along, width)

@@ -1,0 +1,82 @@
+"""A rough time for a tiling. It only orders the configs that are compiled first."""
+
+from math import hypot, prod
+
+from tuner.graphs.formulations.sketch import ceil_div
+from tuner.graphs.problem import Problem
+from tuner.knob_spaces.floor import peak_bandwidth, peak_flops
+from tuner.knob_spaces.platform import Device
+from tuner.providers.triton.contraction import Dimension
+from tuner.providers.triton.tiling import TENSOR_CORE_ENGINE, WARPGROUP_ROWS, Tiling
+
+# In cycles.
+_LOAD_LATENCY = 700
+_STEP_LATENCY = 120  # a barrier, and the wait for the tensor cores
+_PROGRAM_LATENCY = 600  # its start, its indices and its stores
+_PROGRAM_ISSUE = 25  # of each warp
+_SECOND_KERNEL = 2200
+
+# Of one multiprocessor.
+_SHARED_BYTES_PER_CYCLE = 128
+_L2_BYTES_PER_CYCLE = 22  # while all of them read
+_REGISTERS = 65536
+_THREADS = 2048
+_BLOCKS = 32
+
+_WITHOUT_WARPGROUPS = 0.6  # the share of the peak that the older instructions reach where there are newer
+
+
+def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
+    """What the busiest multiprocessor must do, how long its programs wait, and what memory must deliver."""
+    product, hertz = tiling.product, device.clock_khz * 1e3
+    taps = prod(sum(each.values) / len(each.values) / max(each.values) for each in product.tap_counts.values())
+    steps = ceil_div(tiling.steps, tiling.parts) * taps
+
+    def filled(dimension: Dimension) -> float:
+        return product.length(dimension) / (tiling.counts[dimension] * tiling.tile[dimension])
+
+    (a, a_elements), (b, b_elements) = tiling.operands
+    terms = product.length("k") / (tiling.steps * tiling.tile["k"])
+    loaded_bytes = (a_elements * filled("m") + b_elements * filled("n")) * terms * tiling.item_bytes
+    load = a_elements * a.cycles + b_elements * b.cycles
+    multiply = _multiply_cycles(problem, tiling, device)
+    store = tiling.sums * (tiling.arrangement.out.cycles + 0.02 * (1 + len(problem.epilogue)))
+
+    programs = ceil_div(tiling.programs, device.multiprocessors)
+    busy = programs * (steps * hypot(load, multiply) + store + _PROGRAM_ISSUE * tiling.warps)
+
+    is_pipelined = tiling.is_pipelined(a) and tiling.is_pipelined(b)
+    if is_pipelined:
+        step = max(_LOAD_LATENCY / (tiling.stages - 1), _STEP_LATENCY + hypot(load, multiply))
+    else:
+        step = _LOAD_LATENCY + _STEP_LATENCY + load + multiply
+    alone = _PROGRAM_LATENCY + _LOAD_LATENCY * is_pipelined + steps * step + store
+    waiting = max(1, programs / _resident_programs(tiling, device)) * alone
+
+    through_l2 = tiling.programs * steps * loaded_bytes + problem.out.size_bytes + tiling.workspace_bytes
+    l2_rate = _L2_BYTES_PER_CYCLE * device.multiprocessors
+    from_memory = problem.traffic_bytes * hertz / peak_bandwidth(device)
+    # The limits overlap, but never wholly.
+    cycles = sum(limit**3 for limit in (busy, waiting, through_l2 / l2_rate, from_memory)) ** (1 / 3)
+    return cycles + (_SECOND_KERNEL + tiling.workspace_bytes / l2_rate if tiling.parts > 1 else 0)
+
+
+def _multiply_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
+    """Of one step: the arithmetic, or feeding it from shared memory."""
+    on_tensor_cores = tiling.engine == TENSOR_CORE_ENGINE
+    flops = peak_flops(device, problem.dtype if on_tensor_cores else "float32", on_tensor_cores)
+    rate = flops / (device.multiprocessors * device.clock_khz * 1e3)
+    if tiling.uses_warpgroups(device.architecture):
+        read = tiling.rows // WARPGROUP_ROWS * (WARPGROUP_ROWS + tiling.columns)
+    else:
+        rate *= _WITHOUT_WARPGROUPS if 90 <= device.architecture < 120 or not on_tensor_cores else 1
+        sharers = tiling.warps if on_tensor_cores else tiling.threads / 4
+        read = 2 * (tiling.sums * sharers) ** 0.5
+    feeding = read * tiling.tile["k"] * tiling.item_bytes / _SHARED_BYTES_PER_CYCLE
+    return max(2 * tiling.sums * tiling.tile["k"] / rate, feeding)
+
+
+def _resident_programs(tiling: Tiling, device: Device) -> int:
+    by_shared = device.shared_memory_bytes // (tiling.shared_bytes(device.architecture) + 1024)
+    by_registers = _REGISTERS // (tiling.registers * tiling.threads)
+    return max(1, min(by_shared, by_registers, _THREADS // tiling.threads, _BLOCKS))

@@ -1,0 +1,162 @@
+"""The knob space of a Triton stage, and the few configs that are worth their compile time."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product as combinations
+
+from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.formulations.sketch import ceil_div
+from tuner.graphs.problem import Problem
+from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
+from tuner.knob_spaces.platform import Device
+from tuner.knob_spaces.space import KnobSpace
+from tuner.providers.triton.arrangement import WARP, arranged
+from tuner.providers.triton.contraction import Dimension
+from tuner.providers.triton.costs import estimated_cycles
+from tuner.providers.triton.tiling import (
+    FLOAT32_ENGINE,
+    SHORTEST_DOT,
+    TENSOR_CORE_ENGINE,
+    WARPGROUP_ROWS,
+    Tiling,
+    power_of_two_above,
+)
+
+_ENGINE_COUNT = 2
+_OLDEST_ARCHITECTURE = 80  # that Triton supports
+_GUESSES = 8  # of each engine
+_LIKENESS_HANDICAP = 0.03
+
+_TILES = (16, 32, 64, 128, 256)
+_SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 21, 26, 32, 36, 44, 52, 64, 88, 128, 176, 256, 384, 512)
+_TINY = 8  # products with no size above this would leave the tensor cores' tiles mostly empty
+_SMALL = 32  # products with no more rows or columns than this may share a program
+_MOST_REGISTERS = 240
+_MOST_FLOAT32_PRODUCTS = 1024  # of one thread in one step. They are straight code, which is slow to compile
+_MOST_WORKSPACE_BYTES = 64 << 20
+_MOST_INDEX = 2**31 - 2**16  # indices are 32 bits wide, and run past the end by less than a tile
+
+
+@lru_cache(maxsize=64)
+def triton_space(problem: Problem, device: Device) -> KnobSpace:
+    engines, guesses = [], []
+    for engine, values in _knob_values(problem, device).items():
+        knobs = tuple(Knob(name, each[0], each[-1], 1, each) for name, each in values.items())
+        notes = ("TENSOR_CORE",) if engine == TENSOR_CORE_ENGINE else ()
+        if own := _guesses(problem, device, engine):
+            engines.append(Engine(engine, knobs, notes))
+            guesses += own
+    return KnobSpace(_ENGINE_COUNT, tuple(engines), tuple(guesses))
+
+
+def tiling_for(problem: Problem, device: Device, config: EngineConfig) -> Tiling | str:
+    """Or why the config is not worth compiling. A knob that is left out is as in the engine's first guess."""
+    values = _knob_values(problem, device).get(config.engine)
+    if values is None:
+        return f"Triton engine {config.engine} does not apply to this problem on this device"
+    for name, value in config.knobs:
+        if value not in values.get(name, ()):
+            return f"{name}={value} is not among the knobs of Triton engine {config.engine}"
+    knobs = dict(config.knobs)
+    if len(knobs) < len(values):
+        listed = triton_space(problem, device).listed(config.engine)
+        if not listed:
+            return f"no config of Triton engine {config.engine} fits this device"
+        knobs = dict(listed[0].knobs) | knobs
+    tiling = Tiling(arranged(problem), config.engine, knobs)
+    return _misfit(tiling, device) or tiling
+
+
+def _misfit(tiling: Tiling, device: Device) -> str | None:
+    if (shared_bytes := tiling.shared_bytes(device.architecture)) > device.shared_memory_bytes:
+        return f"it needs {shared_bytes} bytes of shared memory, and a block has {device.shared_memory_bytes}"
+    if tiling.registers > _MOST_REGISTERS:
+        return "its tile does not fit in the registers of so few warps"
+    products = tiling.sums * tiling.tile["k"]
+    if tiling.engine == FLOAT32_ENGINE and products > _MOST_FLOAT32_PRODUCTS * tiling.threads:
+        return "its tile is too large for so few warps without tensor cores"
+    if tiling.sums < tiling.threads * (4 if tiling.engine == TENSOR_CORE_ENGINE else 1) and tiling.warps > 1:
+        return "its tile is too small for so many warps"
+    if tiling.parts > tiling.steps:
+        return f"a sum of {tiling.steps} steps cannot be split into {tiling.parts} parts"
+    if tiling.workspace_bytes > _MOST_WORKSPACE_BYTES:
+        return "its result is too large to gain from a split sum"
+    if max(tiling.programs, tiling.steps * tiling.parts) > _MOST_INDEX:
+        return "it needs more programs or steps than 32 bits can count"
+    return None
+
+
+@lru_cache(maxsize=64)
+def _knob_values(problem: Problem, device: Device) -> dict[int, dict[str, tuple[int, ...]]]:
+    """For each engine that applies."""
+    arrangement = arranged(problem)
+    product = arrangement.product
+    lengths = {dimension: product.length(dimension) for dimension in product.digits}
+    reaches = (abs(end) for each in product.accesses for form, _ in each.bounds for end in product.reach(form))
+    if device.architecture < _OLDEST_ARCHITECTURE or max(*lengths.values(), *reaches) > _MOST_INDEX:
+        return {}
+
+    def tiles(dimension: Dimension, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(size for size in sizes if size <= max(sizes[0], power_of_two_above(lengths[dimension])))
+
+    shares = max(lengths["m"], lengths["n"]) <= _SMALL
+    steps = ceil_div(lengths["k"], SHORTEST_DOT)
+    common = {
+        "TILE_BATCH": tiles("batch", (1, 2, 4, 8)) if shares else (1,),
+        "TILE_M": tiles("m", _TILES),
+        "TILE_N": tiles("n", _TILES),
+        "TILE_K": tiles("k", _TILES),
+        "WARPS": (1, 2, 4, 8),
+        "STAGES": (1, 2, 3, 4, 5, 6) if steps > 1 else (1,),
+        "SPLIT_K": tuple(parts for parts in _SPLITS if parts <= steps),
+        "SWAP_AB": (0, 1),
+    }
+    engines = {TENSOR_CORE_ENGINE: common}
+    if max(lengths["m"], lengths["n"], lengths["k"]) <= _TINY:
+        whole = {f"TILE_{each.upper()}": (power_of_two_above(lengths[each]),) for each in ("m", "n", "k")}
+        batches = tiles("batch", (1, 4, 8, 16, 32, 64, 128))
+        engines[FLOAT32_ENGINE] = common | whole | {"TILE_BATCH": batches, "SWAP_AB": (0,)}
+    elif DTYPES[problem.dtype].needs_tf32:
+        engines[FLOAT32_ENGINE] = common | {"TILE_BATCH": (1,), "TILE_K": tiles("k", _TILES[:2])}
+    return engines
+
+
+def _guesses(problem: Problem, device: Device, engine: int) -> list[EngineConfig]:
+    arrangement, cycles = arranged(problem), {}
+    for knobs in _plausible(problem, device, engine):
+        tiling = Tiling(arrangement, engine, knobs)
+        if not _misfit(tiling, device):
+            cycles[EngineConfig.of(engine, knobs)] = estimated_cycles(problem, tiling, device)
+    cycles = dict(sorted(cycles.items(), key=lambda item: item[1])[: 8 * _GUESSES])
+    guesses: list[EngineConfig] = []
+    while cycles and len(guesses) < _GUESSES:
+        guesses.append(min(cycles, key=cycles.__getitem__))
+        del cycles[guesses[-1]]
+        # The model is rough, so a guess with the tile of an earlier one is worth less.
+        tile = {knob for knob in guesses[-1].knobs if knob[0] in ("TILE_M", "TILE_N", "TILE_K", "SPLIT_K")}
+        for config in cycles:
+            cycles[config] *= 1 + _LIKENESS_HANDICAP * 2 ** (len(tile.intersection(config.knobs)) - 2)
+    return guesses
+
+
+def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[str, int]]:
+    """Every tile, with the warps that suit it, and the splits that fill the device once or a few times."""
+    values, arrangement = _knob_values(problem, device)[engine], arranged(problem)
+    names = ("TILE_BATCH", "TILE_M", "TILE_N", "TILE_K")
+    for sizes in combinations(*(values[name] for name in names)):
+        batch, m, n, k = sizes
+        if engine == TENSOR_CORE_ENGINE:
+            # An instruction has 64 rows and up to 256 columns, so the longer side is best as the columns.
+            swaps = n > m if min(m, n) < WARPGROUP_ROWS else m > n and 90 <= device.architecture < 120
+            warps = batch if batch > 1 else 8 if m * n >= 128 * 128 else 4 if m * n >= 32 * 32 else 2
+            warps = 1 if batch * m * n == 16 * 16 else warps
+        else:
+            swaps, warps = False, min(8, max(1, batch * m * n // (8 * WARP)))
+        knobs = dict(zip(names, sizes, strict=True))
+        knobs |= {"WARPS": warps, "STAGES": 1, "SPLIT_K": 1, "SWAP_AB": int(swaps)}
+        whole = Tiling(arrangement, engine, knobs)
+        wanted = (min(whole.steps, waves * device.multiprocessors // whole.tiles) for waves in (0.5, 1, 2, 4))
+        for parts in sorted({1, *(max(p for p in values["SPLIT_K"] if p <= max(1, most)) for most in wanted)}):
+            steps = ceil_div(whole.steps, parts)
+            for stages in sorted({min(steps, 3), min(steps, 5 if m * n < 128 * 128 else 4)}):
+                yield knobs | {"SPLIT_K": parts, "STAGES": stages}

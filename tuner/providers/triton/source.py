@@ -1,0 +1,240 @@
+"""The Triton source of a tiling: the product, and the kernel that adds up the parts of a split sum."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tuner.graphs.formulations.sketch import Affine, ceil_div
+from tuner.graphs.problem import Step
+from tuner.providers.triton.contraction import Access, Digits, Dimension, Table
+from tuner.providers.triton.indexing import Axis, addressed, scalars, unravel
+from tuner.providers.triton.tiling import SHORTEST_DOT, TENSOR_CORE_ENGINE, Tiling, power_of_two_above
+
+DEPENDENT_LAUNCH_SINCE = 90
+
+_WAIT = "tl.extra.cuda.gdc_wait()"
+_RELEASE = "tl.extra.cuda.gdc_launch_dependents()"
+_ADDED_AT_ONCE = 1024  # elements, by one program of the second kernel
+_MOST_PARTS_AT_ONCE = 32
+
+# What each step makes of x. Each gives NaN for NaN.
+_STEPS = {
+    "add": "x + {0}",
+    "mul": "x * {0}",
+    "scale": "x * {0}",
+    "relu": "tl.where(x < 0, 0.0, x)",
+    "leaky_relu": "tl.where(x > 0, x, x * {0})",
+    "sigmoid": "1 / (1 + tl.exp(-x))",
+    "silu": "x / (1 + tl.exp(-x))",
+    "gelu": "0.5 * x * (1 + tl.erf(x * 0.7071067811865476))",
+    # (1 + tanh(u)) / 2 is sigmoid(2u).
+    "gelu_tanh": "x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))",
+    # Near zero the exponential form cancels, and the series takes over.
+    "tanh": (
+        "tl.where(tl.abs(x) < 0.25,"
+        " x * (1 + x * x * (-1 / 3 + x * x * (2 / 15 + x * x * (-17 / 315 + x * x * (62 / 2835))))),"
+        " 1 - 2 / (1 + tl.exp(2 * x)))"
+    ),
+}
+
+
+class Source(NamedTuple):
+    """A function that needs `tl` in its globals. It takes the problem's tensors and then the workspace."""
+
+    name: str
+    code: str
+    dtypes: dict[str, str]  # of each argument
+    programs: int
+    warps: int
+    stages: int
+
+
+def sources(tiling: Tiling, epilogue: Sequence[Step], dependent_launch: bool) -> list[Source]:
+    """The kernels to launch, in order."""
+    kernels = [_product(_Kernel(tiling, epilogue, dependent_launch))]
+    if tiling.parts > 1:
+        kernels.append(_sum_of_parts(_Kernel(tiling, epilogue, dependent_launch)))
+    return kernels
+
+
+class _Kernel:
+    """One kernel in the making."""
+
+    def __init__(self, tiling: Tiling, epilogue: Sequence[Step], dependent_launch: bool) -> None:
+        self.tiling, self.product, self.epilogue = tiling, tiling.product, epilogue
+        self.wait, self.release = [_WAIT] * dependent_launch, [_RELEASE] * dependent_launch
+        self.operands = [f"operand{n}" for n in range(len(self.product.accesses) - 3)]
+        self.lines: list[str] = []
+
+    def axis(self, dimension: Dimension, suffix: str = "") -> Axis:
+        digits, size = self.product.digits[dimension], self.tiling.tile[dimension]
+        return Axis(dimension + suffix, digits, size, f"{dimension}_tile", self.lines)
+
+    def unravel(self, number: str, digits: Digits) -> None:
+        self.lines += unravel(number, scalars(digits), [self.product.extents[each] for each in digits])
+
+    def load(self, pointer: str, access: Access, axes: Sequence[Axis], whole: bool = True) -> str:
+        pointers, mask = addressed(self.product, pointer, access, axes, whole)
+        return f"tl.load({pointers}, mask={mask}, other=0.0)" if mask else f"tl.load({pointers})"
+
+    def store(self, pointer: str, access: Access, axes: Sequence[Axis]) -> None:
+        pointers, mask = addressed(self.product, pointer, access, axes)
+        self.lines.append(f"tl.store({pointers}, x.to(tl.{access.dtype}), mask={mask or None})")
+
+    def finish(self, axes: Sequence[Axis]) -> None:
+        """Take the sums in x through the epilogue to the output."""
+        operands = zip(self.operands, self.product.accesses[2:-1], strict=True)
+        for step in self.epilogue:
+            if step.operand:
+                argument = self.load(*next(operands), axes, whole=False) + ".to(tl.float32)"
+            else:
+                argument = f"tl.full((), {step.value!r}, tl.float32)"
+            self.lines.append(f"x = {_STEPS[step.kind].format(argument)}")
+        self.store("out", self.product.accesses[-1], axes)
+
+    def results(self) -> Digits:
+        """All digits of the result, in the order in which a part of a split sum holds them."""
+        digits = self.product.digits
+        outer, inner = _sides(self.tiling.arrangement.out.along, "m", "n")
+        return digits["batch"] + digits["phase"] + digits[outer] + digits[inner]
+
+    def parts(self, part: int) -> Access:
+        """The workspace, given the variable that numbers the parts."""
+        terms, stride = {}, 1
+        for digit in reversed(self.results()):
+            terms[digit], stride = stride, stride * self.product.extents[digit]
+        return Access("float32", Affine(terms | {part: stride}), (), stride * self.tiling.parts >= 2**31)
+
+    def source(self, name: str, programs: int, warps: int, stages: int) -> Source:
+        names = ("a", "b", *self.operands, "out")
+        dtypes = {each: access.dtype for each, access in zip(names, self.product.accesses, strict=True)}
+        dtypes["parts"] = "float32"
+        code = "\n    ".join([f"def {name}({', '.join(dtypes)}):", *self.lines]) + "\n"
+        return Source(name, code, dtypes, programs, warps, stages)
+
+
+def _product(kernel: _Kernel) -> Source:
+    tiling, product, lines = kernel.tiling, kernel.product, kernel.lines
+    # Programs that run together share a tile of the larger operand, which is then read from memory once.
+    outer, inner = _sides("n" if product.length("n") <= product.length("m") else "m", "m", "n")
+    order: tuple[Dimension, ...] = ("batch", outer, "phase", inner)
+    names, counts = [f"{each}_tile" for each in order], [tiling.counts[each] for each in order]
+    lines += unravel("tl.program_id(0)", ["part", *names], [tiling.parts, *counts])
+    kernel.unravel("phase_tile", product.digits["phase"])
+    lines += [f"v{variable} = {_looked_up(table)}" for variable, table in product.lookups.items()]
+    is_batched = tiling.tile["batch"] > 1
+    if not is_batched:
+        kernel.unravel("batch_tile", product.digits["batch"])
+    batch = [kernel.axis("batch")] * is_batched
+
+    _accumulate(kernel, batch)
+    lines += kernel.release
+
+    along, count = tiling.arrangement.out.along, tiling.arrangement.interleaved
+    sides = _sides(along, "m", "n")
+    if (along == "m") != tiling.swapped:
+        lines.append(f"x = {_transposed('x', is_batched)}")
+    axes = [*batch, *(kernel.axis(each, "_out") for each in sides)]
+    if tiling.parts > 1:
+        part = len(product.extents)
+        lines.append(f"v{part} = part")
+        kernel.store("parts", kernel.parts(part), axes)
+    else:
+        if count > 1:
+            _interleave(lines, axes, count)
+        kernel.finish(axes)
+    return kernel.source("triton_product", tiling.programs, tiling.warps, tiling.stages)
+
+
+def _accumulate(kernel: _Kernel, batch: list[Axis]) -> None:
+    """Leave this program's sums in x, with the tensor cores' rows first."""
+    tiling, product, lines = kernel.tiling, kernel.product, kernel.lines
+    steps, body = _sum_indices(kernel)
+    axes = {"m": kernel.axis("m"), "n": kernel.axis("n")}
+    axes["k"] = Axis("k", tiling.tiled, tiling.tile["k"], "k_tile", body)
+    factors = [("a", "m", tiling.arrangement.a, 0), ("b", "n", tiling.arrangement.b, 1)]
+    for name, (pointer, own, walk, number), last in zip(
+        ("left", "right"), factors[::-1] if tiling.swapped else factors, (True, False), strict=True
+    ):
+        sides = [axes[own], axes["k"]] if walk.along == "k" else [axes["k"], axes[own]]
+        value = kernel.load(pointer, product.accesses[number], [*batch, *sides])
+        body.append(f"{name} = {value if (walk.along == 'k') == last else _transposed(value, bool(batch))}")
+    if tiling.tile["k"] >= SHORTEST_DOT:
+        precision = "tf32" if tiling.engine == TENSOR_CORE_ENGINE else "ieee"
+        body.append(f"x = tl.dot(left, right, x, input_precision={precision!r})")
+    else:
+        terms = "tl.expand_dims(left, -1).to(tl.float32) * tl.expand_dims(right, -3).to(tl.float32)"
+        body.append(f"x += tl.sum({terms}, {len(batch) + 1})")
+
+    shape = (*(axis.size for axis in batch), tiling.rows, tiling.columns)
+    lines += [f"x = tl.full({shape}, 0, tl.float32)", *kernel.wait]
+    if tiling.parts == 1:
+        lines.append(f"for step in range({steps}):")
+    elif product.tap_counts or tiling.steps % tiling.parts:
+        lines.append(f"for step in range(part * {steps} // {tiling.parts}, (part + 1) * {steps} // {tiling.parts}):")
+    else:
+        each = tiling.steps // tiling.parts
+        lines += [f"for turn in range({each}):", f"    step = part * {each} + turn"]
+    lines += [f"    {line}" for line in body]
+
+
+def _sum_indices(kernel: _Kernel) -> tuple[str, list[str]]:
+    """The number of steps in the whole sum, and the lines that find the digits of one."""
+    tiling, product = kernel.tiling, kernel.product
+    extents: list[int | str] = []
+    for digit in tiling.stepped:
+        if table := product.tap_counts.get(digit):
+            # A pipelined loop computes its first addresses even if it has no step, and must not divide by 0.
+            kernel.lines += [f"taps{digit} = {_looked_up(table)}", f"radix{digit} = tl.maximum(taps{digit}, 1)"]
+        extents.append(f"radix{digit}" if table else product.extents[digit])
+    fixed = tiling.steps // product.size(product.tap_counts)
+    steps = " * ".join([str(fixed), *(f"taps{digit}" for digit in product.tap_counts)])
+    names = [*scalars(tiling.stepped), "k_tile"]
+    return steps, unravel("tl.cast(step, tl.int32)", names, [*extents, tiling.inner_steps])
+
+
+def _interleave(lines: list[str], axes: list[Axis], count: int) -> None:
+    """Make the innermost digit of the columns that of the rows, in x and in its axes."""
+    *batch, columns, rows = axes
+    lead = tuple(axis.size for axis in batch)
+    order = (*range(len(lead) + 1), len(lead) + 2, len(lead) + 1)
+    columns.size //= count
+    lines.append(f"x = tl.permute(tl.reshape(x, {(*lead, columns.size, count, rows.size)}), {order})")
+    rows.size *= count
+    rows.digits, columns.digits = rows.digits + columns.digits[-1:], columns.digits[:-1]
+    lines.append(f"x = tl.reshape(x, {(*lead, columns.size, rows.size)})")
+
+
+def _sum_of_parts(kernel: _Kernel) -> Source:
+    """The parts are added in a fixed order, so the result is the same in every run."""
+    parts, lines = kernel.tiling.parts, kernel.lines
+    at_once = min(power_of_two_above(parts), _MOST_PARTS_AT_ONCE)
+    results = Axis("result", kernel.results(), _ADDED_AT_ONCE // at_once, "tl.program_id(0)", lines)
+    count = kernel.product.size(results.digits)
+    stride = f"tl.full((), {count}, tl.{'int64' if count * (parts + at_once) >= 2**31 else 'int32'})"
+    width = next(each for each in (4, 2, 1) if count % each == 0)
+    lines += [
+        f"at = tl.program_id(0) * {results.size} + tl.arange(0, {results.size})",
+        f"inside = (at // {width} < {count // width})[None, :]",
+        f"x = tl.full(({at_once}, {results.size}), 0, tl.float32)",
+        *kernel.wait,
+        *kernel.release,
+        f"for first in tl.static_range(0, {parts}, {at_once}):",
+        f"    part = (first + tl.arange(0, {at_once}))[:, None]",
+        f"    x += tl.load(parts + part * {stride} + at[None, :], mask=inside & (part < {parts}), other=0.0)",
+        "x = tl.sum(x, 0)",
+    ]
+    kernel.finish([results])
+    return kernel.source("triton_sum_of_parts", ceil_div(count, results.size), warps=4, stages=1)
+
+
+def _sides(last: Dimension, one: Dimension, other: Dimension) -> tuple[Dimension, Dimension]:
+    return (other, one) if last == one else (one, other)
+
+
+def _transposed(value: str, is_batched: bool) -> str:
+    return f"tl.permute({value}, {(0, 2, 1) if is_batched else (1, 0)})"
+
+
+def _looked_up(table: Table) -> str:
+    terms = [f"tl.where(v{table.phase} == {at}, {value}, 0)" for at, value in enumerate(table.values) if value]
+    return " + ".join(terms) or "tl.full((), 0, tl.int32)"

@@ -1,0 +1,107 @@
+"""How one config divides a contraction among programs, and what that needs of the device."""
+
+from collections.abc import Mapping
+from math import prod
+
+from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.formulations.sketch import ceil_div
+from tuner.providers.triton.arrangement import WARP, Arrangement, Walk
+from tuner.providers.triton.contraction import Digits, Dimension
+
+TENSOR_CORE_ENGINE = 0
+FLOAT32_ENGINE = 1  # multiplies and adds in IEEE float32, without tensor cores
+
+SHORTEST_DOT = 16  # `tl.dot` takes no shorter sum
+WARPGROUP_ROWS = 64  # what one wgmma or tcgen05 instruction takes at least
+
+_LEAST_ASYNC_BYTES = 4  # `cp.async` copies no less, and Triton pipelines no other load
+_TOLERATED_PADDING = 1.1
+
+
+def power_of_two_above(value: int) -> int:
+    """The least that is not below `value`."""
+    return 1 << (value - 1).bit_length()
+
+
+class Tiling:
+    """A program computes TILE_BATCH products of TILE_M by TILE_N, over one of SPLIT_K parts of the sum."""
+
+    def __init__(self, arrangement: Arrangement, engine: int, knobs: Mapping[str, int]) -> None:
+        self.arrangement, self.product, self.engine = arrangement, arrangement.product, engine
+        self.tile: dict[Dimension, int] = {
+            "batch": knobs["TILE_BATCH"],
+            "phase": 1,
+            "m": knobs["TILE_M"],
+            "n": knobs["TILE_N"],
+            "k": knobs["TILE_K"],
+        }
+        self.warps, self.stages, self.parts = knobs["WARPS"], knobs["STAGES"], knobs["SPLIT_K"]
+        self.swapped = bool(knobs["SWAP_AB"])
+        # The tile as the tensor cores see it.
+        self.rows, self.columns = (self.tile[each] for each in (("n", "m") if self.swapped else ("m", "n")))
+        self.item_bytes = DTYPES[self.product.accesses[0].dtype].item_bytes
+        self.counts = {each: ceil_div(self.product.length(each), size) for each, size in self.tile.items()}
+        self.tiles = prod(count for each, count in self.counts.items() if each != "k")
+        self.programs = self.tiles * self.parts
+        self.sums = self.tile["batch"] * self.rows * self.columns
+
+        self.stepped, self.tiled = self._divided_sum()
+        self.inner_steps = ceil_div(self.product.size(self.tiled), self.tile["k"])
+        self.steps = self.product.size(self.stepped) * self.inner_steps  # in the phase with most taps
+
+    def _divided_sum(self) -> tuple[Digits, Digits]:
+        """The digits of k that the loop steps through, and the inner ones that a tile spans.
+
+        A digit that is the same for a whole tile is cheap. More join the tile only to fill it, as the taps
+        do where there are few channels.
+        """
+        product, digits = self.product, self.product.digits["k"]
+
+        def steps(cut: int) -> int:
+            return product.size(digits[:cut]) * ceil_div(product.size(digits[cut:]), self.tile["k"])
+
+        first = len(product.tap_counts)
+        cuts = range(first, max(first + 1, len(digits)))
+        cut = max(each for each in cuts if steps(each) <= steps(first) * _TOLERATED_PADDING)
+        return digits[:cut], digits[cut:]
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The float32 parts of a split sum."""
+        results = prod(self.product.length(each) for each in self.tile if each != "k")
+        return 4 * self.parts * results if self.parts > 1 else 0
+
+    @property
+    def operands(self) -> tuple[tuple[Walk, int], tuple[Walk, int]]:
+        """For a and b, the walk and the elements of one step."""
+        depth = self.tile["batch"] * self.tile["k"]
+        return (self.arrangement.a, depth * self.tile["m"]), (self.arrangement.b, depth * self.tile["n"])
+
+    def is_pipelined(self, walk: Walk) -> bool:
+        is_wide = walk.width * self.item_bytes >= _LEAST_ASYNC_BYTES
+        return is_wide and self.stages > 1 and self.steps > 1 and self.tile["k"] >= SHORTEST_DOT
+
+    def uses_warpgroups(self, architecture: int) -> bool:
+        """Whether the tensor cores read shared memory themselves, as on Hopper and the large Blackwells."""
+        fits = self.rows >= WARPGROUP_ROWS and self.warps >= 4 and self.tile["batch"] == 1
+        return fits and self.engine == TENSOR_CORE_ENGINE and 90 <= architecture < 120
+
+    def shared_bytes(self, architecture: int) -> int:
+        """The operands' buffers. The compiler may add to them, and has the last word."""
+        buffers = self.stages - (not self.uses_warpgroups(architecture))
+        elements = sum(count * (buffers if self.is_pipelined(walk) else 1) for walk, count in self.operands)
+        return elements * self.item_bytes
+
+    @property
+    def registers(self) -> int:
+        """Of one thread, roughly: its sums, and the addresses and values of its loads."""
+        loads = sum(
+            count / walk.width * (1.5 if self.is_pipelined(walk) else 2 + walk.width * self.item_bytes / 4)
+            for walk, count in self.operands
+        )
+        products = self.sums * (self.tile["k"] if self.tile["k"] < SHORTEST_DOT else 1)
+        return 32 + int((products + loads) / self.threads)
