@@ -1,5 +1,6 @@
 """Ordering a contraction's digits so that neighbouring threads touch neighbouring memory."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product as combinations
@@ -26,6 +27,7 @@ class Walk(NamedTuple):
     cycles: float  # of a multiprocessor, for each element
     along: Dimension
     width: int
+    contiguous_bytes: int  # along that dimension
 
 
 class Arrangement(NamedTuple):
@@ -56,15 +58,35 @@ def arranged(problem: Problem) -> Arrangement:
     return min((_arrangement(_merged(replace(logical, digits=each))) for each in digits), key=cycles)
 
 
+def runs(product: Contraction, forms: Sequence[Affine], digits: Digits) -> dict[int, int]:
+    """Joins the neighbouring digits that all of `forms` treat as one, such as the pixels of a 1x1 layer.
+
+    It gives the innermost digit of each run with the run's extent, outermost run first.
+    """
+    extents: dict[int, int] = {}
+    for digit in reversed(digits):
+        inner = next(reversed(extents), None)
+        if (
+            inner is not None
+            and digit not in product.tap_counts
+            and all(form.terms.get(digit, 0) == form.terms.get(inner, 0) * extents[inner] for form in forms)
+        ):
+            extents[inner] *= product.extents[digit]
+        else:
+            extents[digit] = product.extents[digit]
+    return dict(reversed(extents.items()))
+
+
 def vector_width(product: Contraction, access: Access, digits: Digits) -> int:
     """How many elements along `digits` are contiguous, aligned, and all inside the bounds or all outside."""
     if not digits or access.stride(digits[-1]) != 1 or digits[-1] in product.tap_counts:
         return 1
-    inner = digits[-1]
-    width = gcd(ALIGNMENT_BYTES // DTYPES[access.dtype].item_bytes, product.extents[inner])
+    extents, inner = runs(product, access.forms, digits), digits[-1]
+    width = gcd(ALIGNMENT_BYTES // DTYPES[access.dtype].item_bytes, extents[inner])
+    joined = {inner, *(digit for digit in digits if digit not in extents)}
     for form, size in ((access.address, 0), *access.bounds):
         if factor := form.terms.get(inner):
-            others = (value for variable, value in form.terms.items() if variable != inner)
+            others = (value for variable, value in form.terms.items() if variable not in joined)
             width = gcd(width, form.offset, size, *others) if factor == 1 else 1
     return width
 
@@ -78,21 +100,14 @@ def _ordered(product: Contraction, dimension: Dimension, access: Access) -> Digi
 
 
 def _merged(product: Contraction) -> Contraction:
-    """With one digit for neighbours that every tensor treats as one, such as the pixels of a 1x1 layer."""
+    """With one digit for each run that all tensors share."""
     forms = [form for access in product.accesses for form in access.forms]
-    extents, digits, gone = list(product.extents), dict(product.digits), set()
+    extents, digits, gone = list(product.extents), dict(product.digits), set[int]()
     for dimension in ("batch", "m", "n", "k"):
-        kept: list[int] = []
-        for digit in reversed(digits[dimension]):
-            inner = kept[-1] if kept and digit not in product.tap_counts else None
-            if inner is not None and all(
-                form.terms.get(digit, 0) == form.terms.get(inner, 0) * extents[inner] for form in forms
-            ):
-                extents[inner] *= extents[digit]
-                gone.add(digit)
-            else:
-                kept.append(digit)
-        digits[dimension] = tuple(reversed(kept))
+        kept = runs(product, forms, digits[dimension])
+        gone.update(digit for digit in digits[dimension] if digit not in kept)
+        digits[dimension] = tuple(kept)
+        extents = [kept.get(variable, extent) for variable, extent in enumerate(extents)]
 
     def pruned(form: Affine) -> Affine:
         return Affine({n: factor for n, factor in form.terms.items() if factor and n not in gone}, form.offset)
@@ -134,4 +149,6 @@ def _walk(product: Contraction, access: Access, along: Dimension, digits: Digits
             address += value * access.stride(digit)
         sectors.add(address * item_bytes // _SECTOR_BYTES)
     cycles = _CYCLES_PER_INSTRUCTION / WARP + _CYCLES_PER_SECTOR * len(sectors) / threads
-    return Walk(cycles / width, along, width)
+    is_contiguous = digits and access.stride(digits[-1]) == 1
+    run = runs(product, [access.address], digits)[digits[-1]] if is_contiguous else 1
+    return Walk(cycles / width, along, width, run * item_bytes)

@@ -6,15 +6,22 @@ from tuner.graphs.formulations.sketch import ceil_div
 from tuner.graphs.problem import Problem
 from tuner.knob_spaces.floor import peak_bandwidth, peak_flops
 from tuner.knob_spaces.platform import Device
+from tuner.providers.triton.arrangement import Walk
 from tuner.providers.triton.contraction import Dimension
-from tuner.providers.triton.tiling import TENSOR_CORE_ENGINE, WARPGROUP_ROWS, Tiling
+from tuner.providers.triton.tiling import TENSOR_CORE_ENGINE, WARPGROUP_ROWS, Tiling, has_warpgroups
 
 # In cycles.
-_LOAD_LATENCY = 700
+_L2_LATENCY = 600
+_MEMORY_LATENCY = 1200  # while memory is busy
 _STEP_LATENCY = 120  # a barrier, and the wait for the tensor cores
+_STEP_ISSUE = 8  # of each warp
 _PROGRAM_LATENCY = 600  # its start, its indices and its stores
+_PROGRAM_DISPATCH = 80
 _PROGRAM_ISSUE = 25  # of each warp
-_SECOND_KERNEL = 2200
+_CYCLES_PER_SUM = 0.02  # to round it, or for one step of the epilogue
+_SECOND_KERNEL = 2400
+
+_REQUEST_BYTES = 24  # what starting a piece of memory costs, as if it were so much longer
 
 # Of one multiprocessor.
 _SHARED_BYTES_PER_CYCLE = 128
@@ -35,25 +42,32 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     def filled(dimension: Dimension) -> float:
         return product.length(dimension) / (tiling.counts[dimension] * tiling.tile[dimension])
 
+    def scattering(walk: Walk) -> float:
+        """Memory serves a few long pieces faster than many short ones."""
+        piece_bytes = tiling.tile[walk.along] * tiling.item_bytes
+        return 1 + _REQUEST_BYTES / piece_bytes if piece_bytes < walk.contiguous_bytes else 1
+
     (a, a_elements), (b, b_elements) = tiling.operands
     terms = product.length("k") / (tiling.steps * tiling.tile["k"])
-    loaded_bytes = (a_elements * filled("m") + b_elements * filled("n")) * terms * tiling.item_bytes
+    loaded = (a_elements * filled("m") * scattering(a) + b_elements * filled("n") * scattering(b)) * terms
     load = a_elements * a.cycles + b_elements * b.cycles
     multiply = _multiply_cycles(problem, tiling, device)
-    store = tiling.sums * (tiling.arrangement.out.cycles + 0.02 * (1 + len(problem.epilogue)))
+    work = hypot(load, multiply) + _STEP_ISSUE * tiling.warps
+    out = tiling.arrangement.out
+    store = tiling.sums * (out.cycles + _CYCLES_PER_SUM * (1 + len(problem.epilogue)))
 
     programs = ceil_div(tiling.programs, device.multiprocessors)
-    busy = programs * (steps * hypot(load, multiply) + store + _PROGRAM_ISSUE * tiling.warps)
+    busy = programs * (steps * work + store + _PROGRAM_DISPATCH + _PROGRAM_ISSUE * tiling.warps)
 
-    is_pipelined = tiling.is_pipelined(a) and tiling.is_pipelined(b)
-    if is_pipelined:
-        step = max(_LOAD_LATENCY / (tiling.stages - 1), _STEP_LATENCY + hypot(load, multiply))
-    else:
-        step = _LOAD_LATENCY + _STEP_LATENCY + load + multiply
-    alone = _PROGRAM_LATENCY + _LOAD_LATENCY * is_pipelined + steps * step + store
-    waiting = max(1, programs / _resident_programs(tiling, device)) * alone
+    latency = _L2_LATENCY if problem.traffic_bytes < device.l2_bytes / 2 else _MEMORY_LATENCY
+    ahead = tiling.stages - 1 if tiling.is_pipelined(a) and tiling.is_pipelined(b) else 0
+    # A few warps cannot keep all of a multiprocessor's units busy.
+    working = steps * (_STEP_LATENCY + work * max(1, 4 / tiling.warps) ** 0.5)
+    loop = latency + hypot(working, max(0, steps / ahead - 1) * latency) if ahead else working + steps * latency
+    waiting = max(1, programs / _resident_programs(tiling, device)) * (_PROGRAM_LATENCY + loop + store)
 
-    through_l2 = tiling.programs * steps * loaded_bytes + problem.out.size_bytes + tiling.workspace_bytes
+    stored_bytes = (tiling.workspace_bytes or problem.out.size_bytes) * scattering(out)
+    through_l2 = tiling.programs * steps * loaded * tiling.item_bytes + stored_bytes
     l2_rate = _L2_BYTES_PER_CYCLE * device.multiprocessors
     from_memory = problem.traffic_bytes * hertz / peak_bandwidth(device)
     # The limits overlap, but never wholly.
@@ -69,7 +83,7 @@ def _multiply_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     if tiling.uses_warpgroups(device.architecture):
         read = tiling.rows // WARPGROUP_ROWS * (WARPGROUP_ROWS + tiling.columns)
     else:
-        rate *= _WITHOUT_WARPGROUPS if 90 <= device.architecture < 120 or not on_tensor_cores else 1
+        rate *= _WITHOUT_WARPGROUPS if has_warpgroups(device.architecture) or not on_tensor_cores else 1
         sharers = tiling.warps if on_tensor_cores else tiling.threads / 4
         read = 2 * (tiling.sums * sharers) ** 0.5
     feeding = read * tiling.tile["k"] * tiling.item_bytes / _SHARED_BYTES_PER_CYCLE

@@ -6,11 +6,11 @@ in the vector. Triton's own analysis sees through that form, and no promise has 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from math import gcd
+from dataclasses import dataclass
+from math import gcd, prod
 
 from tuner.graphs.formulations.sketch import Affine
-from tuner.providers.triton.arrangement import vector_width
+from tuner.providers.triton.arrangement import runs, vector_width
 from tuner.providers.triton.contraction import Access, Contraction, Digits
 
 
@@ -23,7 +23,6 @@ class Axis:
     size: int
     tile: str
     lines: list[str]  # where its indices are computed
-    widths: set[int] = field(default_factory=set)  # for which they have been
 
 
 def unravel(number: str, names: Sequence[str], extents: Sequence[int | str]) -> list[str]:
@@ -50,7 +49,7 @@ def addressed(
     used = {variable for form in access.forms for variable in form.terms}
     width = gcd(vector_width(product, access, axes[-1].digits), axes[-1].size)
     sides = [
-        _Side(product, axis, width if axis is axes[-1] else 1, _spread(position, len(axes)))
+        _Side(pointer, axis, runs(product, access.forms, axis.digits), width if axis is axes[-1] else 1, _spread(position, len(axes)))
         for position, axis in enumerate(axes)
         if whole or used.intersection(axis.digits)
     ]
@@ -76,24 +75,22 @@ def addressed(
 
 
 class _Side:
-    """An axis counted in vectors of `width`."""
+    """An axis as one tensor sees it: in that tensor's runs of digits, and counted in vectors of `width`."""
 
-    def __init__(self, product: Contraction, axis: Axis, width: int, spread: str) -> None:
+    def __init__(self, tensor: str, axis: Axis, extents: dict[int, int], width: int, spread: str) -> None:
         self.axis, self.width, self.spread = axis, width, spread
-        self.length = product.size(axis.digits)
-        self.number = f"{axis.name}_by{width}"
-        self.names = {digit: f"{self.number}_v{digit}" for digit in axis.digits}
+        self.length = prod(extents.values())
+        self.number = f"{tensor}_{axis.name}"
+        self.names = {digit: f"{self.number}_v{digit}" for digit in extents}
         self.range = f"tl.arange(0, {axis.size})"
-        if width not in axis.widths:
-            axis.widths.add(width)
-            extents = [product.extents[digit] // self._unit(digit) for digit in axis.digits]
-            within = self.range + (f" // {width}" if width > 1 else "")
-            axis.lines.append(f"{self.number} = {axis.tile} * {axis.size // width} + {within}")
-            axis.lines += unravel(self.number, list(self.names.values()), extents)
+        within = self.range + (f" // {width}" if width > 1 else "")
+        axis.lines.append(f"{self.number} = {axis.tile} * {axis.size // width} + {within}")
+        radices = [extent // self._unit(digit) for digit, extent in extents.items()]
+        axis.lines += unravel(self.number, list(self.names.values()), radices)
 
     def sum(self, form: Affine, cast: str) -> str:
         """What this side adds to `form` at the start of each vector."""
-        own = (digit for digit in self.axis.digits if digit in form.terms)
+        own = (digit for digit in self.names if digit in form.terms)
         return " + ".join(_term(self.names[n] + cast, form.terms[n] * self._unit(n)) for n in own)
 
     def offsets(self, starts: str) -> str:

@@ -19,13 +19,18 @@ from tuner.providers.triton.tiling import (
     TENSOR_CORE_ENGINE,
     WARPGROUP_ROWS,
     Tiling,
+    has_warpgroups,
     power_of_two_above,
 )
 
 _ENGINE_COUNT = 2
 _OLDEST_ARCHITECTURE = 80  # that Triton supports
 _GUESSES = 8  # of each engine
-_LIKENESS_HANDICAP = 0.03
+_LIKENESS_HANDICAPS = (
+    (("TILE_BATCH", "TILE_M", "TILE_N"), 1.12),
+    (("TILE_BATCH", "TILE_M", "TILE_N", "TILE_K", "SPLIT_K"), 1.1),
+    (("SPLIT_K",), 1.02),
+)
 
 _TILES = (16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 21, 26, 32, 36, 44, 52, 64, 88, 128, 176, 256, 384, 512)
@@ -111,12 +116,12 @@ def _knob_values(problem: Problem, device: Device) -> dict[int, dict[str, tuple[
         "SPLIT_K": tuple(parts for parts in _SPLITS if parts <= steps),
         "SWAP_AB": (0, 1),
     }
-    engines = {TENSOR_CORE_ENGINE: common}
     if max(lengths["m"], lengths["n"], lengths["k"]) <= _TINY:
         whole = {f"TILE_{each.upper()}": (power_of_two_above(lengths[each]),) for each in ("m", "n", "k")}
         batches = tiles("batch", (1, 4, 8, 16, 32, 64, 128))
-        engines[FLOAT32_ENGINE] = common | whole | {"TILE_BATCH": batches, "SWAP_AB": (0,)}
-    elif DTYPES[problem.dtype].needs_tf32:
+        return {FLOAT32_ENGINE: common | whole | {"TILE_BATCH": batches, "SWAP_AB": (0,)}}
+    engines = {TENSOR_CORE_ENGINE: common}
+    if DTYPES[problem.dtype].needs_tf32:
         engines[FLOAT32_ENGINE] = common | {"TILE_BATCH": (1,), "TILE_K": tiles("k", _TILES[:2])}
     return engines
 
@@ -127,15 +132,16 @@ def _guesses(problem: Problem, device: Device, engine: int) -> list[EngineConfig
         tiling = Tiling(arrangement, engine, knobs)
         if not _misfit(tiling, device):
             cycles[EngineConfig.of(engine, knobs)] = estimated_cycles(problem, tiling, device)
-    cycles = dict(sorted(cycles.items(), key=lambda item: item[1])[: 8 * _GUESSES])
+    cycles = dict(sorted(cycles.items(), key=lambda item: item[1])[: 16 * _GUESSES])
     guesses: list[EngineConfig] = []
     while cycles and len(guesses) < _GUESSES:
         guesses.append(min(cycles, key=cycles.__getitem__))
         del cycles[guesses[-1]]
-        # The model is rough, so a guess with the tile of an earlier one is worth less.
-        tile = {knob for knob in guesses[-1].knobs if knob[0] in ("TILE_M", "TILE_N", "TILE_K", "SPLIT_K")}
+        # The model is rough, so a guess that is much like an earlier one is worth less.
         for config in cycles:
-            cycles[config] *= 1 + _LIKENESS_HANDICAP * 2 ** (len(tile.intersection(config.knobs)) - 2)
+            shared = {name for name, _ in set(config.knobs) & set(guesses[-1].knobs)}
+            for names, handicap in _LIKENESS_HANDICAPS:
+                cycles[config] *= handicap if shared.issuperset(names) else 1
     return guesses
 
 
@@ -147,7 +153,7 @@ def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[s
         batch, m, n, k = sizes
         if engine == TENSOR_CORE_ENGINE:
             # An instruction has 64 rows and up to 256 columns, so the longer side is best as the columns.
-            swaps = n > m if min(m, n) < WARPGROUP_ROWS else m > n and 90 <= device.architecture < 120
+            swaps = n > m if min(m, n) < WARPGROUP_ROWS else m > n and has_warpgroups(device.architecture)
             warps = batch if batch > 1 else 8 if m * n >= 128 * 128 else 4 if m * n >= 32 * 32 else 2
             warps = 1 if batch * m * n == 16 * 16 else warps
         else:
@@ -158,5 +164,5 @@ def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[s
         wanted = (min(whole.steps, waves * device.multiprocessors // whole.tiles) for waves in (0.5, 1, 2, 4))
         for parts in sorted({1, *(max(p for p in values["SPLIT_K"] if p <= max(1, most)) for most in wanted)}):
             steps = ceil_div(whole.steps, parts)
-            for stages in sorted({min(steps, 3), min(steps, 5 if m * n < 128 * 128 else 4)}):
+            for stages in {min(steps + 1, most) for most in (3, 4, 6)} if steps > 1 else (1,):
                 yield knobs | {"SPLIT_K": parts, "STAGES": stages}

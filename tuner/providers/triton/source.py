@@ -65,9 +65,9 @@ class _Kernel:
         self.operands = [f"operand{n}" for n in range(len(self.product.accesses) - 3)]
         self.lines: list[str] = []
 
-    def axis(self, dimension: Dimension, suffix: str = "") -> Axis:
+    def axis(self, dimension: Dimension) -> Axis:
         digits, size = self.product.digits[dimension], self.tiling.tile[dimension]
-        return Axis(dimension + suffix, digits, size, f"{dimension}_tile", self.lines)
+        return Axis(dimension, digits, size, f"{dimension}_tile", self.lines)
 
     def unravel(self, number: str, digits: Digits) -> None:
         self.lines += unravel(number, scalars(digits), [self.product.extents[each] for each in digits])
@@ -133,7 +133,7 @@ def _product(kernel: _Kernel) -> Source:
     sides = _sides(along, "m", "n")
     if (along == "m") != tiling.swapped:
         lines.append(f"x = {_transposed('x', is_batched)}")
-    axes = [*batch, *(kernel.axis(each, "_out") for each in sides)]
+    axes = [*batch, *(kernel.axis(each) for each in sides)]
     if tiling.parts > 1:
         part = len(product.extents)
         lines.append(f"v{part} = part")

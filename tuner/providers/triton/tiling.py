@@ -15,12 +15,17 @@ SHORTEST_DOT = 16  # `tl.dot` takes no shorter sum
 WARPGROUP_ROWS = 64  # what one wgmma or tcgen05 instruction takes at least
 
 _LEAST_ASYNC_BYTES = 4  # `cp.async` copies no less, and Triton pipelines no other load
-_TOLERATED_PADDING = 1.1
+_TOLERATED_PADDING = 1.07
 
 
 def power_of_two_above(value: int) -> int:
     """The least that is not below `value`."""
     return 1 << (value - 1).bit_length()
+
+
+def has_warpgroups(architecture: int) -> bool:
+    """Whether the tensor cores can read shared memory themselves, as on Hopper and the large Blackwells."""
+    return 90 <= architecture < 120
 
 
 class Tiling:
@@ -61,8 +66,9 @@ class Tiling:
             return product.size(digits[:cut]) * ceil_div(product.size(digits[cut:]), self.tile["k"])
 
         first = len(product.tap_counts)
-        cuts = range(first, max(first + 1, len(digits)))
-        cut = max(each for each in cuts if steps(each) <= steps(first) * _TOLERATED_PADDING)
+        width = max(walk.width if walk.along == "k" else 1 for walk in (self.arrangement.a, self.arrangement.b))
+        cuts = (cut for cut in range(first, len(digits)) if product.size(digits[cut:]) % width == 0)
+        cut = max((each for each in cuts if steps(each) <= steps(first) * _TOLERATED_PADDING), default=first)
         return digits[:cut], digits[cut:]
 
     @property
@@ -86,9 +92,8 @@ class Tiling:
         return is_wide and self.stages > 1 and self.steps > 1 and self.tile["k"] >= SHORTEST_DOT
 
     def uses_warpgroups(self, architecture: int) -> bool:
-        """Whether the tensor cores read shared memory themselves, as on Hopper and the large Blackwells."""
         fits = self.rows >= WARPGROUP_ROWS and self.warps >= 4 and self.tile["batch"] == 1
-        return fits and self.engine == TENSOR_CORE_ENGINE and 90 <= architecture < 120
+        return fits and self.engine == TENSOR_CORE_ENGINE and has_warpgroups(architecture)
 
     def shared_bytes(self, architecture: int) -> int:
         """The operands' buffers. The compiler may add to them, and has the last word."""
