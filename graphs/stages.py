@@ -129,7 +129,15 @@ class Halo(ProblemStage, frozen=True, tag="halo"):
     traits: ClassVar = Traits("halo", "Our halo kernel", "in_thread", tensor_cores=True)
 
 
-Stage = CudnnStage | CublasLtStage | Gather | Depthwise | Halo
+class TritonStage(ProblemStage, frozen=True, tag="triton"):
+    """Any convolution or matmul, with any strides and epilogue, as an implicit matrix product."""
+
+    traits: ClassVar = Traits(
+        "triton", "Our Triton kernel", "in_process", tensor_cores=True, notes_tf32=True, library="triton"
+    )
+
+
+Stage = CudnnStage | CublasLtStage | Gather | Depthwise | Halo | TritonStage
 
 
 def written_refs(stage: Stage) -> tuple[Ref, ...]:

@@ -10,6 +10,7 @@ from tuner.graphs.formulations.cublaslt import cublaslt, cublaslt_alone
 from tuner.graphs.formulations.depthwise import channels_last_depthwise, depthwise
 from tuner.graphs.formulations.folds import folded, padded_channels, patches, phases
 from tuner.graphs.formulations.halo import halo
+from tuner.graphs.formulations.implicit_gemm import triton
 from tuner.graphs.formulations.layout import as_given, relayout, unfused, widened
 from tuner.graphs.formulations.products import as_convolution, padded_sizes, repacked
 from tuner.graphs.formulations.sketch import Sketch
@@ -66,6 +67,7 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (padded_sizes, cublaslt_alone),
     (split_k,),
     (widened,),
+    (triton,),
 )
 
 

@@ -20,6 +20,7 @@ PROVIDERS = {
     "cudnn": "tuner.providers.cudnn.provider:CudnnProvider",
     "halo": "tuner.providers.kernels.halo:HaloProvider",
     "kernels": "tuner.providers.kernels:KernelProvider",
+    "triton": "tuner.providers.triton.provider:TritonProvider",
 }
 
 

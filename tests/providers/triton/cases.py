@@ -17,7 +17,9 @@ H100 = profile_device(read_profile("h100"))
 def batched(count, m, n, k, dtype="float16"):
     a, b, out = (packed((count, *shape), dtype) for shape in ((m, k), (k, n), (m, n)))
     plain = problem(f"matmul m={m} n={n} k={k}")
-    return replace(plain, a=a, b=b, out=out, epilogue=(Step("add", packed((count, 1, n), dtype)),), constants=())
+    return replace(
+        plain, a=a, b=b, out=out, epilogue=(Step("add", packed((count, 1, n), dtype)),), constants=()
+    )
 
 
 CASES = {
@@ -25,12 +27,18 @@ CASES = {
     "batch_1": problem("conv n=1 c=72 h=7 w=9 k=40 kernel=3 pad=1 bias=1 residual=1 activation=relu"),
     "strided_1x1_dgrad": problem("conv n=3 c=24 h=9 w=11 k=40 kernel=1 stride=2 direction=dgrad"),
     "strided_dgrad_3d": problem("conv n=1 c=16 d=5 h=7 w=9 k=24 kernel=3 stride=2 pad=1 direction=dgrad"),
-    "transposed_patches": problem("conv_transpose n=2 c=24 h=5 w=7 k=11 kernel=2 stride=2 layout=nchw bias=1"),
-    "transposed_1d": problem("conv_transpose n=1 c=24 w=45 k=9 kernel=8 stride=4 pad=2 layout=nchw residual=1"),
+    "transposed_patches": problem(
+        "conv_transpose n=2 c=24 h=5 w=7 k=11 kernel=2 stride=2 layout=nchw bias=1"
+    ),
+    "transposed_1d": problem(
+        "conv_transpose n=1 c=24 w=45 k=9 kernel=8 stride=4 pad=2 layout=nchw residual=1"
+    ),
     "grouped_wgrad": problem("conv n=3 c=64 h=9 w=7 k=80 kernel=3 pad=1 groups=2 direction=wgrad"),
     "channels_first_1x1": problem("conv n=3 c=27 h=8 w=9 k=54 kernel=1 layout=nchw bias=1 activation=gelu"),
     "channels_first_wgrad": problem("conv n=5 c=40 h=12 w=10 k=19 kernel=1 layout=nchw direction=wgrad"),
-    "float32": problem("conv n=2 c=12 h=11 w=9 k=20 kernel=3 dilation=2 dtype=float32 bias=1 activation=tanh"),
+    "float32": problem(
+        "conv n=2 c=12 h=11 w=9 k=20 kernel=3 dilation=2 dtype=float32 bias=1 activation=tanh"
+    ),
     "skinny": problem("matmul m=3 n=136 k=520 bias=1 activation=gelu_tanh"),
     "odd_matmul": problem("matmul m=67 n=35 k=129"),
     "small_batched": batched(21, 24, 9, 16),

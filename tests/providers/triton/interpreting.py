@@ -56,7 +56,12 @@ def interpret(sources, buffers):
     for source in sources:
         # The interpreter takes pointers only from PyTorch's tensors, so these come as integers.
         head, body = source.code.split("\n", 1)
-        casts = (f"    {name} = {name}.to(tl.pointer_type(tl.{kind}))" for name, kind in source.dtypes.items())
-        with python_function(source.name, "\n".join([head, *casts, body])) as function, np.errstate(all="ignore"):
+        casts = (
+            f"    {name} = {name}.to(tl.pointer_type(tl.{kind}))" for name, kind in source.dtypes.items()
+        )
+        with (
+            python_function(source.name, "\n".join([head, *casts, body])) as function,
+            np.errstate(all="ignore"),
+        ):
             triton.jit(function)[(source.programs,)](*(start for start, _ in _ranges))
     return buffers

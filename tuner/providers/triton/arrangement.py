@@ -15,9 +15,12 @@ from tuner.providers.triton.contraction import Access, Bound, Contraction, Digit
 
 WARP = 32
 
+_LEAST_ASYNC_BYTES = 4
 _SECTOR_BYTES = 32
 _CYCLES_PER_SECTOR = 0.5
-_CYCLES_PER_INSTRUCTION = 2.5  # of a warp's load or store, with its address and its pass through shared memory
+_CYCLES_PER_INSTRUCTION = (
+    2.5  # of a warp's load or store, with its address and its pass through shared memory
+)
 _USUAL_TILE = 128
 
 
@@ -28,6 +31,7 @@ class Walk(NamedTuple):
     along: Dimension
     width: int
     contiguous_bytes: int  # along that dimension
+    is_asynchronous: bool  # whether `cp.async` can load it. Triton pipelines no other load
 
 
 class Arrangement(NamedTuple):
@@ -110,11 +114,14 @@ def _merged(product: Contraction) -> Contraction:
         extents = [kept.get(variable, extent) for variable, extent in enumerate(extents)]
 
     def pruned(form: Affine) -> Affine:
-        return Affine({n: factor for n, factor in form.terms.items() if factor and n not in gone}, form.offset)
+        return Affine(
+            {n: factor for n, factor in form.terms.items() if factor and n not in gone}, form.offset
+        )
 
     accesses = [
         each._replace(
-            address=pruned(each.address), bounds=tuple(Bound(pruned(form), size) for form, size in each.bounds)
+            address=pruned(each.address),
+            bounds=tuple(Bound(pruned(form), size) for form, size in each.bounds),
         )
         for each in product.accesses
     ]
@@ -151,4 +158,4 @@ def _walk(product: Contraction, access: Access, along: Dimension, digits: Digits
     cycles = _CYCLES_PER_INSTRUCTION / WARP + _CYCLES_PER_SECTOR * len(sectors) / threads
     is_contiguous = digits and access.stride(digits[-1]) == 1
     run = runs(product, [access.address], digits)[digits[-1]] if is_contiguous else 1
-    return Walk(cycles / width, along, width, run * item_bytes)
+    return Walk(cycles / width, along, width, run * item_bytes, width * item_bytes >= _LEAST_ASYNC_BYTES)

@@ -1,14 +1,45 @@
 """Compiling generated source with Triton. It needs no GPU, and leaves nothing on disk."""
 
 import linecache
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tuner.errors import CudaError, UnsupportedError
+from tuner.knob_spaces.platform import Device
+from tuner.program import CompiledKernel
+from tuner.providers.triton.arrangement import WARP
 from tuner.providers.triton.source import Source
 
+_CALL = "compiling a Triton kernel"
 _POINTER_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
+_TENSOR_MEMORY_COLUMNS = 512
+
+_compiling = threading.Lock()  # Triton's settings belong to the process
+
+
+def compile_kernel(source: Source, device: Device) -> CompiledKernel:
+    try:
+        compiled = triton_compile(source, device.architecture)
+    except Exception as error:  # its passes, its assembler and a broken installation each raise their own
+        last_line = str(error).strip().rpartition("\n")[2]
+        raise CudaError(_CALL, f"Triton raised {type(error).__name__}: {last_line}") from error
+    made = compiled.metadata
+    if made.shared > device.shared_memory_bytes:
+        reason = (
+            f"it needs {made.shared} bytes of shared memory, and a block has {device.shared_memory_bytes}"
+        )
+        raise UnsupportedError(_CALL, reason)
+    if (made.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise UnsupportedError(_CALL, "its tile does not fit in tensor memory")
+    # A launch with the wrong arguments would read past their end, so another Triton is held to this one's.
+    arguments = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
+    if made.global_scratch_size or made.profile_scratch_size or arguments != len(source.dtypes) + 2:
+        raise UnsupportedError(_CALL, "this version of Triton passes arguments that we do not supply")
+    grid, block = (source.programs, 1, 1), (made.num_warps * WARP, 1, 1)
+    return CompiledKernel(compiled.asm["cubin"], made.name, grid, block, made.shared)
 
 
 @contextmanager
@@ -27,31 +58,32 @@ def python_function(name: str, code: str) -> Iterator[Callable[..., None]]:
 
 
 def triton_compile(source: Source, architecture: int) -> Any:
-    """Triton's `CompiledKernel`. One thread calls this at a time."""
+    """Triton's `CompiledKernel`."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     signature = {name: _POINTER_TYPES[dtype] for name, dtype in source.dtypes.items()}
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(signature))}
-    with python_function(source.name, source.code) as function, _throwaway_cache():
+    with _compiling, python_function(source.name, source.code) as function, _throwaway_cache():
         return triton.compile(
             ASTSource(triton.JITFunction(function), signature, attrs=aligned),
-            target=GPUTarget("cuda", architecture, 32),
+            target=GPUTarget("cuda", architecture, WARP),
             options={"num_warps": source.warps, "num_stages": source.stages},
         )
 
 
 @contextmanager
 def _throwaway_cache() -> Iterator[None]:
+    """The user's own cache may be read-only, and nothing would ever look there for these kernels."""
     from triton import knobs
     from triton.runtime import cache
 
     with TemporaryDirectory(prefix="cudnn-tuner-") as folder, knobs.cache.scope(), knobs.compilation.scope():
-        knobs.cache.dir = folder
+        knobs.cache.dir, knobs.cache.manager_class = folder, None
         knobs.compilation.disable_line_info = True
         # For its cache keys Triton would hash its own library, which takes as long as a compile.
-        own_key, cache.triton_key = getattr(cache, "triton_key", None), str
+        own_key, cache.triton_key = cache.triton_key, str
         try:
             yield
         finally:

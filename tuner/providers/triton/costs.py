@@ -36,7 +36,9 @@ _WITHOUT_WARPGROUPS = 0.6  # the share of the peak that the older instructions r
 def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     """What the busiest multiprocessor must do, how long its programs wait, and what memory must deliver."""
     product, hertz = tiling.product, device.clock_khz * 1e3
-    taps = prod(sum(each.values) / len(each.values) / max(each.values) for each in product.tap_counts.values())
+    taps = prod(
+        sum(each.values) / len(each.values) / max(each.values) for each in product.tap_counts.values()
+    )
     steps = ceil_div(tiling.steps, tiling.parts) * taps
 
     def filled(dimension: Dimension) -> float:
@@ -63,7 +65,9 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     ahead = tiling.stages - 1 if tiling.is_pipelined(a) and tiling.is_pipelined(b) else 0
     # A few warps cannot keep all of a multiprocessor's units busy.
     working = steps * (_STEP_LATENCY + work * max(1, 4 / tiling.warps) ** 0.5)
-    loop = latency + hypot(working, max(0, steps / ahead - 1) * latency) if ahead else working + steps * latency
+    loop = (
+        latency + hypot(working, max(0, steps / ahead - 1) * latency) if ahead else working + steps * latency
+    )
     waiting = max(1, programs / _resident_programs(tiling, device)) * (_PROGRAM_LATENCY + loop + store)
 
     stored_bytes = (tiling.workspace_bytes or problem.out.size_bytes) * scattering(out)

@@ -49,7 +49,13 @@ def addressed(
     used = {variable for form in access.forms for variable in form.terms}
     width = gcd(vector_width(product, access, axes[-1].digits), axes[-1].size)
     sides = [
-        _Side(pointer, axis, runs(product, access.forms, axis.digits), width if axis is axes[-1] else 1, _spread(position, len(axes)))
+        _Side(
+            pointer,
+            axis,
+            runs(product, access.forms, axis.digits),
+            width if axis is axes[-1] else 1,
+            _spread(position, len(axes)),
+        )
         for position, axis in enumerate(axes)
         if whole or used.intersection(axis.digits)
     ]

@@ -33,7 +33,35 @@ _LIKENESS_HANDICAPS = (
 )
 
 _TILES = (16, 32, 64, 128, 256)
-_SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 21, 26, 32, 36, 44, 52, 64, 88, 128, 176, 256, 384, 512)
+_SPLITS = (
+    1,
+    2,
+    3,
+    4,
+    5,
+    6,
+    7,
+    8,
+    9,
+    10,
+    12,
+    14,
+    16,
+    18,
+    21,
+    26,
+    32,
+    36,
+    44,
+    52,
+    64,
+    88,
+    128,
+    176,
+    256,
+    384,
+    512,
+)
 _TINY = 8  # products with no size above this would leave the tensor cores' tiles mostly empty
 _SMALL = 32  # products with no more rows or columns than this may share a program
 _MOST_REGISTERS = 240
@@ -97,7 +125,9 @@ def _knob_values(problem: Problem, device: Device) -> dict[int, dict[str, tuple[
     arrangement = arranged(problem)
     product = arrangement.product
     lengths = {dimension: product.length(dimension) for dimension in product.digits}
-    reaches = (abs(end) for each in product.accesses for form, _ in each.bounds for end in product.reach(form))
+    reaches = (
+        abs(end) for each in product.accesses for form, _ in each.bounds for end in product.reach(form)
+    )
     if device.architecture < _OLDEST_ARCHITECTURE or max(*lengths.values(), *reaches) > _MOST_INDEX:
         return {}
 
@@ -106,13 +136,14 @@ def _knob_values(problem: Problem, device: Device) -> dict[int, dict[str, tuple[
 
     shares = max(lengths["m"], lengths["n"]) <= _SMALL
     steps = ceil_div(lengths["k"], SHORTEST_DOT)
+    is_pipelined = arrangement.a.is_asynchronous or arrangement.b.is_asynchronous
     common = {
         "TILE_BATCH": tiles("batch", (1, 2, 4, 8)) if shares else (1,),
         "TILE_M": tiles("m", _TILES),
         "TILE_N": tiles("n", _TILES),
         "TILE_K": tiles("k", _TILES),
         "WARPS": (1, 2, 4, 8),
-        "STAGES": (1, 2, 3, 4, 5, 6) if steps > 1 else (1,),
+        "STAGES": (1, 2, 3, 4, 5, 6) if steps > 1 and is_pipelined else (1,),
         "SPLIT_K": tuple(parts for parts in _SPLITS if parts <= steps),
         "SWAP_AB": (0, 1),
     }
@@ -162,7 +193,10 @@ def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[s
         knobs |= {"WARPS": warps, "STAGES": 1, "SPLIT_K": 1, "SWAP_AB": int(swaps)}
         whole = Tiling(arrangement, engine, knobs)
         wanted = (min(whole.steps, waves * device.multiprocessors // whole.tiles) for waves in (0.5, 1, 2, 4))
-        for parts in sorted({1, *(max(p for p in values["SPLIT_K"] if p <= max(1, most)) for most in wanted)}):
+        for parts in sorted(
+            {1, *(max(p for p in values["SPLIT_K"] if p <= max(1, most)) for most in wanted)}
+        ):
             steps = ceil_div(whole.steps, parts)
-            for stages in {min(steps + 1, most) for most in (3, 4, 6)} if steps > 1 else (1,):
+            deepest = min(steps + 1, values["STAGES"][-1]) if steps > 1 else 1
+            for stages in sorted({min(deepest, stages) for stages in (3, 4, 6)}):
                 yield knobs | {"SPLIT_K": parts, "STAGES": stages}

@@ -9,8 +9,6 @@ from tuner.providers.triton.contraction import Access, Digits, Dimension, Table
 from tuner.providers.triton.indexing import Axis, addressed, scalars, unravel
 from tuner.providers.triton.tiling import SHORTEST_DOT, TENSOR_CORE_ENGINE, Tiling, power_of_two_above
 
-DEPENDENT_LAUNCH_SINCE = 90
-
 _WAIT = "tl.extra.cuda.gdc_wait()"
 _RELEASE = "tl.extra.cuda.gdc_launch_dependents()"
 _ADDED_AT_ONCE = 1024  # elements, by one program of the second kernel
@@ -170,7 +168,9 @@ def _accumulate(kernel: _Kernel, batch: list[Axis]) -> None:
     if tiling.parts == 1:
         lines.append(f"for step in range({steps}):")
     elif product.tap_counts or tiling.steps % tiling.parts:
-        lines.append(f"for step in range(part * {steps} // {tiling.parts}, (part + 1) * {steps} // {tiling.parts}):")
+        lines.append(
+            f"for step in range(part * {steps} // {tiling.parts}, (part + 1) * {steps} // {tiling.parts}):"
+        )
     else:
         each = tiling.steps // tiling.parts
         lines += [f"for turn in range({each}):", f"    step = part * {each} + turn"]
@@ -184,7 +184,10 @@ def _sum_indices(kernel: _Kernel) -> tuple[str, list[str]]:
     for digit in tiling.stepped:
         if table := product.tap_counts.get(digit):
             # A pipelined loop computes its first addresses even if it has no step, and must not divide by 0.
-            kernel.lines += [f"taps{digit} = {_looked_up(table)}", f"radix{digit} = tl.maximum(taps{digit}, 1)"]
+            kernel.lines += [
+                f"taps{digit} = {_looked_up(table)}",
+                f"radix{digit} = tl.maximum(taps{digit}, 1)",
+            ]
         extents.append(f"radix{digit}" if table else product.extents[digit])
     fixed = tiling.steps // product.size(product.tap_counts)
     steps = " * ".join([str(fixed), *(f"taps{digit}" for digit in product.tap_counts)])
@@ -236,5 +239,7 @@ def _transposed(value: str, is_batched: bool) -> str:
 
 
 def _looked_up(table: Table) -> str:
-    terms = [f"tl.where(v{table.phase} == {at}, {value}, 0)" for at, value in enumerate(table.values) if value]
+    terms = [
+        f"tl.where(v{table.phase} == {at}, {value}, 0)" for at, value in enumerate(table.values) if value
+    ]
     return " + ".join(terms) or "tl.full((), 0, tl.int32)"

@@ -14,7 +14,6 @@ FLOAT32_ENGINE = 1  # multiplies and adds in IEEE float32, without tensor cores
 SHORTEST_DOT = 16  # `tl.dot` takes no shorter sum
 WARPGROUP_ROWS = 64  # what one wgmma or tcgen05 instruction takes at least
 
-_LEAST_ASYNC_BYTES = 4  # `cp.async` copies no less, and Triton pipelines no other load
 _TOLERATED_PADDING = 1.07
 
 
@@ -66,7 +65,9 @@ class Tiling:
             return product.size(digits[:cut]) * ceil_div(product.size(digits[cut:]), self.tile["k"])
 
         first = len(product.tap_counts)
-        width = max(walk.width if walk.along == "k" else 1 for walk in (self.arrangement.a, self.arrangement.b))
+        width = max(
+            walk.width if walk.along == "k" else 1 for walk in (self.arrangement.a, self.arrangement.b)
+        )
         cuts = (cut for cut in range(first, len(digits)) if product.size(digits[cut:]) % width == 0)
         cut = max((each for each in cuts if steps(each) <= steps(first) * _TOLERATED_PADDING), default=first)
         return digits[:cut], digits[cut:]
@@ -88,8 +89,8 @@ class Tiling:
         return (self.arrangement.a, depth * self.tile["m"]), (self.arrangement.b, depth * self.tile["n"])
 
     def is_pipelined(self, walk: Walk) -> bool:
-        is_wide = walk.width * self.item_bytes >= _LEAST_ASYNC_BYTES
-        return is_wide and self.stages > 1 and self.steps > 1 and self.tile["k"] >= SHORTEST_DOT
+        has_loop = self.stages > 1 and self.steps > self.parts and self.tile["k"] >= SHORTEST_DOT
+        return has_loop and walk.is_asynchronous
 
     def uses_warpgroups(self, architecture: int) -> bool:
         fits = self.rows >= WARPGROUP_ROWS and self.warps >= 4 and self.tile["batch"] == 1
