@@ -20,12 +20,11 @@ _LONGEST_SUM_WORTH_A_COPY = 2500  # below it, transposing cuDNN's result costs m
 
 
 def triton(problem: Problem) -> Iterator[Formulation]:
-    """On the tensors as they lie, and on channels-last copies of the operands. Both write the output itself."""
+    """On the operands as they lie, and on channels-last copies of them. Both write the output in place."""
     conv = problem.conv
     if conv is None:
-        if _has_a_chance(
-            problem, 1 if _is_aligned(problem.a) and _is_aligned(problem.b) else 1 / _UNALIGNED_HANDICAP
-        ):
+        in_vectors = _is_aligned(problem.a) and _is_aligned(problem.b)
+        if _has_a_chance(problem, 1 if in_vectors else 1 / _UNALIGNED_HANDICAP):
             yield _as_it_lies(problem)
         return
     if conv.groups > 1 and min(problem.w.shape[1], problem.w.shape[0] // conv.groups) < _NARROWEST_GROUP:
@@ -58,8 +57,8 @@ def _has_a_chance(problem: Problem, allowance: float) -> bool:
 
 def _is_aligned(tensor: Tensor) -> bool:
     """Whether its contiguous pieces are whole vectors."""
-    *outer, inner = tensor.order
-    steps = [tensor.shape[inner], *(tensor.strides[axis] for axis in outer if tensor.shape[axis] > 1)]
+    *outer, inner = [axis for axis in tensor.order if tensor.shape[axis] > 1] or [0]
+    steps = [tensor.shape[inner], *(tensor.strides[axis] for axis in outer)]
     return tensor.strides[inner] == 1 and all(aligned(step, tensor.dtype) == step for step in steps)
 
 

@@ -5,6 +5,7 @@ Triton chooses to interpret when it is imported, so this happens in a process of
 
 import os
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 
 import numpy as np
@@ -38,6 +39,8 @@ def _start():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = replace(options, sanitize_overflow=False)  # as when compiled
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
     interpreter._patch_lang_tensor = patch_with_loop_bounds
 

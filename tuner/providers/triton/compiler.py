@@ -69,7 +69,7 @@ def triton_compile(source: Source, architecture: int) -> Any:
         return triton.compile(
             ASTSource(triton.JITFunction(function), signature, attrs=aligned),
             target=GPUTarget("cuda", architecture, WARP),
-            options={"num_warps": source.warps, "num_stages": source.stages},
+            options={"num_warps": source.warps, "num_stages": source.stages, "sanitize_overflow": False},
         )
 
 

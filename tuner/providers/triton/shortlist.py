@@ -181,7 +181,7 @@ def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[s
     values, arrangement = _knob_values(problem, device)[engine], arranged(problem)
     names = ("TILE_BATCH", "TILE_M", "TILE_N", "TILE_K")
     for sizes in combinations(*(values[name] for name in names)):
-        batch, m, n, k = sizes
+        batch, m, n, _ = sizes
         if engine == TENSOR_CORE_ENGINE:
             # An instruction has 64 rows and up to 256 columns, so the longer side is best as the columns.
             swaps = n > m if min(m, n) < WARPGROUP_ROWS else m > n and has_warpgroups(device.architecture)
