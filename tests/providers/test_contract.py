@@ -14,7 +14,16 @@ from tests.problems import problem
 from tests.providers.kernels.depthwises import assert_output, expected_output, random_buffers
 from tuner.errors import UnsupportedError
 from tuner.graphs.formulations import formulations
-from tuner.graphs.stages import CublasLtStage, CudnnStage, Depthwise, Gather, Halo, Stage, stage_key
+from tuner.graphs.stages import (
+    CublasLtStage,
+    CudnnStage,
+    Depthwise,
+    Gather,
+    Halo,
+    Stage,
+    TritonStage,
+    stage_key,
+)
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.floor import LAUNCH_US, stage_floor_us
@@ -44,6 +53,7 @@ SAMPLES = {
         "conv n=2 c=32 h=9 w=9 k=32 r=3 s=3 pad=1 groups=4 layout=nchw",
         "conv n=2 c=32 h=9 w=9 k=32 r=3 s=3 pad=1 groups=4 direction=wgrad",
     ],
+    TritonStage: ["conv n=4 c=16 h=28 w=28 k=24 r=1 s=1 direction=wgrad"],
 }
 
 

@@ -4,14 +4,25 @@ from random import Random
 
 from msgspec.structs import replace
 
+from tests.cards import CARDS
 from tests.problems import problem
+from tuner.graphs.operations import matmul_problem
 from tuner.graphs.problem import Step
-from tuner.graphs.tensor import packed
+from tuner.graphs.stages import Ref, TritonStage
+from tuner.graphs.tensor import Tensor, packed
 from tuner.knob_spaces.engines import EngineConfig
-from tuner.providers.platform import profile_device, read_profile
 from tuner.providers.triton.shortlist import tiling_for, triton_space
 
-H100 = profile_device(read_profile("h100"))
+H100 = CARDS["h100"]
+
+
+def stage_of(given):
+    return TritonStage(given, tuple(map(Ref, range(len(given.tensors)))))
+
+
+def far_rows():
+    """A small matmul whose last row starts past element 2^31."""
+    return matmul_problem(Tensor((3, 16), (2**30 + 8, 1), "float16"), packed((16, 16), "float16"))
 
 
 def batched(count, m, n, k, dtype="float16"):
@@ -23,10 +34,10 @@ def batched(count, m, n, k, dtype="float16"):
 
 
 CASES = {
-    "stem": problem("conv n=2 c=3 h=19 w=17 k=24 kernel=5 stride=2 pad=2 bias=1 activation=silu"),
+    "stem": problem("conv n=2 c=3 h=13 w=11 k=24 kernel=5 stride=2 pad=2 bias=1 activation=silu"),
     "batch_1": problem("conv n=1 c=72 h=7 w=9 k=40 kernel=3 pad=1 bias=1 residual=1 activation=relu"),
     "strided_1x1_dgrad": problem("conv n=3 c=24 h=9 w=11 k=40 kernel=1 stride=2 direction=dgrad"),
-    "strided_dgrad_3d": problem("conv n=1 c=16 d=5 h=7 w=9 k=24 kernel=3 stride=2 pad=1 direction=dgrad"),
+    "strided_dgrad_3d": problem("conv n=1 c=16 d=5 h=7 w=9 k=24 kernel=3 stride=1x2x2 pad=1 direction=dgrad"),
     "transposed_patches": problem(
         "conv_transpose n=2 c=24 h=5 w=7 k=11 kernel=2 stride=2 layout=nchw bias=1"
     ),

@@ -16,6 +16,7 @@ from tuner.providers.triton.source import Source
 _CALL = "compiling a Triton kernel"
 _POINTER_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
 _TENSOR_MEMORY_COLUMNS = 512
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}  # masked addresses may wrap round
 
 _compiling = threading.Lock()  # Triton's settings belong to the process
 
@@ -69,7 +70,7 @@ def triton_compile(source: Source, architecture: int) -> Any:
         return triton.compile(
             ASTSource(triton.JITFunction(function), signature, attrs=aligned),
             target=GPUTarget("cuda", architecture, WARP),
-            options={"num_warps": source.warps, "num_stages": source.stages, "sanitize_overflow": False},
+            options=_OPTIONS | {"num_warps": source.warps, "num_stages": source.stages},
         )
 
 
