@@ -50,6 +50,7 @@ CASES = {
     "float32": problem(
         "conv n=2 c=12 h=11 w=9 k=20 kernel=3 dilation=2 dtype=float32 bias=1 activation=tanh"
     ),
+    "only_padding": problem("conv n=1 c=2 h=1 w=1 k=3 kernel=1 stride=3 pad=1 bias=1"),
     "skinny": problem("matmul m=3 n=136 k=520 bias=1 activation=gelu_tanh"),
     "odd_matmul": problem("matmul m=67 n=35 k=129"),
     "small_batched": batched(21, 24, 9, 16),
