@@ -46,7 +46,8 @@ def _start():
 
 
 def _check(pointers, mask, ranges):
-    touched = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+    mask.data = mask.data.astype(bool)  # the interpreter gives a comparison of scalars their dtype
+    touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
     if touched.size and not any(start <= touched.min() and touched.max() < end for start, end in ranges):
         raise IndexError("an access leaves its buffer")
 

@@ -54,6 +54,27 @@ def test_aligned_operands_are_copied_16_bytes_at_a_time_and_multiplied_by_wgmma(
     assert ptx.index("griddepcontrol.wait") < ptx.index("cp.async")
 
 
+@pytest.mark.parametrize(
+    "words",
+    ["matmul m=64 n=64 k=1120", "conv n=4 c=64 h=9 w=9 k=256 kernel=1 stride=2 direction=dgrad"],
+)
+def test_a_loop_whose_length_varies_keeps_its_wgmmas_asynchronous(words, monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_DUMP_PTXAS_LOG", "1")
+    triton_compile(source_of(problem(words), SPLIT_K=3), 90)
+    log = capsys.readouterr().out
+    assert "0 bytes spill stores" in log and "serialized" not in log
+
+
+def test_an_odd_channels_first_image_is_moved_singly_with_threads_along_its_pixels():
+    compiled = triton_compile(source_of(problem("conv n=3 c=64 h=7 w=7 k=64 kernel=1 layout=nchw")), 90)
+    ir = compiled.asm["ttgir"]
+    layouts = re.findall(r"tt\.(?:load|store) .*x!tt\.ptr<f16>, (#blocked\d*)>", ir)
+    assert len(layouts) == 2
+    for name in layouts:
+        assert re.search(rf"{name} = .*sizePerThread = \[1, 1\], threadsPerWarp = \[1, 32\]", ir)
+    assert set(re.findall(r"(?:ld|st)\.global\.([\w.]+)", compiled.asm["ptx"])) == {"b16"}
+
+
 @pytest.mark.parametrize("name", ["float32", "tiny_batched"])
 def test_the_float32_engine_uses_no_tensor_cores(name):
     tiling = tiling_for(CASES[name], H100, EngineConfig(1))

@@ -14,6 +14,7 @@ from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.providers.triton.contraction import Access, Bound, Contraction, Digits, Dimension, contraction_of
 
 WARP = 32
+DIVIDING_CYCLES = 0.2  # of a multiprocessor, to find the digits and test the bounds of one element
 
 _LEAST_ASYNC_BYTES = 4
 _SECTOR_BYTES = 32
@@ -32,6 +33,7 @@ class Walk(NamedTuple):
     width: int
     contiguous_bytes: int  # along that dimension
     is_asynchronous: bool  # whether `cp.async` can load it. Triton pipelines no other load
+    divides: bool = False  # whether a thread needs other digits for each element that it moves
 
 
 class Arrangement(NamedTuple):
@@ -57,9 +59,11 @@ def arranged(problem: Problem) -> Arrangement:
     def cycles(each: Arrangement) -> float:
         return sum(count * walk.cycles for count, walk in zip(moved, (each.a, each.b, each.out), strict=True))
 
-    choices = combinations(orders("m", a, out), orders("n", out, b), orders("k", a, b))
-    digits = (logical.digits | {"m": rows, "n": columns, "k": terms} for rows, columns, terms in choices)
-    return min((_arrangement(_merged(replace(logical, digits=each))) for each in digits), key=cycles)
+    arrangements = []
+    for rows, columns, terms in combinations(orders("m", a, out), orders("n", out, b), orders("k", a, b)):
+        ordered = replace(logical, digits={**logical.digits, "m": rows, "n": columns, "k": terms})
+        arrangements.append(_arrangement(_merged(ordered)))
+    return min(arrangements, key=cycles)
 
 
 def runs(product: Contraction, forms: Sequence[Affine], digits: Digits) -> dict[int, int]:
@@ -131,9 +135,19 @@ def _merged(product: Contraction) -> Contraction:
 def _arrangement(product: Contraction) -> Arrangement:
     a, b, *_, out = product.accesses
 
-    def best(access: Access, *dimensions: Dimension) -> Walk:
-        walks = (_walk(product, access, each, product.digits[each]) for each in dimensions)
-        return min(walks, key=lambda walk: walk.cycles)
+    def best(access: Access, one: Dimension, other: Dimension) -> Walk:
+        walks = []
+        for along, across in ((one, other), (other, one)):
+            walk = _walk(product, access, along, product.digits[along])
+            is_compound = len(runs(product, access.forms, product.digits[across])) > 1
+            walks.append(walk._replace(divides=is_compound and walk.width == 1))
+
+        def cycles(walk: Walk) -> float:
+            # The digits of the shorter dimension, such as a small window's, can be found ahead of time.
+            is_shorter = product.length(walk.along) < max(product.length(one), product.length(other))
+            return walk.cycles + DIVIDING_CYCLES * (walk.divides and is_shorter)
+
+        return min(walks, key=cycles)
 
     stored, interleaved = best(out, "n", "m"), 1
     rows, columns = product.digits["m"], product.digits["n"]

@@ -14,7 +14,6 @@ from tuner.providers.triton.arrangement import WARP
 from tuner.providers.triton.source import Source
 
 _CALL = "compiling a Triton kernel"
-_POINTER_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32"}
 _TENSOR_MEMORY_COLUMNS = 512
 _OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}  # masked addresses may wrap round
 
@@ -64,7 +63,7 @@ def triton_compile(source: Source, architecture: int) -> Any:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    signature = {name: _POINTER_TYPES[dtype] for name, dtype in source.dtypes.items()}
+    signature = {name: f"*{getattr(triton.language, dtype).name}" for name, dtype in source.dtypes.items()}
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(signature))}
     with _compiling, python_function(source.name, source.code) as function, _throwaway_cache():
         return triton.compile(

@@ -6,7 +6,7 @@ from tuner.graphs.formulations.sketch import ceil_div
 from tuner.graphs.problem import Problem
 from tuner.knob_spaces.floor import peak_bandwidth, peak_flops
 from tuner.knob_spaces.platform import Device
-from tuner.providers.triton.arrangement import Walk
+from tuner.providers.triton.arrangement import DIVIDING_CYCLES, Walk
 from tuner.providers.triton.contraction import Dimension
 from tuner.providers.triton.tiling import TENSOR_CORE_ENGINE, WARPGROUP_ROWS, Tiling, has_warpgroups
 
@@ -52,7 +52,7 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     (a, a_elements), (b, b_elements) = tiling.operands
     terms = product.length("k") / (tiling.steps * tiling.tile["k"])
     loaded = (a_elements * filled("m") * scattering(a) + b_elements * filled("n") * scattering(b)) * terms
-    load = a_elements * a.cycles + b_elements * b.cycles
+    load = a_elements * _load_cycles(a, tiling) + b_elements * _load_cycles(b, tiling)
     multiply = _multiply_cycles(problem, tiling, device)
     work = hypot(load, multiply) + _STEP_ISSUE * tiling.warps
     out = tiling.arrangement.out
@@ -77,6 +77,12 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     # The limits overlap, but never wholly.
     cycles = sum(limit**3 for limit in (busy, waiting, through_l2 / l2_rate, from_memory)) ** (1 / 3)
     return cycles + (_SECOND_KERNEL + tiling.workspace_bytes / l2_rate if tiling.parts > 1 else 0)
+
+
+def _load_cycles(walk: Walk, tiling: Tiling) -> float:
+    """Of one element. The digits of the sum are constants only if all threads share them."""
+    are_constant = tiling.is_unrolled and tiling.parts == 1 and tiling.tile[walk.along] >= tiling.threads
+    return walk.cycles + DIVIDING_CYCLES * (walk.divides and walk.along != "k" and not are_constant)
 
 
 def _multiply_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:

@@ -2,13 +2,14 @@
 
 Triton vectorises and pipelines an access only if it can prove it contiguous and aligned, with a mask that
 is constant over each vector. So an address is written as a function of the vector's number, plus the place
-in the vector. Triton's own analysis sees through that form, and no promise has to be made to it.
+in the vector. Triton's own analysis sees through that form.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import Affine
 from tuner.providers.triton.arrangement import runs, vector_width
 from tuner.providers.triton.contraction import Access, Contraction, Digits
@@ -77,7 +78,19 @@ def addressed(
         value = " + ".join(shared + terms) if form.terms else f"tl.full((), {form.offset}, tl.int32)"
         least, most = product.reach(form)
         tests += [f"({value} >= 0)"] * (least < 0) + [f"({value} < {size})"] * (most >= size)
-    return " + ".join(pointers), " & ".join(tests)
+    expression = " + ".join(pointers)
+    if width == 1 and len(sides) == len(axes) > 1 and axes[-1].size > 1:
+        expression = _steered(expression, len(axes), DTYPES[access.dtype].item_bytes)
+    return expression, " & ".join(tests)
+
+
+def _steered(pointers: str, rank: int, item_bytes: int) -> str:
+    """Makes threads run along the last axis where single elements are moved.
+
+    Triton takes the axis that it believes most contiguous, and its versions break a tie in opposite ways.
+    The claim cannot lead to a vector access, as it comes with an alignment of just one element.
+    """
+    return f"tl.multiple_of(tl.max_contiguous({pointers}, {[1] * (rank - 1) + [2]}), {[item_bytes] * rank})"
 
 
 class _Side:

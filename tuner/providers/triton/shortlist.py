@@ -108,7 +108,7 @@ def _misfit(tiling: Tiling, device: Device) -> str | None:
     products = tiling.sums * tiling.tile["k"]
     if tiling.engine == FLOAT32_ENGINE and products > _MOST_FLOAT32_PRODUCTS * tiling.threads:
         return "its tile is too large for so few warps without tensor cores"
-    if tiling.sums < tiling.threads * (4 if tiling.engine == TENSOR_CORE_ENGINE else 1) and tiling.warps > 1:
+    if tiling.warps > 1 and max(tiling.sums / 4, tiling.loads / 2) < tiling.threads:
         return "its tile is too small for so many warps"
     if tiling.parts > tiling.steps:
         return f"a sum of {tiling.steps} steps cannot be split into {tiling.parts} parts"
@@ -192,6 +192,8 @@ def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[s
         knobs = dict(zip(names, sizes, strict=True))
         knobs |= {"WARPS": warps, "STAGES": 1, "SPLIT_K": 1, "SWAP_AB": int(swaps)}
         whole = Tiling(arrangement, engine, knobs)
+        # A small tile that is deep needs more warps to load it than to multiply it.
+        knobs["WARPS"] = max(warps, min(4, power_of_two_above(ceil_div(int(whole.loads), 8 * WARP))))
         wanted = (min(whole.steps, waves * device.multiprocessors // whole.tiles) for waves in (0.5, 1, 2, 4))
         for parts in sorted(
             {1, *(max(p for p in values["SPLIT_K"] if p <= max(1, most)) for most in wanted)}

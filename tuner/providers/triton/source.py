@@ -1,6 +1,7 @@
 """The Triton source of a tiling: the product, and the kernel that adds up the parts of a split sum."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from tuner.graphs.formulations.sketch import Affine, ceil_div
@@ -165,34 +166,46 @@ def _accumulate(kernel: _Kernel, batch: list[Axis]) -> None:
 
     shape = (*(axis.size for axis in batch), tiling.rows, tiling.columns)
     lines += [f"x = tl.full({shape}, 0, tl.float32)", *kernel.wait]
-    if tiling.parts == 1:
-        lines.append(f"for step in range({steps}):")
-    elif product.tap_counts or tiling.steps % tiling.parts:
-        lines.append(
-            f"for step in range(part * {steps} // {tiling.parts}, (part + 1) * {steps} // {tiling.parts}):"
-        )
+    lines += _loop(tiling, steps, body)
+
+
+def _loop(tiling: Tiling, steps: str, body: list[str]) -> list[str]:
+    """Runs `body` for each `step` of this program's part of the sum."""
+    if not tiling.product.tap_counts and tiling.steps % tiling.parts == 0:
+        turns = tiling.steps // tiling.parts
+        # LLVM unrolls a loop of known length. The grid's second index is 0, which it cannot know.
+        head = [f"first = part * {turns}" if tiling.parts > 1 else "first = 0"]
+        loop = f"for turn in range({turns}{'' if tiling.is_unrolled else ' + tl.program_id(1)'}):"
     else:
-        each = tiling.steps // tiling.parts
-        lines += [f"for turn in range({each}):", f"    step = part * {each} + turn"]
-    lines += [f"    {line}" for line in body]
+        # Unless it sees that the loop is never empty, ptxas makes each wgmma wait for the one before.
+        head = [
+            f"first = part * {steps} // {tiling.parts}",
+            f"turns = (part + 1) * {steps} // {tiling.parts} - first",
+        ]
+        loop = "for turn in range(tl.maximum(turns, 1)):"
+    lines = [loop, *_indented(["step = tl.cast(first + turn, tl.int32)", *body])]
+    fewest = tiling.steps // tiling.product.size(tiling.product.tap_counts)
+    fewest *= prod(min(table.values) for table in tiling.product.tap_counts.values())
+    return head + (lines if fewest >= tiling.parts else ["if turns > 0:", *_indented(lines)])
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _sum_indices(kernel: _Kernel) -> tuple[str, list[str]]:
     """The number of steps in the whole sum, and the lines that find the digits of one."""
     tiling, product = kernel.tiling, kernel.product
-    extents: list[int | str] = []
-    for digit in tiling.stepped:
-        if table := product.tap_counts.get(digit):
-            # A pipelined loop computes its first addresses even if it has no step, and must not divide by 0.
-            kernel.lines += [
-                f"taps{digit} = {_looked_up(table)}",
-                f"radix{digit} = tl.maximum(taps{digit}, 1)",
-            ]
-        extents.append(f"radix{digit}" if table else product.extents[digit])
+    kernel.lines += [f"taps{digit} = {_looked_up(table)}" for digit, table in product.tap_counts.items()]
+    # The compiler may move a division out of the test that skips a phase with no taps.
+    extents: list[int | str] = [
+        f"tl.maximum(taps{digit}, 1)" if digit in product.tap_counts else product.extents[digit]
+        for digit in tiling.stepped
+    ]
     fixed = tiling.steps // product.size(product.tap_counts)
     steps = " * ".join([str(fixed), *(f"taps{digit}" for digit in product.tap_counts)])
     names = [*scalars(tiling.stepped), "k_tile"]
-    return steps, unravel("tl.cast(step, tl.int32)", names, [*extents, tiling.inner_steps])
+    return steps, unravel("step", names, [*extents, tiling.inner_steps])
 
 
 def _interleave(lines: list[str], axes: list[Axis], count: int) -> None:

@@ -14,6 +14,7 @@ FLOAT32_ENGINE = 1  # multiplies and adds in IEEE float32, without tensor cores
 SHORTEST_DOT = 16  # `tl.dot` takes no shorter sum
 WARPGROUP_ROWS = 64  # what one wgmma or tcgen05 instruction takes at least
 
+_MOST_UNROLLED_LOADS = 100  # of one thread. More of them spill, and are slow to compile
 _TOLERATED_PADDING = 1.07
 
 
@@ -88,6 +89,19 @@ class Tiling:
         depth = self.tile["batch"] * self.tile["k"]
         return (self.arrangement.a, depth * self.tile["m"]), (self.arrangement.b, depth * self.tile["n"])
 
+    @property
+    def loads(self) -> float:
+        """The vectors of one step."""
+        return sum(count / walk.width for walk, count in self.operands)
+
+    @property
+    def is_unrolled(self) -> bool:
+        """Whether the loop becomes straight code. That turns the digits of the sum into constants."""
+        turns, rest = divmod(self.steps, self.parts)
+        loads = sum(count / walk.width / (4 if walk.divides else 1) for walk, count in self.operands)
+        is_short = turns == 1 or turns * loads <= _MOST_UNROLLED_LOADS * self.threads
+        return is_short and not rest and not self.product.tap_counts
+
     def is_pipelined(self, walk: Walk) -> bool:
         has_loop = self.stages > 1 and self.steps > self.parts and self.tile["k"] >= SHORTEST_DOT
         return has_loop and walk.is_asynchronous
@@ -104,10 +118,11 @@ class Tiling:
 
     @property
     def registers(self) -> int:
-        """Of one thread, roughly: its sums, and the addresses and values of its loads."""
+        """Of one thread, roughly: its sums, and the addresses and values of its loads or its stores."""
         loads = sum(
             count / walk.width * (1.5 if self.is_pipelined(walk) else 2 + walk.width * self.item_bytes / 4)
             for walk, count in self.operands
         )
         products = self.sums * (self.tile["k"] if self.tile["k"] < SHORTEST_DOT else 1)
-        return 32 + int((products + loads) / self.threads)
+        stores = self.sums / self.arrangement.out.width
+        return 32 + int((products + max(loads, stores)) / self.threads)
