@@ -34,7 +34,7 @@ def batched(count, m, n, k, dtype="float16"):
 
 
 CASES = {
-    "stem": problem("conv n=2 c=3 h=13 w=11 k=24 kernel=5 stride=2 pad=2 bias=1 activation=silu"),
+    "stem": problem("conv n=1 c=3 h=3 w=131 k=24 kernel=5 stride=2 pad=2 bias=1 activation=silu"),
     "batch_1": problem("conv n=1 c=72 h=7 w=9 k=40 kernel=3 pad=1 bias=1 residual=1 activation=relu"),
     "strided_1x1_dgrad": problem("conv n=3 c=24 h=9 w=11 k=40 kernel=1 stride=2 direction=dgrad"),
     "strided_dgrad_3d": problem("conv n=1 c=16 d=5 h=7 w=9 k=24 kernel=3 stride=1x2x2 pad=1 direction=dgrad"),
@@ -56,6 +56,14 @@ CASES = {
     "small_batched": batched(21, 24, 9, 16),
     "tiny_batched": batched(77, 3, 4, 5),
 }
+
+
+def large_config(given, device=H100):
+    """The nearest to a tile that large problems use. The guesses for problems this small are all tiny."""
+    engine = triton_space(given, device).engines[0]
+    wanted = {"TILE_M": 128, "TILE_N": 64, "TILE_K": 32, "WARPS": 4, "STAGES": 3, "SPLIT_K": 1, "SWAP_AB": 0}
+    knobs = {knob.name: min(wanted.get(knob.name, 8), knob.maximum) for knob in engine.knobs}
+    return EngineConfig.of(engine.id, knobs)
 
 
 def random_configs(given, count, seed=0, device=H100):

@@ -10,7 +10,7 @@ from tests.graphs.formulations.strategies import convolutions, matmuls
 from tests.interpreter import apply_epilogue, view
 from tests.problems import problem
 from tests.providers.kernels.depthwises import assert_output, expected_output, random_buffers
-from tests.providers.triton.cases import CASES, H100, random_configs
+from tests.providers.triton.cases import CASES, H100, large_config, random_configs
 from tests.providers.triton.interpreting import interpret, interpreter_process
 from tuner.graphs.problem import ACTIVATIONS, Step
 from tuner.graphs.stages import Formulation, Ref
@@ -52,6 +52,13 @@ def check(run, given, count, seed=0):
 @pytest.mark.parametrize("name", CASES)
 def test_each_kind_of_problem(run, name):
     check(run, CASES[name], 2)
+
+
+def test_a_stem_whose_steps_are_written_out(run):
+    given, config = CASES["stem"], large_config(CASES["stem"])
+    assert tiling_for(given, H100, config).has_constant_digits
+    before = random_buffers(given, NO_SCRATCH)
+    assert_output(given, run(given, config, before), expected_output(given, before))
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))

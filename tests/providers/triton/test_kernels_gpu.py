@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.providers.triton.cases import CASES, far_rows, random_configs, stage_of
+from tests.providers.triton.cases import CASES, far_rows, large_config, random_configs, stage_of
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Candidate, Outcome
@@ -45,7 +45,8 @@ def test_guesses_and_random_configs_pass_the_finals(name):
         formulation = next(each for each in offered if each.name.startswith("triton"))
         *copies, space = runner.spaces(formulation.name)
         configs = [space.listed(engine.id)[0] for engine in space.engines]
-        configs += random_configs(formulation.stages[-1].problem, 2, device=runner.platform.device)
+        product, device = formulation.stages[-1].problem, runner.platform.device
+        configs += [large_config(product, device), *random_configs(product, 2, device=device)]
         defaults = tuple(each.heuristics[0] for each in copies)
         candidates = [Candidate(formulation.name, (*defaults, config)) for config in dict.fromkeys(configs)]
         runner.ready(candidates)  # they compile side by side

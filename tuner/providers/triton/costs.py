@@ -80,9 +80,9 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
 
 
 def _load_cycles(walk: Walk, tiling: Tiling) -> float:
-    """Of one element. The digits of the sum are constants only if all threads share them."""
-    are_constant = tiling.is_unrolled and tiling.parts == 1 and tiling.tile[walk.along] >= tiling.threads
-    return walk.cycles + DIVIDING_CYCLES * (walk.divides and walk.along != "k" and not are_constant)
+    """Of one element."""
+    divides = walk.divides and walk.along != "k" and not tiling.has_constant_digits
+    return walk.cycles + DIVIDING_CYCLES * divides
 
 
 def _multiply_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:

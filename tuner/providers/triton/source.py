@@ -171,11 +171,13 @@ def _accumulate(kernel: _Kernel, batch: list[Axis]) -> None:
 
 def _loop(tiling: Tiling, steps: str, body: list[str]) -> list[str]:
     """Runs `body` for each `step` of this program's part of the sum."""
-    if not tiling.product.tap_counts and tiling.steps % tiling.parts == 0:
+    if tiling.has_constant_digits:
+        head, loop = ["first = 0"], f"for turn in tl.static_range({tiling.steps}):"
+    elif not tiling.product.tap_counts and tiling.steps % tiling.parts == 0:
         turns = tiling.steps // tiling.parts
         # LLVM unrolls a loop of known length. The grid's second index is 0, which it cannot know.
         head = [f"first = part * {turns}" if tiling.parts > 1 else "first = 0"]
-        loop = f"for turn in range({turns}{'' if tiling.is_unrolled else ' + tl.program_id(1)'}):"
+        loop = f"for turn in range({turns}{'' if tiling.is_short else ' + tl.program_id(1)'}):"
     else:
         # Unless it sees that the loop is never empty, ptxas makes each wgmma wait for the one before.
         head = [

@@ -1,6 +1,7 @@
 """How one config divides a contraction among programs, and what that needs of the device."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from math import prod
 
 from tuner.graphs.dtypes import DTYPES
@@ -95,16 +96,26 @@ class Tiling:
         return sum(count / walk.width for walk, count in self.operands)
 
     @property
-    def is_unrolled(self) -> bool:
-        """Whether the loop becomes straight code. That turns the digits of the sum into constants."""
+    def is_short(self) -> bool:
+        """Whether a program has a fixed number of steps, few enough to become straight code."""
         turns, rest = divmod(self.steps, self.parts)
         loads = sum(count / walk.width / (4 if walk.divides else 1) for walk, count in self.operands)
-        is_short = turns == 1 or turns * loads <= _MOST_UNROLLED_LOADS * self.threads
-        return is_short and not rest and not self.product.tap_counts
+        fits = turns == 1 or turns * loads <= _MOST_UNROLLED_LOADS * self.threads
+        return fits and not rest and not self.product.tap_counts
+
+    @cached_property
+    def has_constant_digits(self) -> bool:
+        """Whether the steps are written out, so that each element's tap and channel are constants.
+
+        That needs the whole sum in one program, and all threads at the same place in it.
+        """
+        dividing = [walk.along for walk, _ in self.operands if walk.divides and walk.along != "k"]
+        is_shared = any(self.tile[along] >= self.threads for along in dividing)
+        return is_shared and self.parts == 1 and self.is_short
 
     def is_pipelined(self, walk: Walk) -> bool:
-        has_loop = self.stages > 1 and self.steps > self.parts and self.tile["k"] >= SHORTEST_DOT
-        return has_loop and walk.is_asynchronous
+        has_loop = self.steps > self.parts and not self.has_constant_digits
+        return has_loop and self.stages > 1 and self.tile["k"] >= SHORTEST_DOT and walk.is_asynchronous
 
     def uses_warpgroups(self, architecture: int) -> bool:
         fits = self.rows >= WARPGROUP_ROWS and self.warps >= 4 and self.tile["batch"] == 1
