@@ -34,13 +34,13 @@ def _conv_words(problem: Problem) -> list[str]:
         layout = f"nc{spatial}" if order == channels_first(x.rank) else f"n{spatial}c"
     else:
         layout = "mixed" if all(tensor.is_dense for tensor in (x, w, problem.y)) else "strided"
-    return [*words, DTYPES[problem.dtype].spellings[0], layout, *_step_words(problem)]
+    return [*words, _dtype_word(problem), layout, *_step_words(problem)]
 
 
 def _matmul_words(problem: Problem) -> list[str]:
     *batch, m, n = problem.out.shape
     words = ["matmul", *([f"b{_joined(batch)}"] if batch else []), f"m{m}", f"n{n}", f"k{problem.sum_length}"]
-    words += [_transpose_letter(problem.a) + _transpose_letter(problem.b), DTYPES[problem.dtype].spellings[0]]
+    words += [_transpose_letter(problem.a) + _transpose_letter(problem.b), _dtype_word(problem)]
     if problem.a.shape[:-2] != problem.b.shape[:-2]:
         words.append("broadcast")
     if not all(tensor.is_dense for tensor in (problem.a, problem.b, problem.out)):
@@ -49,6 +49,10 @@ def _matmul_words(problem: Problem) -> list[str]:
 
 
 DESCRIPTIONS = ByOp("description", {**dict.fromkeys(CONV_OPS, _conv_words), "matmul": _matmul_words})
+
+
+def _dtype_word(problem: Problem) -> str:
+    return ">".join(DTYPES[name].spellings[0] for name in dict.fromkeys((problem.dtype, problem.out.dtype)))
 
 
 def _transpose_letter(tensor: Tensor) -> str:

@@ -7,6 +7,8 @@ from itertools import product
 from math import prod
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tuner.graphs.arguments import choice
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import with_epilogue
@@ -20,6 +22,7 @@ from tuner.graphs.readers.reading import (
     MAX_NESTING,
     MAX_TEXT_BYTES,
     NO_PRODUCT,
+    NOT_READ,
     Reading,
     Unsupported,
 )
@@ -47,7 +50,7 @@ _TAGS = {
 }
 _ACTIVATIONS = {"relu": "relu", "tanh": "tanh", "logistic": "sigmoid", "swish:1": "silu"}
 _ACTIVATIONS |= {"gelu_erf": "gelu", "gelu_tanh": "gelu_tanh"}
-_OPTIONS = ("dt", "dir", "mb", "stag", "wtag", "dtag", "bia-dt", "attr-post-ops")
+_OPTIONS = ("dt", "dir", "mb", "stag", "wtag", "dtag", "strides", "bia-dt", "attr-post-ops")
 _OTHER_SPELLINGS = {"cfg": "dt", "bia_dt": "bia-dt"}
 _DRIVERS = {"conv", "matmul", "deconv", "ip", "pool", "bnorm", "lnorm", "gnorm", "lrn", "softmax", "eltwise"}
 _DRIVERS |= {"binary", "sum", "concat", "reorder", "rnn", "prelu", "reduction", "resampling", "shuffle"}
@@ -77,10 +80,8 @@ class _Script:
                 self._reading.take(number, self._set, *token.lstrip("-").partition("="))
             elif token.endswith(("benchdnn", "benchdnn.exe")):
                 self._options = {}
-            elif self._driver not in ("conv", "matmul"):
-                self._reading.skip(
-                    number, NO_PRODUCT if self._driver != "deconv" else "not read", self._driver
-                )
+            elif self._driver not in ("conv", "deconv", "matmul"):
+                self._reading.skip(number, NOT_READ if self._driver == "ip" else NO_PRODUCT, self._driver)
             else:
                 for values in product(*self._options.values()):
                     options = dict(zip(self._options, values, strict=True))
@@ -127,20 +128,30 @@ class _Script:
         if repeated := _REPEATED.search(name):
             name = name[: repeated.start()]
         direction, has_bias = defaults.direction, False
-        dtype = _dtype(options["dt"]) if options.get("dt") else defaults.dtype
+        dtype, out_dtype = _dtypes(options["dt"]) if options.get("dt") else (defaults.dtype,) * 2
         if ":" in sizes:
             if _is_transposed(options.get("dtag", "")):
-                raise Unsupported("the result is transposed", "not read", "transposed result")
+                raise Unsupported("the result is transposed", NOT_READ, "transposed result")
             transposed = _is_transposed(options.get("stag", "")), _is_transposed(options.get("wtag", ""))
             problem = matmul_descriptor(sizes, dtype, transposed)
         else:
             batch = whole_number("--mb", options.get("mb") or "0", 0)
-            problem = conv_descriptor(sizes, batch, defaults.batch or 2, dtype, self._layouts(options))
+            layouts, is_deconv = self._layouts(options), self._driver == "deconv"
+            problem = conv_descriptor(sizes, batch, defaults.batch or 2, dtype, layouts, is_deconv)
             if options.get("dir"):
                 direction, has_bias = _DIRECTIONS[choice("--dir", options["dir"][:40], _DIRECTIONS)]
+        if options.get("strides", "").strip(":"):
+            problem = _with_strides(problem, options["strides"])
+        if not problem.conv:
+            problem = shapes.without_unit_batch(problem)
         if has_bias or (options.get("bia-dt") or "undef") != "undef":
             problem = shapes.with_bias(problem)
         problem = self._with_post_ops(problem, options.get("attr-post-ops", ""))
+        if out_dtype != dtype:
+            # In a gradient the destination is an operand.
+            if direction != "fprop":
+                raise Unsupported("the operands' dtypes differ", BAD_DTYPE, options["dt"])
+            problem = shapes.with_out_dtype(problem, out_dtype)
         count = whole_number("the count after *", repeated[1], 1) if repeated else 1
         return in_direction(Item(name or place, problem, count), direction)
 
@@ -185,13 +196,29 @@ def _tokens(text: str) -> Iterator[tuple[int, str]]:
         yield number, held
 
 
-def _dtype(text: str) -> str:
-    """One dtype, or those of source:weights:destination. Older files join them with nothing."""
+def _dtypes(text: str) -> tuple[str, str]:
+    """Of the operands and the result, from one or source:weights:destination. Older files have no colons."""
     words = text.split(":") if ":" in text else _JOINED_DTYPES.findall(text)
-    dtypes = {listed_dtype(word) for word in (words if "".join(words) == text.replace(":", "") else [text])}
-    if len(dtypes) > 1:
-        raise Unsupported("the dtypes differ", BAD_DTYPE, text)
-    return dtypes.pop()
+    dtypes = [listed_dtype(word) for word in (words if "".join(words) == text.replace(":", "") else [text])]
+    if len(set(dtypes[:2])) > 1:
+        raise Unsupported("the operands' dtypes differ", BAD_DTYPE, text)
+    return dtypes[0], dtypes[-1]
+
+
+def _with_strides(problem: Problem, text: str) -> Problem:
+    """A tensor whose part of source:weights:destination is empty keeps its tag."""
+    if text.count(":") != 2:
+        raise InputError(f"--strides={text[:40]} must have three parts, as in --strides=32x1::")
+    tensors = [problem.a, problem.b, problem.out]
+    for place, part in enumerate(text.split(":")):
+        if part:
+            strides = [whole_number("a stride", word, 0) for word in part.split("x")]
+            tensor = tensors[place]
+            # The weights of a grouped convolution have an axis for the group, and transposed ones are [k, c].
+            if problem.conv and place == 1 and (problem.conv.groups > 1 or problem.op != "conv_fprop"):
+                raise Unsupported("these strides are not supported", NOT_READ, "strided weights")
+            tensors[place] = replace(tensor, strides=tuple(strides))
+    return replace(problem, a=tensors[0], b=tensors[1], out=tensors[2])
 
 
 def _is_transposed(tag: str) -> bool:
@@ -200,5 +227,5 @@ def _is_transposed(tag: str) -> bool:
     if tag in ("any", "abx", plain):
         return False
     if tag != plain[:-2] + plain[:-3:-1]:
-        raise Unsupported("the tag is not supported", "not read", f"tag {tag}")
+        raise Unsupported("the tag is not supported", NOT_READ, f"tag {tag}")
     return True

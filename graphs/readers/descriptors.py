@@ -18,25 +18,27 @@ _UNSAID = {("s", 1), ("p", 0), ("d", 0)}
 
 @lru_cache(maxsize=4096)
 def conv_descriptor(
-    text: str, batch: int | None, default_batch: int, dtype: str, layouts: shapes.Layouts
+    text: str, batch: int | None, default_batch: int, dtype: str, layouts: shapes.Layouts, transposed: bool
 ) -> Problem:
     """`batch` overrides the descriptor's own mb, and `default_batch` stands in for it."""
     values = _values(text)
     if missing := [key for key in ("ic", "oc") if key not in values]:
         raise InputError(f"a convolution needs ic and oc; give {', '.join(missing)}")
     channels, out_channels, stated_batch = values.pop("ic"), values.pop("oc"), values.pop("mb", default_batch)
-    sizes, taps, conv = _geometry(tuple(values.items()))
-    return shapes.convolution(
-        (batch or stated_batch, channels, *sizes), out_channels, taps, conv, dtype, layouts
-    )
+    sizes, taps, conv = _geometry(tuple(values.items()), transposed)
+    batch = batch or stated_batch
+    if not transposed:
+        return shapes.convolution((batch, channels, *sizes), out_channels, taps, conv, dtype, layouts)
+    back = shapes.convolution((batch, out_channels, *sizes), channels, taps, conv, dtype, layouts[::-1])
+    return Problem("conv_dgrad", back.y, back.w, back.x, conv)
 
 
 @lru_cache(maxsize=4096)
-def _geometry(given: tuple[tuple[str, int], ...]) -> tuple[Shape, Shape, Conv]:
-    """The input's spatial sizes, the filter's, and the rest."""
+def _geometry(given: tuple[tuple[str, int], ...], transposed: bool) -> tuple[Shape, Shape, Conv]:
+    """The input's spatial sizes, the filter's, and the rest; if `transposed`, of the convolution back."""
     values = dict(given)
     sizes, taps, before, after, stride, dilation = zip(
-        *(_axis(values, axis) for axis in _axes(values)), strict=True
+        *(_axis(values, axis, transposed) for axis in _axes(values)), strict=True
     )
     return sizes, taps, Conv(before, after, stride, dilation, values.get("g", 1))
 
@@ -67,25 +69,41 @@ def _axes(values: dict[str, int]) -> str:
     return {"h": "hh", "d": "ddd"}.get(stated, stated)
 
 
-def _axis(values: dict[str, int], axis: str) -> Shape:
+def _axis(values: dict[str, int], axis: str, transposed: bool) -> Shape:
     """The input's size, the filter's, the padding before and after, the stride and the dilation."""
     size, taps, out, before = (values.get(key + axis) for key in "ikop")
     if size is None or taps is None:
         raise InputError(f"the {axis} axis needs both i{axis} and k{axis}")
     stride, dilation = values.get(f"s{axis}", 1), values.get(f"d{axis}", 0) + 1
-    if out is None:
-        return size, taps, before or 0, before or 0, stride, dilation
     reach = (taps - 1) * dilation + 1
+    if out is None:
+        pad = before or 0
+        if transposed:
+            size = whole_number(f"o{axis}", str((size - 1) * stride + reach - 2 * pad), 1)
+        return size, taps, pad, pad, stride, dilation
+    back = _padding(out, size, reach, stride, before)
+    if back and not transposed and stride > 1 and out > size and max(back) < reach:
+        raise InputError(
+            f"i{axis}{size}, o{axis}{out} and s{axis}{stride} look like a transposed convolution; "
+            "put --deconv before it"
+        )
+    if sides := back if transposed else _padding(size, out, reach, stride, before):
+        return out if transposed else size, taps, *sides, stride, dilation
+    raise InputError(
+        f"o{axis}{out} does not follow from i{axis}{size}, k{axis}{taps}, s{axis}{stride}, "
+        f"p{axis}{before or 0} and d{axis}{dilation - 1}; correct it or leave it out"
+    )
+
+
+def _padding(size: int, out: int, reach: int, stride: int, before: int | None) -> tuple[int, int] | None:
+    """What gives `out` outputs, the same on both sides if that does."""
     total = (out - 1) * stride + reach - size
     before = max(total, 0) // 2 if before is None else before
     for after in (before, max(total - before, 0)):
-        # More than this, and whole outputs would see nothing but padding that nobody asked for.
-        if (size + before + after - reach) // stride + 1 == out and after <= max(before, reach - 1):
-            return size, taps, before, after, stride, dilation
-    raise InputError(
-        f"o{axis}{out} does not follow from i{axis}{size}, k{axis}{taps}, s{axis}{stride}, "
-        f"p{axis}{before} and d{axis}{dilation - 1}; correct it or leave it out"
-    )
+        # Outputs may hang over the end and see only padding, but more of that than of the input is a slip.
+        if (size + before + after - reach) // stride + 1 == out and after <= max(before, reach - 1 + size):
+            return before, after
+    return None
 
 
 @lru_cache(maxsize=4096)
@@ -98,4 +116,4 @@ def matmul_descriptor(text: str, dtype: str, transposed: tuple[bool, bool]) -> P
     out = matmul_shape(a, b)
     if stated not in ([], [out]):
         raise InputError(f"the result is given as {stated[0]}, but the operands give {out}")
-    return shapes.product(*shapes.without_unit_batch(a, b), dtype, transposed)
+    return shapes.product(a, b, dtype, transposed)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from tuner.graphs.arguments import choice, per_axis
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import InputError
-from tuner.graphs.operations import DEFAULT_SLOPE, same_padding
+from tuner.graphs.operations import DEFAULT_SLOPE, bias_axis, same_padding
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
 from tuner.graphs.readers import shapes, spellings
-from tuner.graphs.readers.reading import Reading, check_axes
+from tuner.graphs.readers.reading import MAX_AXES, Reading, check_axes
 from tuner.graphs.readers.spellings import (
     CONV_FIELDS,
     MATMUL_FIELDS,
@@ -51,11 +51,15 @@ def items_from_fields(given: Mapping[str, str], reading: Reading, name: str | No
     """
     fields = dict(given)
     name, count = fields.pop("name", "").strip() or name, fields.pop("count", "").strip()
+    out_dtype = fields.pop("out_dtype", "").strip()
     forward, direction = _layer(tuple(fields.items()), reading.defaults)
     if "tf32" in fields.get("dtype", "").lower():
         reading.remark(spellings.TF32_REMARK)
     layer = Item(name or "", forward, whole_number("count", count, 1) if count else 1)
     items = in_direction(layer, direction or reading.defaults.direction)
+    if out_dtype:
+        dtype = spellings.listed_dtype(out_dtype)
+        items = [replace(item, problem=shapes.with_out_dtype(item.problem, dtype)) for item in items]
     if not name:
         return [replace(item, name=describe(item.problem)) for item in items]
     # A name that was given to a gradient needs no suffix to tell it from the forward problem.
@@ -110,7 +114,8 @@ def _form(given: _Given, sizes: tuple[str, ...], defaults: Defaults) -> tuple[_F
     op = spellings.op_name(fields.get("op", "matmul" if is_matmul else "conv"))
     dtype = spellings.listed_dtype(fields.get("dtype", defaults.dtype))
     plain = _matmul(fields, dtype) if op == "matmul" else _conv(fields, op, dtype, defaults)
-    has_bias, has_residual, activation = fields.flag("bias"), fields.flag("residual"), _activation(fields)
+    has_bias, bias_length = _bias(fields)
+    has_residual, activation = fields.flag("residual"), _activation(fields)
     direction = _stated_direction(fields, op)
     if not (has_bias or has_residual or activation):
         return plain, direction
@@ -119,10 +124,21 @@ def _form(given: _Given, sizes: tuple[str, ...], defaults: Defaults) -> tuple[_F
 
     def fused(sizes: dict[str, int]) -> Problem:
         problem = plain(sizes)
+        if bias_length not in (None, length := problem.out.shape[bias_axis(problem)]):
+            raise InputError(f"bias must be 0 or 1, or its length ({length}), not {bias_length}")
         steps = (has_bias and shapes.bias(problem), has_residual and Step("add", problem.out), activation)
         return replace(problem, epilogue=tuple([step for step in steps if isinstance(step, Step)]))
 
     return fused, direction
+
+
+def _bias(fields: _Fields) -> tuple[bool, int | None]:
+    """Whether there is one, and its length where the field gives that, or its shape."""
+    text = fields.get("bias", "0")
+    if text[0].isalpha():
+        return fields.flag("bias"), None
+    length = prod(whole_number("bias", size, 0) for size in entries(text)[:MAX_AXES])
+    return length > 0, length if length > 1 else None
 
 
 def _stated_direction(fields: _Fields, op: str) -> str | None:
@@ -145,11 +161,14 @@ def _matmul(fields: _Fields, dtype: str) -> _FromSizes:
             f"batch is {fields['batch']}, but batch_a and batch_b make {products} products; leave it out"
         )
     transposed = fields.flag("trans_a"), fields.flag("trans_b")
+    layout = choice("a matmul's layout", fields.get("layout", "row_major"), ("row_major", "column_major"))
 
     def build(sizes: dict[str, int]) -> Problem:
         m, n, k = sizes["m"], sizes["n"], sizes["k"]
-        leading = sizes.get("lda"), sizes.get("ldb"), sizes.get("ldc")
-        return shapes.product((*a, m, k), (*b, k, n), dtype, transposed, leading)
+        lda, ldb, ldc = sizes.get("lda"), sizes.get("ldb"), sizes.get("ldc")
+        if layout == "column_major":
+            return shapes.product((*b, n, k), (*a, k, m), dtype, transposed[::-1], (ldb, lda, ldc))
+        return shapes.product((*a, m, k), (*b, k, n), dtype, transposed, (lda, ldb, ldc))
 
     return build
 

@@ -13,7 +13,7 @@ from tuner.graphs.problem import Problem, Step
 from tuner.graphs.readers import onnx_products, shapes
 from tuner.graphs.readers.onnx_products import Attributes
 from tuner.graphs.readers.onnx_shapes import static_shape, value_types
-from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Reading, Unsupported, check_axes
+from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, NOT_READ, Reading, Unsupported, check_axes
 from tuner.graphs.tensor import Shape
 from tuner.graphs.workload import Item, in_direction
 
@@ -78,6 +78,7 @@ class Nodes:
             if _kind(node) == "Constant" and node.output and node.attribute:
                 self._stored[node.output[0]] = node.attribute[0].t
         self._fused: set[int] = set()
+        self._lost: list[str] = []  # an operand of unknown shape for each product that has one
 
     def read(self) -> None:
         for place, node in enumerate(self._nodes):
@@ -86,12 +87,31 @@ class Nodes:
                 self._reading.take(label, self._items, node)
             elif place not in self._fused:
                 self._skip(label, node, "")
+        if self._lost:
+            self._report_lost()
+
+    def _report_lost(self) -> None:
+        """A list that lacks most of a model would pass for the model, so that is an error."""
+        total = sum(_kind(node) in _PRODUCTS for node in self._nodes)
+        makers = {name: node for node in self._nodes for name in node.output}
+        value, cause = self._lost[0], f"the input {self._lost[0]!r}"
+        while value and value in makers:
+            node = makers.pop(value)
+            cause = f"the {_kind(node)} that makes {value!r}"
+            value = next((name for name in node.input if name and self._shape(name) is None), "")
+        text = (
+            f"{len(self._lost):,} of its {total:,} convolutions and matmuls have unknown shapes, starting at "
+            f"{cause}; export it with fixed sizes and standard operators, or give a torch.profiler trace"
+        )
+        if 2 * len(self._lost) > total:
+            raise InputError(text)
+        self._reading.remark(f"THE LIST IS INCOMPLETE: {text}")
 
     def _skip(self, label: str, node: Any, within: str) -> None:
         if node.op_type in _QUANTIZED:
             self._reading.skip(label, BAD_DTYPE, _kind(node))
         elif node.op_type in _PRODUCTS + _HOLDERS:
-            self._reading.skip(label, "products that are not read", _kind(node) + within)
+            self._reading.skip(label, NOT_READ, _kind(node) + within)
         else:
             self._reading.skip(label, NO_PRODUCT, _kind(node))
         for graph in subgraphs(node):
@@ -132,6 +152,7 @@ class Nodes:
                 f"the shape of {name!r} depends on symbolic sizes; give {', '.join(self._unset[:8])}"
             )
         if shape is None:
+            self._lost.append(name)
             raise Unsupported("its shapes are not known", "shapes that ONNX cannot infer", kind)
         check_axes(len(shape))
         if min(shape, default=1) < 1:

@@ -72,11 +72,19 @@ def _transposed_padding(
     return [max(total, 0) for total in totals], tuple(grown)
 
 
+def gemm_rows(a: Shape, k: int) -> Shape:
+    """The axes of A that make its rows. Some exporters leave a batch in A, and old ones left it unflattened."""
+    return a[:1] if a[-1] != k == prod(a[1:]) else a[:-1]
+
+
 def gemm(operands: list[Shape], attributes: Attributes, dtype: str) -> Problem:
     a, b, *c = operands
+    trans_a, trans_b = bool(attributes.get("transA")), bool(attributes.get("transB"))
+    if len(a) > 2 == len(b) and not trans_a:
+        rows = prod(gemm_rows(a, b[trans_b]))
+        a, c = (rows, prod(a) // rows), [(prod(each[:-1]), *each[-1:]) for each in c]
     if len(a) != 2 or len(b) != 2:
         raise InputError(f"A {a} and B {b} must both have 2 axes")
-    trans_a, trans_b = bool(attributes.get("transA")), bool(attributes.get("transB"))
     problem = shapes.product(a[::-1] if trans_a else a, b[::-1] if trans_b else b, dtype, (trans_a, trans_b))
     if (alpha := number(attributes, "alpha", 1)) != 1:
         problem = replace(problem, epilogue=(Step("scale", value=alpha),))
@@ -96,4 +104,4 @@ def matmul(operands: list[Shape], dtype: str) -> Problem:
     a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
     if a[:-2] == b[:-2]:
         a, b = (prod(a[:-2]), *a[-2:]), (prod(b[:-2]), *b[-2:])
-    return shapes.product(*shapes.without_unit_batch(a, b), dtype)
+    return shapes.without_unit_batch(shapes.product(a, b, dtype))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tuner.graphs.readers.onnx_products import gemm_rows
 from tuner.graphs.tensor import Shape
 
 # Shape inference reads tensors that hold shapes and scalars; anything larger is a weight.
@@ -16,7 +17,18 @@ MAX_KEPT_ELEMENTS = 1024
 
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max", "Floor", "Ceil", "Sqrt", "ReduceProd"}
 _ARITHMETIC |= {"Constant", "ConstantOfShape", "Identity", "Cast", "Equal", "Not", "Where", "Range", "Expand"}
-_ARITHMETIC |= {"Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Transpose"}
+_ARITHMETIC |= {
+    "Gather",
+    "Slice",
+    "Concat",
+    "Squeeze",
+    "Unsqueeze",
+    "Reshape",
+    "Transpose",
+    "Flatten",
+    "Tile",
+}
+_ARITHMETIC |= {"Abs", "Pow", "Reciprocal", "Round", "Less", "Greater", "And", "Or", "CastLike", "Split"}
 
 
 def static_shape(value_type: Any) -> Shape | None:
@@ -55,6 +67,9 @@ def _work_out(model: Any, types: dict[str, Any]) -> None:
         # and a product that needs them is counted in a warning.
         with suppress(Exception):
             schema = defs.get_schema(node.op_type, opsets[""])
+            if node.op_type == "Gemm" and len(static_shape(types[inputs[0]]) or ()) > 2:
+                types[node.output[0]] = _loose_gemm_type(node, types)
+                continue
             data = {name: known[name] for name in inputs if name in known}
             found = shape_inference.infer_node_outputs(
                 schema, node, {name: types[name] for name in inputs}, data
@@ -64,11 +79,19 @@ def _work_out(model: Any, types: dict[str, Any]) -> None:
                 for name, each in found.items()
                 if name not in types or static_shape(types[name]) is None
             }
-            shape = static_shape(found[node.output[0]])
-            if shape is not None and prod(shape) <= MAX_KEPT_ELEMENTS:
-                result = _evaluated(node, data, types, opsets)
-                if result is not None:
-                    known[node.output[0]] = numpy_helper.from_array(result, node.output[0])
+            shapes = [static_shape(found[name]) for name in node.output]
+            if all(shape is not None and prod(shape) <= MAX_KEPT_ELEMENTS for shape in shapes):
+                for name, result in zip(node.output, _evaluated(node, data, types, opsets), strict=False):
+                    known[name] = numpy_helper.from_array(np.asarray(result), name)
+
+
+def _loose_gemm_type(node: Any, types: dict[str, Any]) -> Any:
+    """ONNX infers nothing for an A of more than 2 axes."""
+    from onnx.helper import make_tensor_type_proto
+
+    a, b = (static_shape(types[name]) or () for name in node.input[:2])
+    k, n = b[::-1] if any(each.name == "transB" and each.i for each in node.attribute) else b
+    return make_tensor_type_proto(types[node.input[0]].tensor_type.elem_type, (*gemm_rows(a, k), n))
 
 
 def _is_at_hand(tensor: Any) -> bool:
@@ -77,17 +100,19 @@ def _is_at_hand(tensor: Any) -> bool:
 
 
 def _evaluated(node: Any, data: dict[str, Any], types: dict[str, Any], opsets: dict[str, int]) -> Any:
-    from onnx.numpy_helper import to_array
+    """The node's results, or none where they are no shape arithmetic."""
+    from onnx.helper import make_empty_tensor_value_info, make_graph
     from onnx.reference import ReferenceEvaluator
 
-    if node.op_type == "Shape":
-        shape, ends = static_shape(types[node.input[0]]), {each.name: each.i for each in node.attribute}
-        return None if shape is None else np.array(shape[ends.get("start") : ends.get("end")], np.int64)
+    if node.op_type in ("Shape", "Size") and (shape := static_shape(types[node.input[0]])) is not None:
+        ends = {each.name: each.i for each in node.attribute}
+        sizes = np.array(shape[ends.get("start") : ends.get("end")], np.int64)
+        return [sizes if node.op_type == "Shape" else sizes.prod()]
     if node.op_type not in _ARITHMETIC or any(name and name not in data for name in node.input):
-        return None
+        return []
     if not all(_is_at_hand(each.t) and not each.HasField("sparse_tensor") for each in node.attribute):
-        return None
+        return []
+    # Given a bare node, the evaluator ignores `opsets` and takes the newest form of the operator.
+    graph = make_graph([node], "", [], list(map(make_empty_tensor_value_info, node.output)), [*data.values()])
     with np.errstate(all="raise"):
-        arrays = {name: to_array(tensor) for name, tensor in data.items()}
-        results: Any = ReferenceEvaluator(node, opsets=opsets).run(None, arrays)
-    return np.asarray(results[0])
+        return ReferenceEvaluator(graph, opsets=opsets).run(None, {})

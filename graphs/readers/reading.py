@@ -18,6 +18,7 @@ MAX_AXES = 8
 _KINDS_SHOWN = 6
 
 NO_PRODUCT = "no convolution or matmul"
+NOT_READ = "products that are not read"
 BAD_DTYPE = "unsupported dtype"
 
 

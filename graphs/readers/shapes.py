@@ -78,11 +78,48 @@ def _matrix(name: str, shape: Shape, dtype: str, transposed: bool, leading: int 
     return Tensor(shape, packed_strides(stored, order), dtype)
 
 
-def without_unit_batch(a_shape: Shape, b_shape: Shape) -> tuple[Shape, Shape]:
-    """Shapes of equal rank, less the batch axes that are 1 in both, so that equal products merge."""
-    pairs = zip(a_shape[:-2], b_shape[:-2], strict=True)
-    batch = [pair for pair in pairs if pair != (1, 1)]
-    return (*(a for a, _ in batch), *a_shape[-2:]), (*(b for _, b in batch), *b_shape[-2:])
+def strided_product(a: Tensor, b: Tensor, out: Tensor) -> Problem:
+    """`out = a @ b` as a call gives it. An operand with a batch stride of 0 is shared among the products."""
+    if a.rank == b.rank:
+        b = _shared(b, a)
+        a = _shared(a, b)
+    return Problem("matmul", a, b, out)
+
+
+def _shared(operand: Tensor, other: Tensor) -> Tensor:
+    batch = zip(operand.shape[:-2], operand.strides, other.shape, strict=False)
+    sizes = [1 if stride == 0 and size == full else size for size, stride, full in batch]
+    return replace(operand, shape=(*sizes, *operand.shape[-2:]))
+
+
+def without_unit_batch(problem: Problem) -> Problem:
+    """A matmul less its batch axes of size 1, so that equal products merge."""
+    shape = problem.out.shape
+    if 1 not in shape[:-2]:
+        return problem
+    kept = [axis for axis, size in enumerate(shape) if size > 1 or axis >= len(shape) - 2]
+    return _permuted(problem, kept, problem.a, problem.b)
+
+
+def turned_over(problem: Problem) -> Problem:
+    """The same matmul on the same memory, with the transposed result: from column-major to row-major."""
+    rank = problem.out.rank
+    return _permuted(problem, _order("column_major", rank), problem.b, problem.a)
+
+
+def _permuted(problem: Problem, axes: Sequence[int], a: Tensor, b: Tensor) -> Problem:
+    steps = [replace(s, operand=s.operand.permuted(axes)) if s.operand else s for s in problem.epilogue]
+    return Problem("matmul", a.permuted(axes), b.permuted(axes), problem.out.permuted(axes), None, (*steps,))
+
+
+def with_out_dtype(problem: Problem, dtype: str) -> Problem:
+    """A bias and a residual have the result's dtype, as in BLAS."""
+    if dtype == problem.out.dtype:
+        return problem
+    steps = [
+        replace(s, operand=replace(s.operand, dtype=dtype)) if s.operand else s for s in problem.epilogue
+    ]
+    return replace(problem, out=replace(problem.out, dtype=dtype), epilogue=tuple(steps))
 
 
 def bias(problem: Problem) -> Step:

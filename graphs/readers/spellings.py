@@ -14,11 +14,22 @@ from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Unsupported
 # Each spatial axis, and the field for the filter's size along it.
 TAPS = {"d": "t", "h": "r", "w": "s"}
 PER_AXIS = ("pad", "stride", "dilation", "output_padding")
-_COMMON = ("op", "name", "count", "dtype", "direction", "bias", "residual", "activation", "slope")
+_COMMON = (
+    "op",
+    "name",
+    "count",
+    "dtype",
+    "out_dtype",
+    "direction",
+    "bias",
+    "residual",
+    "activation",
+    "slope",
+)
 CONV_FIELDS = ("n", "c", *TAPS, "k", *TAPS.values(), "kernel", *PER_AXIS, "groups", "transposed", "layout")
 CONV_FIELDS += (*(f"{name}_{axis}" for name in (*PER_AXIS, "out") for axis in TAPS), "batch", *_COMMON)
 MATMUL_FIELDS = ["m", "n", "k", "batch", "batch_a", "batch_b", "trans_a", "trans_b", "lda", "ldb", "ldc"]
-MATMUL_FIELDS += _COMMON
+MATMUL_FIELDS += ("layout", *_COMMON)
 FIELDS = tuple(dict.fromkeys([*CONV_FIELDS, *MATMUL_FIELDS]))
 
 # Case, spaces and punctuation do not count, so these are written without them.
@@ -26,14 +37,15 @@ _OTHER_NAMES = {
     "op": "operation operator optype",
     "name": "layer layername label problemname",
     "count": "counts repeat repeats repetitions occurrences calls numcalls",
-    "dtype": "datatype precision dt elementtype",
+    "dtype": "datatype precision dt elementtype indtype inputdtype dtypein",
+    "out_dtype": "outputdtype resultdtype dtypeout odtype cdtype outtype outputtype outdatatype dstdt",
     "direction": "dir",
     "bias": "hasbias usebias",
     "activation": "act nonlinearity",
     "slope": "negativeslope",
     "batch": "batchsize batchcount batches bs mb minibatch",
     "c": "inchannels inchannel inputchannels channelsin channels cin inc ic inch",
-    "k": "outchannels outchannel outputchannels channelsout filters numfilters cout outc oc outch",
+    "k": "outchannels outchannel outputchannels channelsout filters numfilter numfilters cout outc oc outch",
     "kernel": "kernelsize kernelshape filter filtersize ksize",
     "pad": "padding",
     "stride": "strides",
@@ -48,12 +60,12 @@ _OTHER_NAMES = {
     "stride_w": "v",
 }
 _AXIS_NAMES = {
-    "{axis}": "{} in{} input{} image{} {}in",
+    "{axis}": "{} in{} input{} image{} ifmap{} ifm{} {}in",
     "{taps}": "k{} f{} kernel{} filter{} fil{} kernelsize{}",
     "pad_{axis}": "p{} pad{} padding{} {}pad",
     "stride_{axis}": "s{} str{} stride{} convstride{} {}stride",
     "dilation_{axis}": "d{} dil{} dilation{} {}dilation",
-    "out_{axis}": "o{} out{} output{} {}out",
+    "out_{axis}": "o{} out{} output{} ofmap{} ofm{} {}out",
 }
 
 
@@ -78,6 +90,8 @@ _STEMS |= {"layout": "layout", "dtype": "dtype", "batch": "batch", "bias": "bias
 _STEMS |= {"depthwise": "groups", "relu": "activation", "epilog": "activation", "deconv": "transposed"}
 _STEMS |= {"channelslast": "layout", "channelsfirst": "layout", "backward": "direction"}
 _MEASUREMENT = re.compile(r"time|latency|flop|speed|throughput|bytes|norm")
+# Such as kernelId or group_index, which tell rows apart.
+_IDENTIFIER = re.compile(r"(?:[\W_]|(?<=[a-z])(?=[A-Z]))(?i:id|idx|index)$")
 
 
 @lru_cache(maxsize=1024)
@@ -102,6 +116,8 @@ def field_names(words: tuple[str, ...]) -> list[str]:
 
 def meant_field(heading: str) -> str | None:
     """The field that an unknown heading may have been meant for, where that would change the problem."""
+    if _IDENTIFIER.search(heading[-80:]):
+        return None
     word = squeezed(heading[:80])
     meant = _nearest(word, [spelling for spelling, field in _SPELLINGS.items() if field != "name"])
     if meant or _MEASUREMENT.search(word):
@@ -146,7 +162,7 @@ _DIRECTION_WORDS = {
 }
 _OTHER_DTYPES = re.compile(
     r"(q?u?int|[isu])[0-9]+|(fp?|float)64|(mx|nv)?(b?fp?|float)[468](_?e[0-9]\w*)?|e[2-5]m[1-3]\w*"
-    r"|double|long|int|short|char|bool|c?complex.*"
+    r"|fe[45]m[23]|b1|cb?f[0-9]+|ctf32|double|long|int|short|char|bool|c?complex.*"
 )
 _TELLING_WORDS = {
     "dtype": re.compile(r"(bf|tf|fp|b?float|u?int)(8|16|32|64)"),
@@ -201,7 +217,8 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}([, '_\u00a0\u202f\u2019])[0-9]{3}(\1[0-9
 _DECIMAL = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{0,30})?([eE]\+?[0-9]{1,2})?")
 # Either a thousand times as much as it seems, or a number with three decimals.
 _AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
-_FLAGS = dict.fromkeys(("true", "yes", "t", "y"), True) | dict.fromkeys(("false", "no", "n", "f"), False)
+_FLAGS = dict.fromkeys(("true", "yes", "t", "y"), True)
+_FLAGS |= dict.fromkeys(("false", "no", "n", "f", "none"), False)
 
 
 @lru_cache(maxsize=2**14)

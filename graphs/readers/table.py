@@ -10,6 +10,7 @@ from itertools import chain, islice
 from tuner.graphs.arguments import layout_name
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers import spellings
+from tuner.graphs.readers.dialects import dialect_of
 from tuner.graphs.readers.fields import items_from_fields
 from tuner.graphs.readers.reading import BAD_DTYPE, Reading, Unsupported
 from tuner.graphs.readers.spellings import field_name, squeezed
@@ -31,6 +32,8 @@ _VALUE_READERS: dict[str, Callable[[str], str]] = {
 }
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.0+)?")
 _DECIMAL_COMMA = re.compile(r"[0-9]+,00?")
+# The dtype of a sum, or of what is no operand.
+_INNER_DTYPE = re.compile(r"acc|comput|math|scale|bias")
 _NUMERIC_ROW = re.compile(r"""[\s"]*[0-9][0-9.]*([\s"]*[,;\t|][\s"]*[0-9.]+){2}""")
 
 
@@ -102,11 +105,23 @@ def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, l
 
     try:
         for cells in csv.reader(source(), delimiter=delimiter, skipinitialspace=True, strict=True):
-            if "".join(cells).strip():
+            if (joined := "".join(cells)).strip():
+                if "\n" in joined:
+                    _check_long_cells(cells, delimiter, row_line)
                 yield row_line, cells
             row_line = 0
     except csv.Error as error:
         raise InputError(f"line {row_line}: this is not valid CSV ({error})") from None
+
+
+def _check_long_cells(cells: list[str], delimiter: str, line: int) -> None:
+    """A lone quotation mark opens a cell that takes in every row up to the next one."""
+    for cell in cells:
+        if "\n" in cell and sum(part.strip().isdigit() for part in re.split(f"[\n{delimiter}]", cell)) > 1:
+            raise InputError(
+                f"line {line}: a quotation mark opens a cell that spans lines and seems to hold other rows; "
+                "write out any ditto marks, or put the cell on one line"
+            )
 
 
 def _is_comment(line: str) -> bool:
@@ -144,19 +159,40 @@ class _Columns:
         self._reading, self._delimiter = reading, delimiter
         self._width = max(place for place, heading in enumerate(headings, start=1) if heading.strip())
         self._places: dict[str, int] = {}
+        self._dialect = dialect_of(headings)
+        self._other_dtypes: list[int] = []  # the places of dtypes that have to be the row's own
         for place, heading in enumerate(headings):
-            self._claim(place, field_name(heading), headings)
+            self._claim(place, self._dialect.field(heading), headings)
+        self._has_only_matmuls = "m" in self._places and "c" not in self._places
+        if self._has_only_matmuls:
+            self._places.pop("kernel", None)  # the code that ran
         ignored = []
         for place in sorted(set(range(self._width)).difference(self._places.values())):
             heading = headings[place].strip()
             values = [cells[place].strip() for cells in sample if place < len(cells) and cells[place].strip()]
-            self._claim(place, self._unlisted(heading, values), headings)
+            if not self._dialect.columns:
+                self._claim(place, self._unlisted(heading, values), headings)
             if place not in self._places.values() and (heading or values):
                 ignored.append(repr(heading[:40]))
+                is_dtype = "dtype" in map(spellings.implied_field, values) or "dtype" in squeezed(heading)
+                if is_dtype and not _INNER_DTYPE.search(heading.lower()):
+                    self._other_dtypes.append(place)
+        if self._dialect.remark:
+            reading.remark(self._dialect.remark)
+        elif self._has_blas_letters(sample):
+            reading.remark(
+                "the matrices are taken as row-major; if not, add a column layout with column_major"
+            )
         if ignored:
             reading.remark(f"ignored the column{'s' * (len(ignored) > 1)} {', '.join(ignored)}")
         self._check_axes()
         self._last = max(self._places.values(), default=0)
+
+    def _has_blas_letters(self, sample: list[list[str]]) -> bool:
+        """Transposes written N and T suggest the arguments of a BLAS call, which are column-major."""
+        places = [self._places[field] for field in ("trans_a", "trans_b") if field in self._places]
+        words = {cell.strip().upper() for cells in sample for at in places for cell in cells[at : at + 1]}
+        return "layout" not in self._places and bool(words) and words <= {"N", "T"}
 
     def _claim(self, place: int, field: str | None, headings: list[str]) -> None:
         if field is None or (field == "name" and field in self._places):
@@ -191,6 +227,8 @@ class _Columns:
                 f"the column {heading[:40]!r} may be a size; give it its full name, or delete it"
             )
         meant = spellings.meant_field(heading)
+        if self._has_only_matmuls and meant not in (*spellings.MATMUL_FIELDS, "stride", "transposed"):
+            return None
         # Beside the column that it resembles, it is no misspelling of that one.
         if meant and (meant not in self._places or meant in spellings.PER_AXIS):
             raise InputError(
@@ -221,6 +259,8 @@ class _Columns:
         if len(cells) <= self._last or "".join(cells[self._width :]).strip():
             raise InputError(f"the row has {len(cells)} cells, but the header has {self._width}")
         fields = {field: cells[place] for field, place in self._places.items()}
+        if self._dialect.translated:
+            fields = self._dialect.translated({field: text.strip() for field, text in fields.items()})
         name = fields.pop("name", "").strip()
         if name.lower() in TOTALS or cells[0].strip().lower() in TOTALS:
             raise InputError(
@@ -229,9 +269,17 @@ class _Columns:
         if "," in "".join(fields.values()):
             fields = {field: self._plain_number(text.strip()) for field, text in fields.items()}
         # An apostrophe is how a spreadsheet is told that a cell is text.
-        return items_from_fields(
+        items = items_from_fields(
             fields, self._reading, name.removeprefix("'") or f"{self._reading.name}:{line}"
         )
+        for text in (cell.strip() for at in self._other_dtypes for cell in cells[at : at + 1]):
+            if _field_of_value(text) == "dtype" and spellings.listed_dtype(text) != items[0].problem.dtype:
+                raise Unsupported(
+                    "the dtypes differ", "a second dtype, in a column other than out_dtype", text
+                )
+        if self._dialect.lists_kernels:
+            return [item for item in items if item.problem not in self._reading]
+        return items
 
     def _plain_number(self, text: str) -> str:
         """Where commas separate cells they are no decimal mark; where semicolons do, they are."""

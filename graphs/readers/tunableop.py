@@ -53,8 +53,10 @@ def _problem(operator: str, signature: str) -> Problem:
         whole_number(name, text or "1", 1)
         for name, text in zip(("m", "n", "k", "B", "lda", "ldb", "ldc"), sizes.groups()[2:], strict=True)
     )
+    lead = (batch,) if batch > 1 else ()
     return shapes.product(
-        *shapes.without_unit_batch((batch, m, k), (batch, k, n)),
+        (*lead, m, k),
+        (*lead, k, n),
         dtype,
         (sizes[2] == "t", sizes[1] == "t"),
         (lda, ldb, ldc) if sizes[7] else (None, None, None),

@@ -26,7 +26,21 @@ WRITTEN_FORMATS = ("csv", "json")
 
 _Row = dict[str, object]
 _ALWAYS = ("name", "count", "op", "dtype")
-_COLUMNS: tuple[str, ...] = (*_ALWAYS, "layout", "m", "n", "c", "d", "h", "w", "k", "t", "r", "s")
+_COLUMNS: tuple[str, ...] = (
+    *_ALWAYS,
+    "out_dtype",
+    "layout",
+    "m",
+    "n",
+    "c",
+    "d",
+    "h",
+    "w",
+    "k",
+    "t",
+    "r",
+    "s",
+)
 _COLUMNS += ("pad", "stride", "dilation", "output_padding", "groups", "batch", "batch_a", "batch_b")
 _COLUMNS += (
     "trans_a",
@@ -90,6 +104,8 @@ def _row(item: Item) -> _Row:
     """The fields that read back as exactly this problem, whatever the options then are."""
     problem, reading = item.problem, Reading("", Defaults())
     shared = {"dtype": problem.dtype, **_epilogue(problem)}
+    if problem.out.dtype != problem.dtype:
+        shared["out_dtype"] = problem.out.dtype
     for row in _conv_rows(problem, problem.conv) if problem.conv else _matmul_rows(problem):
         with suppress(InputError):
             [read] = items_from_fields({key: str(value) for key, value in (row | shared).items()}, reading)
@@ -103,7 +119,7 @@ def _row(item: Item) -> _Row:
 def _obstacle(problem: Problem) -> str:
     if problem.constants:
         return "the constant inputs"
-    if len({tensor.dtype for tensor in problem.tensors}) > 1:
+    if len({tensor.dtype for tensor in problem.tensors[2:]}) > 1:
         return "the mixed dtypes"
     return "the epilogue or the strides" if problem.epilogue else "the strides"
 

@@ -91,7 +91,7 @@ def test_what_is_written_reads_back_whatever_the_options(tmp_path, format, layou
     ("change", "obstacle"),
     [
         ({"constants": (1,)}, "constant inputs"),
-        ({"out": Tensor((2, 3), (3, 1), "float32")}, "mixed dtypes"),
+        ({"epilogue": (Step("add", Tensor((1, 3), (3, 1), "float32")),)}, "mixed dtypes"),
         ({"a": Tensor((2, 4), (16, 2), "float16")}, "strides"),
         ({"epilogue": (Step("scale", value=0.5),)}, "epilogue"),
     ],
