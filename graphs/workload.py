@@ -12,7 +12,20 @@ from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Tensor, packed
 
 DIRECTIONS = ("fprop", "dgrad", "wgrad")
-FORMATS = ("csv", "tsv", "json", "toml", "words", "miopen", "benchdnn", "tunableop", "onnx")
+FORMATS = (
+    "csv",
+    "tsv",
+    "json",
+    "toml",
+    "words",
+    "miopen",
+    "benchdnn",
+    "tunableop",
+    "onnx",
+    "trace",
+    "frontend",
+    "cublaslt",
+)
 
 
 class Item(Struct, frozen=True):

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from tuner.graphs.errors import InputError
 from tuner.graphs.networks import NETWORKS, network_items
-from tuner.graphs.readers import benchdnn, miopen, tunableop
+from tuner.graphs.readers import benchdnn, cublaslt, frontend, miopen, trace, tunableop
 from tuner.graphs.readers.documents import read_json, read_toml
 from tuner.graphs.readers.files import decoded, is_model, read_bytes
+from tuner.graphs.readers.foreign import refuse_text
 from tuner.graphs.readers.line import EXAMPLES, read_line, read_words
 from tuner.graphs.readers.onnx_model import read_onnx
 from tuner.graphs.readers.reading import Reading, check_count
@@ -32,7 +33,12 @@ _READERS = {
     "words": read_words,
     "miopen": miopen.read_miopen,
     "tunableop": tunableop.read_tunableop,
+    "trace": trace.read_trace,
+    "frontend": frontend.read_frontend,
+    "cublaslt": cublaslt.read_cublaslt,
 }
+# Records of what ran, in whichever direction. No other format holds their signatures.
+_RECORDS = {"trace": trace.SIGNATURE, "frontend": frontend.SIGNATURE, "cublaslt": cublaslt.SIGNATURE}
 _FIRST_LINE = r"(?:\s*+#[^\n]*+)*+\s*+"
 # What the first line that is no comment looks like.
 _STARTS = {
@@ -44,7 +50,7 @@ _STARTS = {
 }
 # What some line looks like, as a log or a script holds much else.
 _SIGNATURES = {"tunableop": tunableop.SIGNATURE, "miopen": miopen.SIGNATURE, "benchdnn": benchdnn.SIGNATURE}
-_SUFFIXES = (".csv", ".tsv", ".json", ".toml", ".txt", ".log", ".onnx")
+_SUFFIXES = (".csv", ".tsv", ".json", ".toml", ".txt", ".log", ".onnx", ".gz")
 
 
 def read_workloads(
@@ -118,22 +124,49 @@ def _read_file(path: Path | None, reading: Reading) -> None:
     if is_model(data, format):
         return read_onnx(data, reading)
     text = decoded(data)
-    format = format or _recognised(text, path.suffix.lower()[1:] if path else "")
-    if format == "benchdnn":
-        benchdnn.read_benchdnn(text, reading, path.parent if path else Path())
-    else:
-        _READERS[format](text, reading)
+    format = format or _recognised(text, path.suffix.lower()[1:] if path else "", reading)
+    if format in _RECORDS and reading.defaults.direction != "fprop":
+        reading.remark("--direction changes nothing, as the file states its own operations")
+    try:
+        if format == "benchdnn":
+            benchdnn.read_benchdnn(text, reading, path.parent if path else Path())
+        else:
+            _READERS[format](text, reading)
+    except InputError:
+        if format not in _RECORDS and not reading.items:
+            refuse_text(text)
+        raise
 
 
-def _recognised(text: str, suffix: str) -> str:
+def _recognised(text: str, suffix: str, reading: Reading) -> str:
     """The suffix only picks whose error it is when the content is like nothing."""
+    if records := [format for format, pattern in _RECORDS.items() if pattern.search(text)]:
+        if "trace" not in records and miopen.SIGNATURE.search(text):
+            records.insert(0, "miopen")  # hipBLASLt logs as cuBLASLt does
+        for other in records[1:]:
+            reading.remark(
+                f"it is read as --format {records[0]}; give it again with --format {other} for the rest"
+            )
+        return records[0]
     start = next((format for format, pattern in _STARTS.items() if pattern.match(text)), None)
     if start == "json" and text.rstrip().endswith(("}", "]")):
         return start
     # A title or a log's first line may look like the start of anything.
     if start == "toml" and re.search(r"^ *(?:\[\[|\w+ *= *\[)", text, re.MULTILINE):
         return start
-    if find_header(text) and start != "words":
-        return "csv"
-    found = next((format for format, pattern in _SIGNATURES.items() if pattern.search(text)), start)
-    return found or (suffix if suffix in _READERS else "csv")
+    if start != "words" and (header := find_header(text)):
+        return _signed(_outside_rows(text, *header)) or "csv"
+    return _signed(text) or start or (suffix if suffix in _READERS else "csv")
+
+
+def _signed(text: str) -> str | None:
+    return next((format for format, pattern in _SIGNATURES.items() if pattern.search(text)), None)
+
+
+def _outside_rows(text: str, header_line: int, delimiter: str) -> str:
+    """A log may print what looks like a header, such as a list of arguments; a row may quote a command."""
+    lines = text[: 2**20].split("\n")[:-1] if len(text) > 2**20 else text.split("\n")
+    below = lines[header_line:]
+    if not any(delimiter in line for line in below):
+        return text
+    return "\n".join(line for line in below if delimiter not in line and not line.lstrip().startswith("#"))

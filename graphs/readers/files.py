@@ -1,19 +1,24 @@
 """The bytes of a file or of standard input, and their text however it was encoded."""
 
+import gzip
+import io
 import json
 import os
 import re
 import sys
+import zlib
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from charset_normalizer import from_bytes
 
 from tuner.graphs.errors import InputError
+from tuner.graphs.readers.foreign import HEAD_BYTES, refuse_binary
 from tuner.graphs.readers.reading import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 
 # A model starts with the tag of its first field, the IR version. As text, that is a backspace.
 _MODEL_START = b"\x08"
+_GZIP_START = b"\x1f\x8b"
 # A terminal's colour codes, and Markdown's fences.
 _COPIED_ALONG = re.compile(r"\x1b\[[0-9;]*m|^```\w*$", re.MULTILINE)
 # Excel on Windows saves the first, and the second takes any bytes. All syntax is ASCII, so another code page
@@ -26,20 +31,27 @@ def is_model(data: bytes, format: str | None) -> bool:
 
 
 def read_bytes(path: Path | None, format: str | None) -> bytes:
-    """With no `path`, all of standard input."""
+    """With no `path`, all of standard input. What is gzipped is unpacked, within the same limit."""
     try:
         if path is not None:
             with path.open("rb") as file:
-                return _within_limit(file, os.fstat(file.fileno()).st_size, format)
-        if sys.stdin is None:
+                data = _within_limit(file, os.fstat(file.fileno()).st_size, format)
+        elif sys.stdin is None:
             raise InputError("it is closed; pipe a workload into the command")
-        return _within_limit(sys.stdin.buffer, 0, format)
+        else:
+            data = _within_limit(sys.stdin.buffer, 0, format)
+        if data.startswith(_GZIP_START):
+            return _within_limit(gzip.GzipFile(fileobj=io.BytesIO(data)), 0, format)
+        return data
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"it is gzipped, but cut short or damaged ({error}); copy it again") from None
     except OSError as error:
         raise InputError(f"it cannot be read: {error.strerror}") from None
 
 
-def _within_limit(file: BinaryIO, size_bytes: int, format: str | None) -> bytes:
-    parts = [file.read(1)]
+def _within_limit(file: IO[bytes] | gzip.GzipFile, size_bytes: int, format: str | None) -> bytes:
+    parts = [file.read(HEAD_BYTES)]
+    refuse_binary(parts[0])
     what, limit = (
         ("a model", MAX_MODEL_BYTES) if is_model(parts[0], format) else ("a workload file", MAX_TEXT_BYTES)
     )
@@ -49,7 +61,9 @@ def _within_limit(file: BinaryIO, size_bytes: int, format: str | None) -> bytes:
         if not parts[-1]:
             return b"".join(parts)
         read_so_far += len(parts[-1])
-    raise InputError(f"{what} may have at most {limit >> 20:,} MiB; split it")
+    raise InputError(
+        f"{what} may have at most {limit >> 20:,} MiB, unpacked; split it, or record fewer steps"
+    )
 
 
 def decoded(data: bytes) -> str:

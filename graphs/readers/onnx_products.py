@@ -73,7 +73,7 @@ def _transposed_padding(
 
 
 def gemm_rows(a: Shape, k: int) -> Shape:
-    """The axes of A that make its rows. Some exporters leave a batch in A, and old ones left it unflattened."""
+    """The axes that make A's rows. Some exporters leave a batch in A, and old ones an image unflattened."""
     return a[:1] if a[-1] != k == prod(a[1:]) else a[:-1]
 
 

@@ -3,7 +3,7 @@ import re
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.graphs.readers.samples import TOML, UNUSUAL
+from tests.graphs.readers.samples import CUBLASLT, CUTLASS, FRONTEND, TOML, TRACE, UNUSUAL
 from tests.graphs.readers.sources import labels, read
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers import workload_text
@@ -12,6 +12,10 @@ from tuner.graphs.workload import FORMATS
 TEXT_FORMATS = [format for format in FORMATS if format != "onnx"]
 SAMPLES = [
     TOML,
+    CUBLASLT,
+    CUTLASS,
+    FRONTEND,
+    TRACE,
     "\n".join(UNUSUAL[:3]),
     workload_text(read(*UNUSUAL[:2], UNUSUAL[-1]), "csv"),
     workload_text(read(UNUSUAL[0]), "json"),
@@ -39,7 +43,7 @@ WORDS = [
 ]
 WORDS += [*"\"'\\\n,;:=#[{x-_ ", "same", "all", "²", "\u0663", "\x85", "\\\n"]
 SEEDED = settings(
-    max_examples=800,
+    max_examples=1100,
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],

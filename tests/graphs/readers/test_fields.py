@@ -163,7 +163,7 @@ def test_a_table_may_mix_operations_and_sources_merge(saved):
         (TABLE.replace("\n8,", "\n,"), "line 3: n is empty"),
         (TABLE.replace("2,2\n", "2,\n"), "line 3: stride_w is empty"),
         (TABLE.replace(",stride_w", ""), "line 1: the column stride_w is missing"),
-        (b"PK\x03\x04\x00\x00", "neither text nor"),
+        (b"\x7fELF\x02\x00\x00", "neither text nor"),
         ('{"m": 2', "line 1: this is not valid JSON"),
     ],
 )

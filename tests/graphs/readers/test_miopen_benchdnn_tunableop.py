@@ -65,6 +65,12 @@ MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv {SIZES} -F 
         ("ic4oc6iw9ow9kw5", ["conv 2x4x9 k6 5 p2 fp16 nwc"]),
         ("ic4oc6ih8oh4kh3sh2ph0", ["conv 2x4x8x8 k6 3x3 s2 p0:1 fp16 nhwc"]),
         ("ic4oc6ih8oh4kh3sh2ph1", ["conv 2x4x8x8 k6 3x3 s2 p1 fp16 nhwc"]),
+        ("ic4oc6iw8ow10kw2pw0", ["conv 2x4x8 k6 2 p0:3 fp16 nwc"]),
+        ("--dt=bf16:bf16:f32 2x4:4x3", ["matmul m2 n3 k4 nn bf16>fp32"]),
+        (
+            "--strides=:: 2x4:4x3 --strides=:1x4: 2x4:4x3",
+            ["matmul m2 n3 k4 nn fp16", "matmul m2 n3 k4 nt fp16"],
+        ),
         ("ic4oc6ih8oh4kh1sh2", ["conv 2x4x8x8 k6 1x1 s2 fp16 nhwc"]),
         (
             "--conv --dt=bf16:bf16:bf16 --stag=abx --mb=5 --dir=FWD_B,\\\n BWD_W\n"
@@ -83,6 +89,28 @@ MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv {SIZES} -F 
 )
 def test_benchdnn_descriptors(saved, text, expected):
     assert labels(saved(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("--deconv ic4oc6iw4ow8kw4sw2", "conv_transpose n=2 c=4 k=6 w=4 s=4 stride=2 pad=1"),
+        ("--deconv g2ic4oc6iw4kw3sw2pw1", "conv_transpose n=2 c=4 k=6 w=4 s=3 stride=2 pad=1 groups=2"),
+        (
+            "--deconv --dir=BWD_D ic4oc6iw4ow8kw3sw2pw1",
+            "conv_transpose n=2 c=4 k=6 w=4 s=3 stride=2 pad=1 output_padding=1 direction=dgrad",
+        ),
+        ("--strides=99x9x1::99x7x1 1x2x4:1x4x3", "matmul m=2 n=3 k=4 lda=9 ldc=7"),
+    ],
+)
+def test_benchdnn_says_what_words_do(saved, text, words):
+    assert read(saved(text))[0].problem == read(words)[0].problem
+
+
+@pytest.mark.parametrize("line", ["['MIOpenDriver', 'conv', '-n', '2', '-c', '4']", "order: n, c, h, w"])
+@pytest.mark.parametrize("log", ["{0}\n{1}\n", "{1}\n{0}\n", "{0}\n{1}\n{0}\n"])
+def test_a_log_with_a_line_like_a_header_is_no_table(saved, line, log):
+    assert labels(saved(log.format(line, "MIOpenDriver conv -F 1"))) == labels("conv -F 1")
 
 
 def test_benchdnn_names_counts_and_includes(saved):
@@ -124,6 +152,9 @@ ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_16_16_16_ld_16_16_16_
         ("conv -g 2", "must divide"),
         ("conv -H 2", "more than the padded input"),
         ("ic4oc6ih8oh20kh3ph1", "oh20 does not follow"),
+        ("ic4oc6ih3oh9kh3sh3ph0", "look like a transposed convolution; put --deconv"),
+        ("ic4oc6ih4oh8kh4sh2", "look like a transposed convolution"),
+        ("--strides=8x1 2x4:4x3", "three parts"),
         ("ic4oc6ih8iw8kh3", "needs both iw and kw"),
         ("ic4oc6ih8kh3zz1", "'zz1' does not start with a key"),
         ("2x4:5x3", "4 columns"),

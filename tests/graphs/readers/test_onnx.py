@@ -10,8 +10,8 @@ onnx = pytest.importorskip("onnx")
 parser = pytest.importorskip("onnx.parser")
 
 
-def model(inputs, body, functions=""):
-    header = '<ir_version: 9, opset_import: ["": 20, "own": 1]>'
+def model(inputs, body, functions="", opset=20):
+    header = f'<ir_version: 9, opset_import: ["": {opset}, "own": 1]>'
     parsed = parser.parse_model(f"{header} g ({inputs}) => (out) {{ {body} }} {functions}")
     return parsed.SerializeToString()
 
@@ -92,6 +92,33 @@ def test_symbolic_sizes_reach_through_shape_arithmetic(saved):
         read(path, batch=2)
 
 
+@pytest.mark.parametrize("opset", [9, 10, 11, 12, 13, 18])
+def test_shape_arithmetic_in_every_opset(saved, opset):
+    unsqueeze = "Unsqueeze<axes=[0]>(size)" if opset < 13 else "Unsqueeze(size, first)"
+    sliced = "Slice<starts=[0], ends=[1]>(shape)" if opset < 10 else "Slice(shape, first, one)"
+    body = f"""shape = Shape(x) at = Constant<value = int64 {{1}}>() one = Constant<value = int64[1] {{1}}>()
+    first = Constant<value = int64[1] {{0}}>() tail = Constant<value = int64[2] {{-1, 4}}>()
+    size = Gather(shape, at) tokens = {unsqueeze} batch = {sliced}
+    target = Concat<axis=0>(batch, tokens, tail) y = Reshape(x, target) out = MatMul(y, w)"""
+    path = saved(model("float[batch,7,12] x, float[4,5] w", body, opset=opset))
+    assert labels(path, batch=2) == ["matmul m42 n5 k4 nn fp32"]
+
+
+def test_a_model_that_loses_most_of_its_products_is_refused(saved):
+    body = "y = MatMul(x, x) u = own.Norm(y) r = Relu(u) v = MatMul(r, x) out = MatMul(v, x)"
+    with pytest.raises(InputError, match=r"2 of its 3 .* starting at the own.Norm that makes 'u'; export"):
+        read(saved(model("float[4,4] x", body)))
+
+
+@pytest.mark.parametrize(("a", "rows"), [("2,5,6", 10), ("2,6,1,1", 2), ("2,3,2", 2)])
+def test_a_gemm_of_more_axes_and_what_follows_it(saved, a, rows):
+    inputs = f"float[{a}] a, float[3,6] b, float[3] c, float[3,7] d"
+    assert labels(saved(model(inputs, "y = Gemm<transB=1>(a, b, c) out = MatMul(y, d)"))) == [
+        f"matmul m{rows} n3 k6 nt fp32 +bias",
+        f"matmul m{rows} n7 k3 nn fp32",
+    ]
+
+
 def test_external_weights_need_not_be_present(tmp_path):
     parsed = onnx.load_from_string(model("float[1,64] a", "out = MatMul(a, w)"))
     parsed.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((64, 32), np.float32), "w"))
@@ -110,6 +137,7 @@ def test_functions_are_read_and_other_nodes_counted(saved):
     assert [item.count for item in items] == [2]
     assert "1 node: unsupported dtype (1 float64" in warnings
     assert "1 node: shapes that ONNX cannot infer" in warnings
+    assert "INCOMPLETE: 1 of its 4 convolutions and matmuls have unknown shapes" in warnings
     assert "2 nodes: no convolution or matmul (1 own.Other, 1 Softmax" in warnings
 
 
