@@ -21,6 +21,9 @@ class Dialect(NamedTuple):
         return (self.columns or {}).get(squeezed(heading)) or field_name(heading)
 
 
+_DEEPBENCH_REMARK = "with DeepBench's headings a_t and b_t, a table that has no layout column is column-major"
+
+
 def _deepbench(row: _Row) -> _Row:
     return {"layout": "column_major"} | row if row["m"] else row
 
@@ -67,11 +70,7 @@ def _cutlass(row: _Row) -> _Row:
 _DIALECTS = (
     Dialect(("operationkind", "convkind"), _cutlass, columns=_CUTLASS_CONV, lists_kernels=True),
     Dialect(("operationkind", "provider"), _cutlass, columns=_CUTLASS_GEMM, lists_kernels=True),
-    Dialect(
-        ("m", "at", "bt"),
-        _deepbench,
-        "a_t and b_t are DeepBench's headings, so the table is column-major unless a column layout says not",
-    ),
+    *(Dialect(("m", mark), _deepbench, _DEEPBENCH_REMARK) for mark in ("at", "bt")),
     Dialect(("ifmapheight", "numfilter"), _scale_sim),
 )
 

@@ -19,6 +19,7 @@ from tuner.graphs.errors import InputError
 from tuner.graphs.nodes import FORMAT as GRAPH_FORMAT
 from tuner.graphs.problem import Problem
 from tuner.graphs.readers.fields import items_from_fields
+from tuner.graphs.readers.frontend import read_frontend
 from tuner.graphs.readers.graph import read_graph
 from tuner.graphs.readers.reading import MAX_AXES, MAX_NESTING, Reading
 from tuner.graphs.readers.spellings import OPS, TF32_REMARK, field_names, whole_number
@@ -54,6 +55,9 @@ def read_json(text: str, reading: Reading) -> None:
         raise InputError(f"this is not valid JSON ({error})") from None
     if isinstance(document, dict) and document.get("format") == GRAPH_FORMAT:
         return read_graph(text, reading)
+    if isinstance(document, dict) and document.keys() >= {"context", "nodes", "tensors"}:
+        # Its reader looks for the key that the frontend writes first.
+        return read_frontend(json.dumps({"context": None} | document), reading)
     is_listing = isinstance(document, dict) and (
         isinstance(document.get("problem"), list) or document.keys() & {"format", "version", "problems", *OPS}
     )

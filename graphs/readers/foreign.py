@@ -35,7 +35,7 @@ _BINARY = (
     (rb"PK\x03\x04", "a ZIP archive", f"{_UNPACK}, or if it is a bundle, use cudnn-tuner cache import"),
     (rb"BZh[1-9]1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar[\0 ]", "an archive", _UNPACK),
 )
-# These may stand anywhere near the start or the end, also in a workload, so they only explain why nothing was read.
+# A workload may quote any of these, so they only explain why nothing was read.
 _TEXT = (
     (rb"\Aversion https://git-lfs", "a Git LFS pointer", "fetch the file itself with git lfs pull"),
     (rb"\A\s*<(?i:!doctype html|html)", "a web page", "download the raw file"),

@@ -136,6 +136,8 @@ class _Call:
         check_axes(len(shape))
         if 0 in shape:
             raise Unsupported("it is empty", "a tensor with no elements", self.operator)
+        if arguments.strides and len(arguments.strides[place]) != len(shape):
+            raise Unsupported("it has no strides", NOT_READ, f"sparse {self.operator}")
         try:
             dtype = listed_dtype(kind)
         except InputError:

@@ -1,5 +1,6 @@
 """The real libraries write what is read here. They open their logs once, so those come from a new process."""
 
+import json
 import os
 import subprocess
 import sys
@@ -93,6 +94,11 @@ def test_a_graph_in_an_error_message_with_nothing_inferred(saved):
     [item] = read(saved(f"Failed to build\nwith the json: {FRONTEND} and so on"))
     assert rows([item]) == [("layers:2", "conv 2x4x8x9 k6 3x3 s2x1 p0:1x1 g2 bf16>fp32 nhwc +scale", 1)]
     assert item.problem.epilogue[0].value == 0.5
+
+
+def test_a_graph_that_was_saved_again_in_another_order(saved):
+    reordered = json.dumps(dict(reversed(json.loads(FRONTEND).items())))
+    assert problems(saved(reordered)) == problems(saved(FRONTEND))
 
 
 def test_what_cublaslt_logs_of_batches_orders_and_epilogues(saved):

@@ -88,13 +88,14 @@ def test_a_result_of_another_dtype(traced):
 def test_products_that_are_left_out_are_counted(traced):
     x, m = torch.ones(1, 2, 8, 8), torch.ones(2, 2)
     attention = nn.functional.scaled_dot_product_attention
-    path = traced(lambda: (m @ m, m.long() @ m.long(), m[:0] @ m, attention(x, x, x)))
+    path = traced(lambda: (m @ m, m.long() @ m.long(), m[:0] @ m, m.to_sparse() @ m, attention(x, x, x)))
     items, warnings = read_and_warnings(path, direction="all")
     assert len(items) == 1
     for text in (
         "unsupported dtype (1 long",
         "no elements",
-        "not read (1 aten::_scaled_dot",
+        "1 aten::_scaled_dot",
+        "sparse aten::",
         "changes nothing",
     ):
         assert text in warnings
