@@ -23,6 +23,8 @@ class Dtype(Struct, frozen=True):
     kernel_code: int | None = None  # in the enum of verify.cu; None until that can read and write it
     onnx_code: int | None = None  # in TensorProto.DataType
     miopen_verb: str | None = None  # of MIOpenDriver's convolutions
+    cuda_name: str | None = None  # in cudaDataType_t, less CUDA_
+    torch_code: int | None = None  # in c10::ScalarType
     needs_tf32: bool = False  # tensor cores take it only by dropping bits
 
     @property
@@ -40,14 +42,17 @@ DTYPES = {
     "float16": Dtype(
         2, 2**-11, 2**-25, 65504.0, 1, 70, ("fp16", "f16", "half"),
         cudnn_name="HALF", cudnn_code=2, kernel_code=0, onnx_code=10, miopen_verb="convfp16",
+        cuda_name="R_16F", torch_code=5,
     ),
     "bfloat16": Dtype(
         2, 2**-8, 2**-126, (2 - 2**-7) * 2**127, 1, 80, ("bf16", "bfp16"),
         cudnn_name="BFLOAT16", cudnn_code=9, kernel_code=1, onnx_code=16, miopen_verb="convbfp16",
+        cuda_name="R_16BF", torch_code=15,
     ),
     "float32": Dtype(
         4, 2**-24, 2**-126, (2 - 2**-23) * 2**127, 0.5, 80, ("fp32", "f32", "float", "single"),
         cudnn_name="FLOAT", cudnn_code=0, kernel_code=2, onnx_code=1, miopen_verb="conv", needs_tf32=True,
+        cuda_name="R_32F", torch_code=6,
     ),
 }  # fmt: skip
 

@@ -68,7 +68,7 @@ def test_no_code_outside_the_table_tells_dtypes_apart_by_name():
 def test_one_new_row_reaches_all_that_needs_no_kernel(monkeypatch):
     monkeypatch.setitem(DTYPES, "float8_e4m3fn", FLOAT8)
     problem = product(dtype_name("e4m3"), "float16")
-    assert describe(problem) == "matmul m64 n64 k72 nn e4m3"
+    assert describe(problem) == "matmul m64 n64 k72 nn e4m3>fp16"
     assert problem.traffic_bytes == 2 * 64 * 72 + 2 * 64 * 64
     assert numpy_dtype(problem.dtype) == ml_dtypes.float8_e4m3fn
     assert peak_flops(CARDS["h100"], problem.dtype) == 2 * peak_flops(CARDS["h100"], "float16")

@@ -67,4 +67,6 @@ def _name(log: TrialLog, replayed: bool) -> str:
     """Times are comparable only under one key, and a candidate means something only with its formulation."""
     key = Key(log.problem, log.runner.platform, log.limits)
     digest = hashlib.sha256(msgspec.json.encode((key, log.formulations))).hexdigest()[:16]
-    return f"{'replayed: ' * replayed}{describe(log.problem)[:300]} [{digest}]"
+    # A stored study is found by its name, which has never held the result's dtype.
+    label = re.sub(r">\w+", "", describe(log.problem))
+    return f"{'replayed: ' * replayed}{label[:300]} [{digest}]"
