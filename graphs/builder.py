@@ -8,9 +8,10 @@ from tuner.graphs import nodes, operations
 from tuner.graphs.arguments import choice, flag, integer, integers, is_sequence
 from tuner.graphs.core import GraphCore, Value
 from tuner.graphs.errors import InputError
+from tuner.graphs.norm import Norm
 from tuner.graphs.operations import Padding, PerAxis
 from tuner.graphs.pooling import window_for
-from tuner.graphs.problem import TENSOR_NAMES, Problem
+from tuner.graphs.problem import AnyProblem, Problem
 
 
 class Graph(GraphCore):
@@ -197,17 +198,38 @@ class Graph(GraphCore):
         sources = tuple(value.source for value in given.values())
         return self._append(nodes.BatchNorm(sources, _number("eps", eps), "weight" in given, "bias" in given))
 
+    def group_norm(
+        self, x: Value, groups: int, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5
+    ) -> Value:
+        """Normalise each item of `x` [N, C, ...] within `groups` groups of channels, as in PyTorch.
+
+        `weight` and `bias` are [C]. With as many groups as channels this is instance norm.
+        """
+        given = {"x": x} | {name: v for name, v in (("weight", weight), ("bias", bias)) if v is not None}
+        for name, value in given.items():
+            self._tensor(name, value)
+        sources, count = tuple(value.source for value in given.values()), integer("groups", groups, least=1)
+        return self._append(
+            nodes.GroupNorm(sources, count, _number("eps", eps), "weight" in given, "bias" in given)
+        )
+
     @classmethod
-    def from_problem(cls, problem: Problem) -> "Graph":
+    def from_problem(cls, problem: AnyProblem) -> "Graph":
         """The graph of a problem. The epilogue's operands are named operand0, operand1 and so on."""
         graph = cls()
-        first, (result,) = TENSOR_NAMES[problem.op]
-        names = [*first, *(f"operand{number}" for number in range(len(problem.inputs) - 2))]
-        a, b, *rest = (
+        if isinstance(problem, Norm) and (problem.over_batch or len(problem.outputs) > 1 or problem.dy):
+            raise InputError("a graph has no norm over the batch, statistics or gradients; save a workload")
+        first, (result,) = problem.names
+        names = [*first, *(f"operand{number}" for number in range(len(problem.inputs) - len(first)))]
+        rest = [
             graph.input(name, t.shape, t.dtype, strides=t.strides, constant=position in problem.constants)
             for position, (name, t) in enumerate(zip(names, problem.inputs, strict=True))
-        )
-        value = graph._product(problem, a, b)
+        ]
+        if isinstance(problem, Norm):
+            x, weight, bias = (rest.pop(0) if each else None for each in (True, problem.weight, problem.bias))
+            value = graph.group_norm(x, problem.groups, weight, bias, problem.eps)  # type: ignore[arg-type]
+        else:
+            value = graph._product(problem, rest.pop(0), rest.pop(0))
         for step in problem.epilogue:
             if step.operand:
                 value = (graph.add if step.kind == "add" else graph.mul)(value, rest.pop(0))

@@ -8,14 +8,15 @@ import msgspec
 from msgspec.structs import replace
 
 from tuner.graphs.errors import InputError
-from tuner.graphs.nodes import Binary, Document, Output, Product, Source, Unary
-from tuner.graphs.problem import Problem, Step
+from tuner.graphs.nodes import Binary, Document, GroupNorm, Output, Product, Source, Unary
+from tuner.graphs.norm import Norm, fuse_steps
+from tuner.graphs.problem import AnyProblem, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_first
 
-_RULE = "a problem is one convolution or matmul of inputs, followed by a chain of pointwise steps"
+_RULE = "a problem is one convolution, matmul or group norm of inputs, followed by a chain of pointwise steps"
 
 
-def as_problem(graph: Document, tensors: Mapping[Source, Tensor]) -> tuple[Problem, tuple[str, ...]]:
+def as_problem(graph: Document, tensors: Mapping[Source, Tensor]) -> tuple[AnyProblem, tuple[str, ...]]:
     """The problem, and the name of each of its inputs. `tensors` has those of all inputs and nodes."""
     if not graph.outputs:
         raise InputError("the graph has no output; name its result with output(name, value)")
@@ -26,7 +27,7 @@ def as_problem(graph: Document, tensors: Mapping[Source, Tensor]) -> tuple[Probl
     steps: list[Step] = []
     sources: list[Source] = []
     source = graph.outputs[0].source
-    while isinstance(source, int) and not isinstance(node := graph.nodes[source], Product):
+    while isinstance(source, int) and not isinstance(node := graph.nodes[source], Product | GroupNorm):
         if not isinstance(node, Binary | Unary):
             raise InputError(
                 f"the graph has {node.__struct_config__.tag}, but {_RULE}; run it as a tuner.Model"
@@ -36,7 +37,7 @@ def as_problem(graph: Document, tensors: Mapping[Source, Tensor]) -> tuple[Probl
         sources = others + sources
     if isinstance(source, str):
         raise InputError(f"the output is a pointwise function of the input {source!r}, but {_RULE}")
-    assert isinstance(node, Product)
+    assert isinstance(node, Product | GroupNorm)
     sources = [*node.operands, *sources]
     names = tuple(each for each in sources if isinstance(each, str))
     if len(names) < len(sources):
@@ -49,6 +50,14 @@ def as_problem(graph: Document, tensors: Mapping[Source, Tensor]) -> tuple[Probl
     plain = node.problem(*(tensors[operand] for operand in node.operands))
     constants = tuple(position for position, name in enumerate(names) if name in constant)
     out = _output_tensor(graph.outputs[0], tensors)
+    if isinstance(plain, Norm):
+        fused, count = fuse_steps(plain, steps)
+        if count < len(steps):
+            raise InputError(
+                f"a group norm takes only a residual and then an activation with it, not this "
+                f"{steps[count].kind}; run the graph as a tuner.Model"
+            )
+        return replace(fused, out=out, constants=constants), names
     return Problem(plain.op, plain.a, plain.b, out, plain.conv, tuple(steps), constants), names
 
 

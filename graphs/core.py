@@ -13,7 +13,7 @@ from tuner.graphs.arguments import dtype_name, integer, integers, strides_for
 from tuner.graphs.canonical import as_problem, canonical_key
 from tuner.graphs.errors import InputError
 from tuner.graphs.nodes import Node, Source
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.tensor import Shape, Tensor, packed
 
 
@@ -116,8 +116,8 @@ class GraphCore:
     def output_names(self) -> tuple[str, ...]:
         return tuple(self._outputs)
 
-    def problem(self) -> Problem:
-        """This graph as one convolution or matmul followed by pointwise steps, or an error if it is not."""
+    def problem(self) -> AnyProblem:
+        """This graph as one convolution, matmul or group norm with its pointwise steps, or else an error."""
         return as_problem(self._document(), self._tensors())[0]
 
     @property
@@ -212,7 +212,7 @@ class GraphCore:
         tensor = node.infer([operand.tensor for operand in operands])
         if isinstance(node, nodes.Product):
             axis: int | None = tensor.rank - 1 if isinstance(node, nodes.Matmul) else 1
-        elif isinstance(node, nodes.Pool | nodes.BatchNorm):
+        elif isinstance(node, nodes.Pool | nodes.BatchNorm | nodes.GroupNorm):
             axis = 1
         else:
             axis = None if isinstance(node, nodes.Reshape) else operands[0].bias_axis

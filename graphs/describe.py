@@ -1,8 +1,10 @@
 """Short labels for problems, for tables and messages."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.norm import NORM_OPS, Norm
 from tuner.graphs.operations import bias_axis
 from tuner.graphs.problem import CONV_OPS, AnyProblem, ByOp, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_first
@@ -48,7 +50,25 @@ def _matmul_words(problem: Problem) -> list[str]:
     return words + _step_words(problem)
 
 
-DESCRIPTIONS = ByOp("description", {**dict.fromkeys(CONV_OPS, _conv_words), "matmul": _matmul_words})
+def _norm_words(problem: Norm) -> list[str]:
+    x, per_channel = problem.x, problem.groups == problem.x.shape[1]
+    kind = "batch_norm" if problem.over_batch else "instance_norm" if per_channel else "group_norm"
+    words = [kind, *["backward"] * (problem.op == "norm_bprop"), _joined(x.shape)]
+    words += [f"g{problem.groups}"] * (not per_channel) + [DTYPES[x.dtype].spellings[0]]
+    spatial = _SPATIAL_AXES.get(x.rank, "")
+    words.append(
+        "strided" if not problem.is_packed else f"n{spatial}c" if problem.is_channels_last else f"nc{spatial}"
+    )
+    fused = [name for name in ("weight", "bias", "residual", "statistics") if getattr(problem, name)]
+    return words + [
+        f"+{name}" for name in (*fused, *([problem.activation.kind] if problem.activation else []))
+    ]
+
+
+DESCRIPTIONS = ByOp[Callable[[Any], list[str]]](
+    "description",
+    {**dict.fromkeys(CONV_OPS, _conv_words), "matmul": _matmul_words, **dict.fromkeys(NORM_OPS, _norm_words)},
+)
 
 
 def _dtype_word(problem: Problem) -> str:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from tuner.graphs import operations
 from tuner.graphs.arguments import choice
 from tuner.graphs.errors import InputError
+from tuner.graphs.norm import Norm, norm_problem
 from tuner.graphs.pooling import Window
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
 from tuner.graphs.tensor import Shape, Tensor, layout_of, packed
@@ -207,8 +208,31 @@ class BatchNorm(_Record, frozen=True, tag_field="op", tag="batch_norm"):
         return _like(x)
 
 
+class GroupNorm(_Record, frozen=True, tag_field="op", tag="group_norm"):
+    """The operands are x, and then the weight and the bias where it has them."""
+
+    operands: tuple[Source, ...]
+    groups: int
+    eps: float
+    has_weight: bool = True
+    has_bias: bool = True
+
+    def __post_init__(self) -> None:
+        if len(self.operands) != (count := 1 + self.has_weight + self.has_bias):
+            raise InputError(f"this group_norm needs {count} operands, not {len(self.operands)}")
+
+    def problem(self, x: Tensor, *parameters: Tensor) -> Norm:
+        weight, bias = parameters[0] if self.has_weight else None, parameters[-1] if self.has_bias else None
+        return norm_problem(x, self.groups, weight, bias, self.eps)
+
+    def infer(self, operands: Sequence[Tensor]) -> Tensor:
+        return self.problem(*operands).out
+
+
 Pointwise = Add | Mul | Unary | BatchNorm
-Node = Matmul | ConvFprop | ConvDgrad | ConvWgrad | Pointwise | MaxPool | AvgPool | Reshape | Concat
+Node = (
+    Matmul | ConvFprop | ConvDgrad | ConvWgrad | Pointwise | MaxPool | AvgPool | Reshape | Concat | GroupNorm
+)
 
 
 class Document(_Record, frozen=True):

@@ -118,9 +118,13 @@ def with_epilogue(
     if residual is not None:
         steps.append(Step("add", broadcast_operand("residual", residual, problem.out.shape)))
     if activation is not None:
-        kind = choice("activation", activation, ACTIVATIONS)
-        steps.append(Step(kind, value=DEFAULT_SLOPE if kind == "leaky_relu" else None))
+        steps.append(activation_step(activation))
     return replace(problem, epilogue=tuple(steps)) if steps else problem
+
+
+def activation_step(name: str) -> Step:
+    kind = choice("activation", name, ACTIVATIONS)
+    return Step(kind, value=DEFAULT_SLOPE if kind == "leaky_relu" else None)
 
 
 def bias_axis(problem: Problem) -> int:

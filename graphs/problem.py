@@ -1,9 +1,10 @@
 """A problem: one convolution or matmul and the pointwise steps fused after it, with no names."""
 
 import hashlib
+from abc import ABC
 from collections.abc import Mapping
 from math import isfinite, prod
-from typing import Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +22,7 @@ _WITH_OPERAND = ("add", "mul")
 _WITH_VALUE = ("scale", "leaky_relu")
 
 _Entry = TypeVar("_Entry")
+_Kind = TypeVar("_Kind", bound=type)
 
 
 class ByOp(dict[str, _Entry]):
@@ -34,8 +36,7 @@ class ByOp(dict[str, _Entry]):
         raise InputError(f"op {op!r} has no {self._holds}; use one of {', '.join(self)}")
 
 
-# Of the inputs that come before the epilogue's, and of the outputs.
-TENSOR_NAMES = ByOp[tuple[tuple[str, ...], tuple[str, ...]]](
+_TENSOR_NAMES = ByOp[tuple[tuple[str, ...], tuple[str, ...]]](
     "names for its tensors",
     {
         "conv_fprop": (("x", "w"), ("y",)),
@@ -189,6 +190,11 @@ class Problem(Struct, frozen=True, omit_defaults=True):
         return (*self.inputs, self.out)
 
     @property
+    def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Of the inputs that come before the epilogue's, and of the outputs."""
+        return _TENSOR_NAMES[self.op]
+
+    @property
     def x(self) -> Tensor:
         """A convolution's image, or its gradient."""
         return self.out if self.op == "conv_dgrad" else self.a
@@ -248,9 +254,23 @@ class Problem(Struct, frozen=True, omit_defaults=True):
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
 
 
-# What code that serves every kind takes; another kind's struct joins it as a union. Such code reads only op,
-# inputs, outputs, tensors, constants, epilogue, dtype, flops, traffic_bytes and key, and `ByOp` tables.
-AnyProblem = Problem
+# What code that serves every kind takes. Such code reads only op, inputs, outputs, tensors, names, constants,
+# epilogue, dtype, flops, traffic_bytes and key, and `ByOp` tables.
+if TYPE_CHECKING:
+    from tuner.graphs.norm import Norm
+
+    AnyProblem = Problem | Norm
+else:
+
+    class AnyProblem(ABC):  # noqa: B024
+        """Not a union, which msgspec decodes only with a tag that stored problems lack. See decoding.py."""
+
+
+def register_kind(kind: _Kind) -> _Kind:
+    return AnyProblem.register(kind)  # type: ignore[attr-defined]
+
+
+register_kind(Problem)
 
 
 def matmul_shape(a: Shape, b: Shape) -> Shape:

@@ -10,7 +10,8 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tuner.graphs.problem import AnyProblem, Step
+from tuner.graphs.norm import Norm
+from tuner.graphs.problem import Problem, Step
 from tuner.graphs.tensor import Shape, Tensor
 
 ALIGNMENT_BYTES = 16
@@ -34,13 +35,14 @@ class Traits(Struct, frozen=True):
     needs_device: bool = False  # to list, screen and compile, so a search asks for those in other processes
     tensor_cores: bool = False  # and so it may compute float32 in TF32
     notes_tf32: bool = False  # only its engines noted TENSOR_CORE do that; otherwise all are taken to
+    only_listed: bool = False  # no config may run but those of the heuristics
     library: str | None = None  # an optional package that it needs, whose version is not in the cache key
 
 
 class ProblemStage(Struct, frozen=True):
     """A stage that computes a problem. `refs` follows `problem.tensors`, and each is aligned."""
 
-    problem: AnyProblem
+    problem: Problem
     refs: tuple[Ref, ...]
 
 
@@ -137,7 +139,23 @@ class TritonStage(ProblemStage, frozen=True, tag="triton"):
     )
 
 
-Stage = CudnnStage | CublasLtStage | Gather | Depthwise | Halo | TritonStage
+class NormStage(Struct, frozen=True):
+    """As a ProblemStage, for a norm."""
+
+    problem: Norm
+    refs: tuple[Ref, ...]
+
+
+class KernelNorm(NormStage, frozen=True, tag="norm"):
+    traits: ClassVar = Traits("norms", "Our norm kernel", "in_thread")
+
+
+class CudnnNorm(NormStage, frozen=True, tag="cudnn_norm"):
+    # Some of these engines' blocks wait for each other, and knobs decide how many can be resident at once.
+    traits: ClassVar = replace(CudnnStage.traits, tensor_cores=False, only_listed=True)
+
+
+Stage = CudnnStage | CublasLtStage | Gather | Depthwise | Halo | TritonStage | KernelNorm | CudnnNorm
 
 
 def written_refs(stage: Stage) -> tuple[Ref, ...]:

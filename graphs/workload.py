@@ -8,7 +8,7 @@ from msgspec.structs import force_setattr, replace
 
 from tuner.graphs.arguments import choice, dtype_name, integer, layout_name, layout_order
 from tuner.graphs.errors import InputError
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem, Problem
 from tuner.graphs.tensor import Tensor, packed
 
 DIRECTIONS = ("fprop", "dgrad", "wgrad")
@@ -30,7 +30,7 @@ FORMATS = (
 
 class Item(Struct, frozen=True):
     name: str
-    problem: Problem
+    problem: AnyProblem
     count: int = 1
 
 
@@ -79,7 +79,7 @@ def _dim_sizes(dims: Iterable[str]) -> dict[str, int]:
 
 def merged(items: Iterable[Item]) -> list[Item]:
     """One item for each distinct problem, under its first name and with the counts added up."""
-    distinct: dict[Problem, Item] = {}
+    distinct: dict[AnyProblem, Item] = {}
     for item in items:
         first = distinct.get(item.problem)
         distinct[item.problem] = replace(first, count=first.count + item.count) if first else item
@@ -88,15 +88,16 @@ def merged(items: Iterable[Item]) -> list[Item]:
 
 def in_direction(layer: Item, direction: str) -> list[Item]:
     """A layer's forward problem, one of its gradients, or all three. Gradients have no epilogue."""
+    if not isinstance(layer.problem, Problem):
+        backward = Item(f"{layer.name}/bprop", layer.problem.backward(), layer.count)
+        return {"fprop": [layer], "all": [layer, backward]}.get(direction, [backward])
     return [
-        layer
-        if each == "fprop"
-        else Item(f"{layer.name}/{each}", _gradient(layer.problem, each), layer.count)
+        layer if each == "fprop" else Item(f"{layer.name}/{each}", gradient(layer.problem, each), layer.count)
         for each in (DIRECTIONS if direction == "all" else (direction,))
     ]
 
 
-def _gradient(forward: Problem, direction: str) -> Problem:
+def gradient(forward: Problem, direction: str) -> Problem:
     if forward.op == "matmul":
         a, b, out = forward.a, forward.b, forward.out
         if direction == "dgrad":

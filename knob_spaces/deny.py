@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.problem import CONV_OPS, Op
+from tuner.graphs.problem import Op, Problem
 from tuner.graphs.stages import Stage
 from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.limits import Limits
@@ -88,6 +88,7 @@ class Denials:
                 (name, {None, *(config.get(name) for config in space.listed(engine.id))}, reason)
                 for name, reason in held_knobs(engine).items()
             ]
+        self._listed = space.heuristics + space.fallbacks if stage.traits.only_listed else None
         self.engines |= denied_engines(stage, platform)
         self._in_order = limits.deterministic
 
@@ -98,6 +99,8 @@ class Denials:
             return f"cuDNN does not describe engine {config.engine} here, so its notes cannot be checked"
         if self._in_order and _IN_PLACE in config.knobs:
             return "REDUCTION_SCHEME=1 adds partial sums in place, by atomics, and deterministic is set"
+        if self._listed is not None and config not in self._listed:
+            return f"{config} is not one that the heuristics list, and any other might never finish"
         for name, permitted, reason in self._held[config.engine]:
             if config.get(name) not in permitted:
                 return f"{name}={config.get(name)} is denied: {reason}"
@@ -109,7 +112,7 @@ def never_allowed(stage: Stage, engine: Engine) -> str | None:
     if (problem := stage.problem) is None:
         return None
     rounds = any(DTYPES[out.dtype].rounds_sums for out in problem.outputs)
-    grouped = problem.op in CONV_OPS and problem.conv and problem.conv.groups > 1
+    grouped = isinstance(problem, Problem) and problem.conv and problem.conv.groups > 1
     for note, applies, effect in (
         ("DOWN_CONVERT_INPUTS", True, "its operands lose their range"),
         ("REDUCED_PRECISION_REDUCTION", rounds, "it rounds partial sums"),

@@ -1,7 +1,7 @@
 """The hardware's floor: the least time that arithmetic, memory traffic and a launch allow."""
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Ref, Stage
 from tuner.knob_spaces.cold_weights import cold_weights
 from tuner.knob_spaces.platform import Device
@@ -62,7 +62,7 @@ def peak_bandwidth(device: Device) -> float:
     return device.memory_clock_khz * 2e3 * device.memory_bus_bits / 8 * share
 
 
-def floor_us(problem: Problem, device: Device, allow_tf32: bool = False) -> float:
+def floor_us(problem: AnyProblem, device: Device, allow_tf32: bool = False) -> float:
     """A problem whose tensors stay in L2 between runs can come in under this."""
     arithmetic_s = problem.flops / peak_flops(device, problem.dtype, allow_tf32)
     return max(arithmetic_s * 1e6, problem.traffic_bytes / peak_bandwidth(device) * 1e6, LAUNCH_US)

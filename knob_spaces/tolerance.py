@@ -4,6 +4,7 @@ from math import hypot, sqrt
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
+from tuner.graphs.tensor import Tensor
 
 # One element may be this many tolerances off, measured against its value plus its scale.
 ELEMENT_TOLERANCES = 8
@@ -16,6 +17,11 @@ _TRUE_FLOAT32_LIMIT = 1e-4  # TF32 gives about 3e-4, whatever the length of the 
 _TRUNCATION_PER_TERM = 2.0**-28
 _TRUNCATION_LIMIT = 1e-2
 _FAST_ACTIVATION_ERROR = 2.0**-11
+# Float32 sums of up to thousands of terms in one thread, a fast division, and exponentials.
+_NORM_ERROR = 1e-5
+# How far a float32 mean may be off, of its own size: each merge of partial means rounds it again. What a sum
+# of squares about zero loses is greater by about the mean over the standard deviation.
+NORM_MEAN_ERROR = 32 * _SUM_ROUNDOFF
 _APPROXIMATED = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 
 
@@ -38,6 +44,11 @@ def tolerance(problem: Problem, allow_tf32: bool = False) -> float:
     if any(step.kind in _APPROXIMATED for step in problem.epilogue):
         total += _FAST_ACTIVATION_ERROR
     return total + min(truncation, _TRUNCATION_LIMIT)
+
+
+def norm_tolerance(out: Tensor) -> float:
+    """The same bound for any output of a norm: its own rounding, and float32 arithmetic before that."""
+    return 2.5 * DTYPES[out.dtype].roundoff + _NORM_ERROR
 
 
 def exact_bounds(problem: Problem, allow_tf32: bool = False) -> tuple[float, float]:

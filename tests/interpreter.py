@@ -6,7 +6,7 @@ from itertools import product
 import ml_dtypes
 import numpy as np
 
-from tests.oracle import evaluate
+from tests.oracle import evaluate_all
 from tuner.graphs.stages import ALIGNMENT_BYTES, Gather, Ref
 
 DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
@@ -87,8 +87,10 @@ def run_stage(stage, buffers):
         run_gather(stage, buffers)
         return
     assert all(ref.offset_bytes % ALIGNMENT_BYTES == 0 for ref in stage.refs)
-    *inputs, out = (view(buffers, *each) for each in zip(stage.refs, stage.problem.tensors, strict=True))
+    arrays = [view(buffers, *each) for each in zip(stage.refs, stage.problem.tensors, strict=True)]
+    count = len(stage.problem.inputs)
     for part in range(1, getattr(stage, "parts", 1)):
-        view(buffers, Ref(stage.refs[-1].buffer, part * out.nbytes), stage.problem.out)[...] = 0
+        view(buffers, Ref(stage.refs[-1].buffer, part * arrays[-1].nbytes), stage.problem.out)[...] = 0
     with np.errstate(all="ignore"):
-        out[...] = evaluate(stage.problem, inputs)
+        for out, values in zip(arrays[count:], evaluate_all(stage.problem, arrays[:count]), strict=True):
+            out[...] = values

@@ -20,8 +20,46 @@ def evaluate(problem, arrays):
     """The output of `problem`, given arrays of logical shape in the order of `problem.inputs`."""
     a, b, *operands = arrays = [np.asarray(array).astype(np.float64) for array in arrays]
     assert [array.shape for array in arrays] == [tensor.shape for tensor in problem.inputs]
-    result = _convolve(problem, a, b) if problem.conv else a @ b
-    for step in problem.epilogue:
+    return _stepped(_convolve(problem, a, b) if problem.conv else a @ b, problem.epilogue, operands)
+
+
+def evaluate_all(problem, arrays):
+    """Each of the outputs of a problem of any kind."""
+    is_norm = problem.op.startswith("norm")
+    return list(evaluate_norm(problem, arrays).values()) if is_norm else [evaluate(problem, arrays)]
+
+
+def evaluate_norm(problem, arrays):
+    """The outputs by name, given arrays in the order of `problem.inputs`."""
+    given = {n: np.asarray(a).astype(np.float64) for n, a in zip(problem.named_inputs, arrays, strict=True)}
+    shape, count = problem.x.shape, problem.group_elements
+    grouped = (shape[0], problem.groups, shape[1] // problem.groups, -1)
+    x, residual = given["x"].reshape(grouped), given.get("residual", np.zeros(shape)).reshape(grouped)
+    weight = given.get("weight", np.ones(shape[1])).reshape(*grouped[1:])
+    bias = given.get("bias", np.zeros(shape[1])).reshape(*grouped[1:])
+    within = {"axis": (0, 2, 3) if problem.over_batch else (2, 3), "keepdims": True}
+
+    def activate(z):
+        return _stepped(z, [problem.activation] if problem.activation else [], [])
+
+    if problem.op == "norm_fprop":
+        mean, variance = x.mean(**within), x.var(**within)
+        rstd = (variance + problem.eps) ** -0.5
+        results = {"y": activate((x - mean) * rstd * weight + bias + residual), "mean": mean, "rstd": rstd}
+        results["variance"] = variance * count / max(count - 1, 1)
+    else:
+        mean, rstd = (given[name][..., None, None] for name in ("mean", "rstd"))
+        h = (x - mean) * rstd
+        z = h * weight + bias + residual
+        dz = given["dy"].reshape(grouped) * (activate(z + 1e-6) - activate(z - 1e-6)) / 2e-6
+        dh = dz * weight
+        results = {"dx": rstd * (dh - dh.mean(**within) - h * (dh * h).mean(**within)), "dresidual": dz}
+        results |= {"dweight": (dz * h).sum((0, 3)), "dbias": dz.sum((0, 3))}
+    return {name: results[name].reshape(tensor.shape) for name, tensor in problem.named_outputs.items()}
+
+
+def _stepped(result, steps, operands):
+    for step in steps:
         if step.kind == "add":
             result = result + operands.pop(0)
         elif step.kind == "mul":

@@ -1,189 +1,128 @@
-"""Another kind of problem is a struct and an entry in each table. A toy with two outputs shows it."""
+"""A norm goes wherever a product does: into the cache, bundles, notes, workloads and untuned plans."""
 
-import hashlib
-
-import msgspec
-import numpy as np
 import pytest
-from msgspec import Struct
 from msgspec.structs import replace
 
 from tests.cache import samples
 from tests.cards import CARDS
-from tests.measure.devices import device, read, write, write_bytes  # noqa: F401
+from tests.problems import problem
+from tuner.cache import Cache, explain_miss
+from tuner.cache.bundle import import_bundle, write_bundle
+from tuner.cache.format import encode, preamble
 from tuner.cache.vetting import UNKNOWN_STAGES, objection
-from tuner.graphs.describe import DESCRIPTIONS, describe
-from tuner.graphs.dtypes import DTYPES
+from tuner.execution.untuned import untuned_choice
+from tuner.graphs.describe import DESCRIPTIONS
 from tuner.graphs.errors import InputError
 from tuner.graphs.formulations import RULES, formulations
-from tuner.graphs.problem import PRODUCT_OPS, TENSOR_NAMES
-from tuner.graphs.stages import AS_GIVEN, CudnnStage, Formulation, Ref
-from tuner.graphs.tensor import Tensor, channels_last, packed
-from tuner.knob_spaces.deny import never_allowed
-from tuner.knob_spaces.engines import Engine
+from tuner.graphs.norm import NORM_OPS
+from tuner.graphs.problem import PRODUCT_OPS
+from tuner.graphs.readers import read_workloads
+from tuner.graphs.readers.writing import workload_text, write_workload
+from tuner.graphs.stages import CudnnNorm
+from tuner.graphs.workload import Defaults, Item
+from tuner.knob_spaces.deny import Denials
+from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.floor import floor_us, peak_bandwidth
-from tuner.measure.data import FILLERS, Data, Filler, GuardedBuffer, fill_random, hard_data
-from tuner.measure.reference import REFERENCES, Expected
-from tuner.measure.verify import Verifier
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
+from tuner.measure.kinds import CHECKS
 from tuner.memory_plan import memory_plan
-from tuner.providers.cudnn.lowering import LOWERINGS, Lowered, Operand, frontend_graph, lower
+from tuner.providers.cudnn.lowering import LOWERINGS, frontend_graph, lower
 from tuner.providers.cudnn.planner import Planner
+from tuner.providers.registry import Providers
 from tuner.report.stages import stage_texts
 
-
-class Moments(Struct, frozen=True):
-    """The sum and the sum of squares of each channel."""
-
-    x: Tensor
-    sums: Tensor
-    squares: Tensor
-    constants: tuple[int, ...] = ()
-
-    op, epilogue = "moments", ()
-    inputs = property(lambda self: (self.x,))
-    outputs = property(lambda self: (self.sums, self.squares))
-    tensors = property(lambda self: self.inputs + self.outputs)
-    dtype = property(lambda self: self.x.dtype)
-    flops = property(lambda self: 3 * self.x.elements)
-    traffic_bytes = property(lambda self: sum(tensor.size_bytes for tensor in self.tensors))
-    key = property(lambda self: hashlib.sha256(msgspec.json.encode(self)).hexdigest())
+VAE = "group_norm n=1 c=128 h=512 w=512 groups=32 activation=silu"
+BATCH = "batch_norm n=8 c=64 h=14 w=14"
+NORMS = [problem(VAE), problem(f"{BATCH} activation=relu residual=1 direction=bprop")]
 
 
-def moments(size=3):
-    per_channel = packed((1, 8, 1, 1), "float32", channels_last(4))
-    return Moments(packed((2, 8, size, size), "float16", channels_last(4)), per_channel, per_channel)
-
-
-def exact(problem, pointer):
-    x = read(pointer, problem.x)
-    return [(x**power).sum((0, 2, 3), keepdims=True) for power in (1, 2)]
-
-
-class MomentsReference:
-    def __init__(self, problem):
-        self.problem, self.buffers = problem, [GuardedBuffer(8 * out.elements) for out in problem.outputs]
-
-    def compute(self, inputs, data, allow_tf32):
-        underflow, expected = DTYPES["float32"].smallest, []
-        for buffer, values in zip(self.buffers, exact(self.problem, *inputs), strict=True):
-            write_bytes(buffer.pointer, values.ravel())
-            expected.append(Expected(buffer.pointer, 0, 1, 1e-4, underflow, np.linalg.norm(values), 1e-5))
-        return expected
-
-
-def rules(problem):
-    yield Formulation(AS_GIVEN, (CudnnStage(problem, (Ref(0), Ref(1), Ref(2))),))
-
-
-def lowered(problem):
-    x, *results = (Operand(uid, tensor) for uid, tensor in enumerate(problem.tensors, 1))
-    return Lowered(problem, "genstats", {}, (x,), tuple(results))
-
-
-def fill(problem, buffers, seed, data):
-    fill_random(buffers[0].pointer, problem.x, seed, 2.0**12 if data is Data.TOP else 1.0)
-
-
-ENTRIES = [
-    (TENSOR_NAMES, (("x",), ("sums", "squares"))),
-    (DESCRIPTIONS, lambda problem: ["moments", f"c{problem.x.shape[1]}"]),
-    (RULES, rules),
-    (LOWERINGS, lowered),
-    (FILLERS, Filler(fill, lambda problem: [Data.TOP])),
-    (REFERENCES, MomentsReference),
-]
-
-
-@pytest.fixture
-def known(monkeypatch):
-    for table, entry in ENTRIES:
-        monkeypatch.setitem(table, "moments", entry)
-
-
-def test_every_table_serves_the_same_ops():
-    assert {frozenset(table) for table, _ in ENTRIES} == {frozenset(PRODUCT_OPS)}
-
-
-@pytest.mark.usefixtures("device")
-@pytest.mark.parametrize("use", [describe, formulations, lower, hard_data, Verifier])
-def test_an_unknown_kind_is_refused(use):
-    with pytest.raises(InputError, match=r"op 'moments' has no .*; use one of conv_fprop"):
-        use(moments())
+def test_every_table_serves_the_same_ops_and_refuses_any_other():
+    for table in (DESCRIPTIONS, RULES, LOWERINGS, CHECKS):
+        assert set(table) == {*PRODUCT_OPS, *NORM_OPS}
+        with pytest.raises(InputError, match=r"op 'moments' has no .*; use one of conv_fprop"):
+            table["moments"]
 
 
 def test_a_product_cannot_be_given_another_op():
     conv = samples.conv()
-    with pytest.raises(InputError, match="op 'moments' is not a product"):
-        type(conv)("moments", conv.a, conv.b, conv.out, conv.conv)
+    with pytest.raises(InputError, match="op 'norm_fprop' is not a product"):
+        type(conv)("norm_fprop", conv.a, conv.b, conv.out, conv.conv)
 
 
-def test_it_is_described_and_has_a_floor(known):
-    problem = moments(4096)
-    (text,) = stage_texts(formulations(problem)[0].stages, problem)
-    assert text == "cuDNN computes sums and squares from x: moments c8"
-    seconds = problem.traffic_bytes / peak_bandwidth(CARDS["h100"])
-    assert floor_us(problem, CARDS["h100"]) == pytest.approx(seconds * 1e6)
+def test_it_is_described_and_has_a_floor():
+    assert stage_texts(formulations(NORMS[0])[0].stages, NORMS[0]) == [
+        "Our norm kernel computes y from x and weight and bias: "
+        "group_norm 1x128x512x512 g32 fp16 nhwc +weight +bias +silu"
+    ]
+    assert floor_us(NORMS[0], CARDS["h100"]) == pytest.approx(
+        2**27 / peak_bandwidth(CARDS["h100"]) * 1e6, 1e-4
+    )
 
 
-def test_cudnn_takes_its_graph(known):
-    graph = frontend_graph(lower(moments()), **Planner.for_profile("h100")._target)
-    assert graph.get_engine_count() > 0
+@pytest.mark.parametrize("norm", NORMS)
+def test_an_entry_is_stored_listed_and_shipped_in_version_2(norm, tmp_path):
+    entry, cache, other = samples.entry(norm), Cache(tmp_path / "a"), Cache(tmp_path / "b")
+    assert encode(entry).startswith(preamble(2))
+    cache.put(entry)
+    assert cache.get(entry.key) == entry
+    write_bundle(tmp_path / "plans.zip", cache.entries())
+    list(import_bundle(tmp_path / "plans.zip", other))
+    assert [each.key for each in other.summaries()] == [entry.key]
+    assert (
+        "activation" in explain_miss(other, replace(entry.key, problem=replace(norm, activation=None))).reason
+    )
 
 
-@pytest.mark.parametrize(("constants", "kept"), [((), False), ((0,), True)])
-def test_every_output_of_a_stage_varies_with_its_inputs(constants, kept):
-    problem = replace(moments(), constants=constants)
-    into_scratch = Formulation("scratch", (CudnnStage(problem, (Ref(0), Ref(3), Ref(4))),), (32, 32))
-    assert memory_plan(problem, into_scratch).placements == ((kept, 0), (kept, 256))
-
-
-def test_an_entry_is_vetted_against_its_own_rules(known):
-    entry = samples.entry(moments())
-    assert objection(entry, trusted=False) is None
-    swapped = Formulation(AS_GIVEN, (CudnnStage(moments(), (Ref(0), Ref(2), Ref(1))),))
+def test_an_entry_is_vetted_against_its_own_rules():
+    entry = samples.entry(NORMS[0])
+    (stage,) = entry.program.formulation.stages
+    swapped = replace(entry.program.formulation, stages=(replace(stage, refs=stage.refs[::-1]),))
     assert objection(samples.running(entry, swapped), trusted=False) == UNKNOWN_STAGES
 
 
-@pytest.mark.parametrize(("dtype", "denied"), [("float32", False), ("float16", True)])
-def test_no_output_may_hold_rounded_partial_sums(dtype, denied):
-    problem = replace(moments(), sums=replace(moments().sums, dtype=dtype))
-    (stage,) = next(rules(problem)).stages
-    assert bool(never_allowed(stage, Engine(1, (), ("REDUCED_PRECISION_REDUCTION",), ()))) == denied
+def test_notes_and_saved_workloads_hold_both_kinds(tmp_path):
+    items = [Item(f"layer{n}", each, n + 1) for n, each in enumerate([samples.conv(), *NORMS])]
+    cache = Cache(tmp_path / "cache")
+    for item in items:
+        cache.note_missed(item, Limits())
+    assert {item for item, _ in cache.missed()} == set(items)
+    write_workload(items, tmp_path / "saved.json")
+    assert read_workloads([str(tmp_path / "saved.json")], Defaults()) == items
+    with pytest.raises(InputError, match="CSV cannot express the norm 'layer1'; write JSON"):
+        workload_text(items, "csv")
 
 
-def play(verifier, skipped=None):
-    """Write the right values to every output but `skipped`."""
-    problem, (x, *outputs) = verifier.problem, verifier.pointers
-    workspace = verifier.arm(16)
-    for position, values in enumerate(exact(problem, x)):
-        if position != skipped:
-            write(outputs[position], problem.outputs[position], values)
-    return workspace
+@pytest.mark.parametrize("most_bytes", [None, 0])
+def test_an_untuned_plan_keeps_to_the_workspace_limit(most_bytes):
+    providers = Providers.for_profile("h100")
+    choice = untuned_choice(NORMS[0], Limits(max_workspace_bytes=most_bytes), providers, lambda: 2**30)
+    ((stage, config, _),) = choice.entry.program.parts
+    assert (providers.screen(stage, config) > 0) == (most_bytes is None)
 
 
-@pytest.mark.usefixtures("device", "known")
-@pytest.mark.parametrize(("position", "name"), [(0, "sums"), (1, "squares")])
-def test_each_output_is_verified_guarded_and_hashed(position, name):
-    verifier = Verifier(moments())
-    pointer, tensor = verifier.pointers[1 + position], verifier.problem.outputs[position]
-    for data in (*hard_data(verifier.problem), Data.USUAL):
-        verifier.use(data)
-        play(verifier)
-        assert verifier.check().fault == ""
-    digest = verifier.digest()
+@pytest.mark.parametrize(
+    "words",
+    [
+        f"{BATCH} activation=relu residual=1",
+        f"{BATCH} activation=relu direction=bprop",
+        "batch_norm n=8 c=64 statistics=1 direction=bprop",
+        "instance_norm n=2 c=8 w=100 statistics=1 layout=nchw",
+    ],
+)
+def test_cudnn_takes_its_graph_and_counts_the_same_engines_by_both_interfaces(words):
+    (stage,) = (s for each in formulations(problem(words)) for s in each.stages if isinstance(s, CudnnNorm))
+    planner = Planner.for_profile("h100")
+    count = frontend_graph(lower(stage.problem), **planner._target).get_engine_count()
+    assert planner.space(stage.problem).engine_count == count > 0
 
-    write(pointer, tensor, read(pointer, tensor) * 1.01)
-    assert verifier.check().fault.startswith(f"{name}: relative error 1.00e-02")
-    assert verifier.check().error == pytest.approx(0.01, rel=1e-3)
-    assert verifier.digest() != digest
 
-    play(verifier, skipped=position)
-    assert verifier.check().fault == f"{name}: 8 of 8 elements unwritten or not finite"
-
-    workspace = play(verifier)
-    for stray in (pointer + tensor.span_bytes, workspace - 1):
-        write_bytes(stray, np.zeros(1, np.uint8))
-    assert verifier.check().fault == (
-        f"{name}: wrote outside the output, changing 1 of its guard bytes; "
-        "wrote outside the workspace, changing 1 of its guard bytes"
+def test_cudnn_runs_only_the_configs_that_it_lists():
+    norm, listed = replace(problem(BATCH), constants=(1, 2)), EngineConfig.of(0, {"OCCUPANCY": 0})
+    formulation = formulations(norm)[1]
+    assert memory_plan(norm, formulation).once == (True, True, False)  # its parameters, as float32
+    denials = Denials(
+        formulation.stages[-1], KnobSpace(1, (Engine(0),), (listed,)), samples.PLATFORM, Limits()
     )
+    assert denials.reason(listed) is None
+    assert "might never finish" in denials.reason(listed.changed("OCCUPANCY", 1))

@@ -28,6 +28,7 @@ from .runtime.functions import conv as conv
 from .runtime.functions import conv_dgrad as conv_dgrad
 from .runtime.functions import conv_transpose as conv_transpose
 from .runtime.functions import conv_wgrad as conv_wgrad
+from .runtime.functions import group_norm as group_norm
 from .runtime.functions import matmul as matmul
 from .runtime.oneshot import set_allocator as set_allocator
 from .runtime.plan import BoundPlan as BoundPlan

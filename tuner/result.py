@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import TunerError
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
 from tuner.knob_spaces.trials import Trial
@@ -34,7 +34,7 @@ class TuneResult(Struct, frozen=True, kw_only=True):
     """
 
     name: str
-    problem: Problem
+    problem: AnyProblem
     count: int
     platform: Platform
     limits: Limits
@@ -91,7 +91,7 @@ class TuneFailure(Struct, frozen=True):
     """A problem that could not be tuned, and why."""
 
     name: str
-    problem: Problem
+    problem: AnyProblem
     count: int
     error: TunerError
 

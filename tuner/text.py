@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import AS_GIVEN
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
@@ -49,7 +49,7 @@ def format_bytes(size_bytes: int | None) -> str:
     return f"{size_bytes} B"
 
 
-def label(name: str, problem: Problem, count: int = 1) -> str:
+def label(name: str, problem: AnyProblem, count: int = 1) -> str:
     return plain(name or describe(problem)) + (f" (x{count})" if count > 1 else "")
 
 

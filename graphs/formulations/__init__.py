@@ -1,6 +1,7 @@
 """The ways to compute a problem. A rule gives the formulations that apply to a problem, often none."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,10 +13,12 @@ from tuner.graphs.formulations.folds import folded, padded_channels, patches, ph
 from tuner.graphs.formulations.halo import halo
 from tuner.graphs.formulations.implicit_gemm import triton
 from tuner.graphs.formulations.layout import as_given, relayout, unfused, widened
+from tuner.graphs.formulations.norms import norm_formulations
 from tuner.graphs.formulations.products import as_convolution, padded_sizes, repacked
 from tuner.graphs.formulations.sketch import Sketch
 from tuner.graphs.formulations.splitting import split_batch, split_k
 from tuner.graphs.formulations.views import simplified
+from tuner.graphs.norm import NORM_OPS
 from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem, Step
 from tuner.graphs.stages import CudnnStage, Formulation, Stage
 
@@ -79,6 +82,11 @@ def formulations(problem: AnyProblem) -> tuple[Formulation, ...]:
     return tuple(distinct.values())
 
 
+def first_formulation(problem: AnyProblem) -> Formulation:
+    """The graph as given, without the cost of making the others."""
+    return next(RULES[problem.op](problem))
+
+
 def _of_product(problem: Problem) -> Iterator[Formulation]:
     problem = simplified(problem)
     made: dict[tuple[Rule, ...], list[Formulation]] = {}
@@ -100,7 +108,9 @@ def _of_product(problem: Problem) -> Iterator[Formulation]:
         yield replace(each, stages=tuple(map(_served, each.stages)))
 
 
-RULES = ByOp("formulation rules", dict.fromkeys(PRODUCT_OPS, _of_product))
+RULES = ByOp[Callable[[Any], Iterator[Formulation]]](
+    "formulation rules", dict.fromkeys(PRODUCT_OPS, _of_product) | dict.fromkeys(NORM_OPS, norm_formulations)
+)
 
 
 def _served(stage: Stage) -> Stage:

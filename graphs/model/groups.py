@@ -9,7 +9,7 @@ from tuner.graphs import nodes
 from tuner.graphs.nodes import Document, Node, Source
 from tuner.graphs.tensor import Tensor
 
-_TAKES_EPILOGUE = nodes.Product | nodes.AvgPool | nodes.Pointwise
+_TAKES_EPILOGUE = nodes.Product | nodes.GroupNorm | nodes.AvgPool | nodes.Pointwise
 
 
 def count_uses(graph: Document) -> Counter[Source]:

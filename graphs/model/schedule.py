@@ -15,9 +15,10 @@ from tuner.graphs.model.arena import Lifetime, arrange
 from tuner.graphs.model.groups import count_uses, cut
 from tuner.graphs.model.weights import Folded, Norm, Plain, Scale, Shares, Shift, Weight
 from tuner.graphs.nodes import Node, Source
+from tuner.graphs.norm import fuse_steps
 from tuner.graphs.operations import with_rank
 from tuner.graphs.pooling import MaxPooling
-from tuner.graphs.problem import Problem, Step
+from tuner.graphs.problem import AnyProblem, Problem, Step
 from tuner.graphs.stages import Gather, Ref
 from tuner.graphs.tensor import Tensor, channels_first, packed
 
@@ -29,7 +30,7 @@ Location = int | Weight
 class Task(Struct, frozen=True):
     """A problem to tune, or one of our kernels. `locations` follows its pointers; it writes only the last."""
 
-    work: Problem | Kernel
+    work: AnyProblem | Kernel
     locations: tuple[Location, ...]
 
     @property
@@ -126,6 +127,8 @@ class _Scheduler:
         x = operands[0]
         if isinstance(head, nodes.Product):
             self._product(head, chain, result, target)
+        elif isinstance(head, nodes.GroupNorm):
+            self._group_norm(head, operands, self._steps(chain, result), target)
         elif isinstance(head, nodes.Concat):
             start = 0
             for part in operands:
@@ -187,6 +190,20 @@ class _Scheduler:
         operand = with_rank(b.tensor, result.rank)
         problem = Problem(plain.op, plain.a, operand, target.tensor, plain.conv, epilogue, constants)
         self._tasks.append(Task(problem, locations))
+
+    def _group_norm(
+        self, node: nodes.GroupNorm, operands: Sequence[_Stored], steps: _Steps, target: _Stored
+    ) -> None:
+        problem, count = fuse_steps(node.problem(*(each.tensor for each in operands)), [s for s, _ in steps])
+        # Steps that it cannot take run in a copy, from a result that is not yet rounded.
+        result = self._buffer(replace(problem.out, dtype="float32")) if steps[count:] else target
+        read = (*(each.location for each in operands), *(at for _, at in steps[:count] if at is not None))
+        constants = tuple(number for number, at in enumerate(read) if not isinstance(at, int))
+        self._tasks.append(
+            Task(replace(problem, out=result.tensor, constants=constants), (*read, result.location))
+        )
+        if result is not target:
+            self._copy(result, target, steps[count:])
 
     def _channel_bias(self, node: Node, result: Tensor) -> str | None:
         """The name of the constant that a node adds, if it has one element for each channel."""

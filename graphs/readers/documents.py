@@ -14,10 +14,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tuner.graphs.arguments import choice, integer, suggestion
+from tuner.graphs.decoding import from_json
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import InputError
 from tuner.graphs.nodes import FORMAT as GRAPH_FORMAT
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.readers.fields import items_from_fields
 from tuner.graphs.readers.frontend import read_frontend
 from tuner.graphs.readers.graph import read_graph
@@ -181,10 +182,10 @@ def _whole_problem(entry: dict[str, Any]) -> Item:
 
 
 @lru_cache(maxsize=4096)
-def _decoded(data: bytes) -> Problem:
+def _decoded(data: bytes) -> AnyProblem:
     if _VAST.search(data):
         raise InputError(f"its lists may hold at most {MAX_AXES} numbers, each of at most 18 digits")
-    problem = msgspec.json.decode(data, type=Problem)
+    problem = from_json(data, AnyProblem)
     if msgspec.json.encode(problem) != data:
         for key in _unknown_keys(msgspec.json.decode(data), problem):
             raise InputError(f"it has the unknown key {key[:40]!r}; correct it or leave it out")

@@ -66,7 +66,7 @@ def items_from_fields(given: Mapping[str, str], reading: Reading, name: str | No
     return [replace(items[0], name=name)] if direction in ("dgrad", "wgrad") else items
 
 
-class _Fields(dict[str, str]):
+class Fields(dict[str, str]):
     def __init__(self, given: _Given) -> None:
         super().__init__({name: word for name, text in given if (word := text.strip())})
         self.empty = [name for name, _ in given if name not in self] if len(self) < len(given) else []
@@ -108,14 +108,14 @@ def _layer(given: _Given, defaults: Defaults) -> tuple[Problem, str | None]:
 @lru_cache(maxsize=4096)
 def _form(given: _Given, sizes: tuple[str, ...], defaults: Defaults) -> tuple[_FromSizes, str | None]:
     """Read all but the values of the `sizes`, once for all the layers that differ in those alone."""
-    fields = _Fields(given)
+    fields = Fields(given)
     fields.update(dict.fromkeys(sizes, ""))
     is_matmul = "m" in fields or ("m" in fields.empty and "c" not in fields)
     op = spellings.op_name(fields.get("op", "matmul" if is_matmul else "conv"))
     dtype = spellings.listed_dtype(fields.get("dtype", defaults.dtype))
     plain = _matmul(fields, dtype) if op == "matmul" else _conv(fields, op, dtype, defaults)
     has_bias, bias_length = _bias(fields)
-    has_residual, activation = fields.flag("residual"), _activation(fields)
+    has_residual, activation = fields.flag("residual"), activation_of(fields)
     direction = _stated_direction(fields, op)
     if not (has_bias or has_residual or activation):
         return plain, direction
@@ -132,7 +132,7 @@ def _form(given: _Given, sizes: tuple[str, ...], defaults: Defaults) -> tuple[_F
     return fused, direction
 
 
-def _bias(fields: _Fields) -> tuple[bool, int | None]:
+def _bias(fields: Fields) -> tuple[bool, int | None]:
     """Whether there is one, and its length where the field gives that, or its shape."""
     text = fields.get("bias", "0")
     if text[0].isalpha():
@@ -141,7 +141,7 @@ def _bias(fields: _Fields) -> tuple[bool, int | None]:
     return length > 0, length if length > 1 else None
 
 
-def _stated_direction(fields: _Fields, op: str) -> str | None:
+def _stated_direction(fields: Fields, op: str) -> str | None:
     if "direction" not in fields:
         return OPS[op]
     direction = spellings.direction_name(fields["direction"])
@@ -150,7 +150,7 @@ def _stated_direction(fields: _Fields, op: str) -> str | None:
     return direction
 
 
-def _matmul(fields: _Fields, dtype: str) -> _FromSizes:
+def _matmul(fields: Fields, dtype: str) -> _FromSizes:
     fields.keep_to(_MATMUL, "a matmul")
     fields.require("mnk", "a matmul")
     shared = _batch(fields, "batch")
@@ -173,7 +173,7 @@ def _matmul(fields: _Fields, dtype: str) -> _FromSizes:
     return build
 
 
-def _batch(fields: _Fields, name: str) -> Shape:
+def _batch(fields: Fields, name: str) -> Shape:
     if name not in fields:
         return ()
     sizes = entries(fields[name])
@@ -181,7 +181,7 @@ def _batch(fields: _Fields, name: str) -> Shape:
     return tuple(whole_number(name, size, 1) for size in sizes)
 
 
-def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> _FromSizes:
+def _conv(fields: Fields, op: str, dtype: str, defaults: Defaults) -> _FromSizes:
     axes = "dhw" if "d" in fields or "t" in fields else "hw" if "h" in fields or "r" in fields else "w"
     what = f"a {len(axes)}-D convolution"
     fields.keep_to(_CONV[axes], what)
@@ -214,7 +214,7 @@ def _conv(fields: _Fields, op: str, dtype: str, defaults: Defaults) -> _FromSize
     return build
 
 
-def _check_empty(fields: _Fields, axes: str) -> None:
+def _check_empty(fields: Fields, axes: str) -> None:
     for name in fields.empty:
         whole, _, axis = name.partition("_")
         if name in ("n", "batch"):
@@ -234,7 +234,7 @@ def _layouts(text: str) -> shapes.Layouts:
     return x, w, y
 
 
-def _geometry(fields: _Fields, axes: str, taps: Shape, transposed: bool) -> Callable[[Shape], Conv]:
+def _geometry(fields: Fields, axes: str, taps: Shape, transposed: bool) -> Callable[[Shape], Conv]:
     """From the input's spatial sizes, which only the padding "same" depends on."""
     stride, dilation = fields.numbers("stride", axes, least=1), fields.numbers("dilation", axes, least=1)
     pads, groups = fields.each_axis("pad", axes, "0"), fields.number("groups")
@@ -261,7 +261,7 @@ def _sides(name: str, text: str) -> tuple[int, int]:
     return whole_number(name, before, 0), whole_number(name, after if colon else before, 0)
 
 
-def _activation(fields: _Fields) -> Step | None:
+def activation_of(fields: Fields) -> Step | None:
     word = fields.get("activation", "none")[:40].lower()
     named = _ACTIVATIONS.get(word, word)
     kind = choice("activation", named, ACTIVATIONS) if named else None

@@ -3,7 +3,7 @@
 from tuner.graphs.builder import Graph
 from tuner.graphs.errors import InputError
 from tuner.graphs.model.schedule import schedule
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.readers.reading import NO_PRODUCT, Reading
 from tuner.graphs.workload import Item
 
@@ -27,7 +27,7 @@ def read_graph(text: str, reading: Reading) -> None:
 def _read_tasks(graph: Graph, reading: Reading) -> None:
     reading.unit = "task"
     for number, task in enumerate(schedule(graph).tasks, start=1):
-        if isinstance(task.work, Problem):
+        if isinstance(task.work, AnyProblem):
             reading.add(Item(f"{reading.name}:{number}", task.work))
         else:
             reading.skip(number, NO_PRODUCT)

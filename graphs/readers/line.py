@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers.fields import items_from_fields
+from tuner.graphs.readers.norms import NORMS, norm_items
 from tuner.graphs.readers.reading import Reading
 from tuner.graphs.readers.spellings import field_names
 from tuner.graphs.workload import Item
@@ -49,4 +50,6 @@ def read_line(line: str, reading: Reading, name: str | None = None) -> list[Item
             raise InputError(f"{key!r} has no value; write each field as key=value")
         keys.append(key)
         values.append(value)
+    if op in NORMS:
+        return norm_items(op, keys[1:], values[1:], reading, name)
     return items_from_fields(dict(zip(field_names(tuple(keys)), values, strict=True)), reading, name)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.graphs.arguments import MAX_INTEGER
 from tuner.graphs.errors import InputError
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Defaults, Item
 
 MAX_TEXT_BYTES = 256 * 2**20
@@ -36,11 +36,11 @@ class Reading:
     def __init__(self, name: str, defaults: Defaults) -> None:
         self.name, self.defaults, self.unit = name, defaults, "line"
         self.included = ""  # the name of the file being read, where the source includes others
-        self._items: dict[Problem, Item] = {}
+        self._items: dict[AnyProblem, Item] = {}
         self._skipped: dict[str, tuple[object, Counter[str]]] = {}
         self._remarks: dict[str, None] = {}
 
-    def __contains__(self, problem: Problem) -> bool:
+    def __contains__(self, problem: AnyProblem) -> bool:
         return problem in self._items
 
     def take(self, place: object, parse: Callable[..., Iterable[Item]], *arguments: Any) -> None:
@@ -99,9 +99,9 @@ def check_axes(axes: int) -> None:
         raise InputError(f"a tensor may have at most {MAX_AXES} axes, not {axes:,}")
 
 
-def _check_size(problem: Problem) -> None:
+def _check_size(problem: AnyProblem) -> None:
     check_axes(problem.out.rank)
-    for tensor in (problem.a, problem.b, problem.out):
+    for tensor in (*problem.inputs[:2], problem.out):
         if max(prod(tensor.shape), *tensor.strides) > MAX_INTEGER:
             raise InputError(
                 f"a tensor of shape {tensor.shape} is too large: it must hold below 2**63 elements"

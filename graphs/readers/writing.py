@@ -103,6 +103,8 @@ def _plain_text(name: str) -> str:
 def _row(item: Item) -> _Row:
     """The fields that read back as exactly this problem, whatever the options then are."""
     problem, reading = item.problem, Reading("", Defaults())
+    if not isinstance(problem, Problem):
+        raise InputError(f"CSV cannot express the norm {item.name!r}; write JSON instead")
     shared = {"dtype": problem.dtype, **_epilogue(problem)}
     if problem.out.dtype != problem.dtype:
         shared["out_dtype"] = problem.out.dtype

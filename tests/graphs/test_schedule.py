@@ -1,4 +1,5 @@
 from itertools import combinations
+from math import prod
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ pytest.importorskip("torch")
 from tests.model.twin import Twin, run_schedule
 
 KINDS = ("conv", "bias", "norm", "relu", "tanh", "add", "mul", "max", "avg", "global", "concat", "reshape")
+KINDS += ("group",)
 
 
 def grow(twin, values, draw):
@@ -38,6 +40,9 @@ def grow(twin, values, draw):
         return twin.bias(x)
     if kind == "norm":
         return twin.batch_norm(x, draw(st.booleans()), draw(st.booleans()))
+    if kind == "group" and prod(shape[2:]) > 3:  # over fewer elements it magnifies float32's roundings
+        groups = draw(st.sampled_from([1, shape[1]]))
+        return twin.group_norm(x, groups, draw(st.booleans()), draw(st.booleans()))
     if kind in ("add", "mul", "concat"):
         other = draw(st.sampled_from([value for value in values if value[0].shape == shape]))
         parts = draw(st.permutations([x, other]))

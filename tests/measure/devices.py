@@ -23,7 +23,7 @@ ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 _KERNELS = (
     *("fill_random", "fill_integers", "hash_words", "measure", "compare"),
-    *("contract", "contract_thin", "apply_step"),
+    *("contract", "contract_thin", "apply_step", "norm_pass"),
 )
 _DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 

@@ -18,7 +18,8 @@ from tuner.graphs.formulations.layout import as_given
 from tuner.graphs.formulations.splitting import split_batch
 from tuner.graphs.formulations.views import simplified
 from tuner.graphs.problem import ACTIVATIONS, Step
-from tuner.measure.data import Data, hard_data
+from tuner.measure.data import Data
+from tuner.measure.kinds import hard_data
 from tuner.measure.verify import Verifier
 
 pytestmark = pytest.mark.usefixtures("device")

@@ -9,9 +9,10 @@ from tests.oracle import evaluate
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_last, packed, packed_strides
-from tuner.measure.data import GUARD_BYTES, Data, GuardedBuffer, fill_random, random_inputs
+from tuner.measure.data import GUARD_BYTES, Data, GuardedBuffer, fill_random
+from tuner.measure.kinds import random_inputs
 from tuner.measure.launch import download
-from tuner.measure.reference import REFERENCES
+from tuner.measure.reference import ProductReference
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -21,7 +22,7 @@ OPS = ["conv_fprop", "conv_dgrad", "conv_wgrad"]
 def computed(problem):
     """Random inputs, and the reference's values for them."""
     inputs, out = random_inputs(problem, 1), problem.out
-    reference = REFERENCES[problem.op](problem)
+    reference = ProductReference(problem)
     (expected,) = reference.compute([buffer.pointer for buffer in inputs], Data.USUAL, False)
     values = download(expected.values, out.elements, np.float64)
     strides = [8 * stride for stride in packed_strides(out.shape, out.order)]

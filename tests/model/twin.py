@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 import tuner
 from tests.interpreter import DTYPES, run_gather, view
-from tests.oracle import evaluate
+from tests.oracle import evaluate_all
 from tuner.graphs.model.weights import memory_image
 from tuner.graphs.pooling import MaxPooling
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Ref
 
 
@@ -66,6 +66,13 @@ class Twin:
         values, tensors = zip(*given, strict=True)
         return self.graph.batch_norm(x[0], *values, eps=0.01), F.batch_norm(x[1], *tensors, eps=0.01)
 
+    def group_norm(self, x, groups, weight=True, bias=True):
+        given = [self.constant(x[0].shape[1]) if has else (None, None) for has in (weight, bias)]
+        values, tensors = zip(*given, strict=True)
+        return self.graph.group_norm(x[0], groups, *values, eps=0.01), F.group_norm(
+            x[1], groups, *tensors, 0.01
+        )
+
     def pool(self, x, kind, *arguments, **options):
         expected = getattr(F, f"{kind}_pool{x[1].ndim - 2}d")(x[1], *arguments, **options)
         return getattr(self.graph, f"{kind}_pool")(x[0], *arguments, **options), expected
@@ -100,9 +107,9 @@ def max_pool(pooling, source):
 
 def run_work(work, buffers):
     """Do a task's work, given the memory at each of its pointers."""
-    if isinstance(work, Problem):
+    if isinstance(work, AnyProblem):
         *inputs, out = (view(buffers, Ref(number), tensor) for number, tensor in enumerate(work.tensors))
-        out[...] = evaluate(work, inputs)
+        (out[...],) = evaluate_all(work, inputs)
     elif isinstance(work, MaxPooling):
         view(buffers, Ref(1), work.target)[...] = max_pool(work, view(buffers, Ref(0), work.source))
     else:
@@ -120,7 +127,7 @@ def run_schedule(schedule, inputs, constants):
             buffers[at] if isinstance(at, int) else memory_image(at, constants) for at in task.locations
         ]
         memory = [each[offset:] for each, offset in zip(memory, task.offsets_bytes, strict=True)]
-        target = task.work.out if isinstance(task.work, Problem) else task.work.target
+        target = task.work.out if isinstance(task.work, AnyProblem) else task.work.target
         view(memory, Ref(-1), target)[...] = np.nan
         run_work(task.work, memory)
     outputs = enumerate(schedule.outputs.items(), len(schedule.inputs))

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.emulator import emulate
+from tests.gpu import why_no_gpu
 from tests.interpreter import run_stage
 from tests.problems import problem
 from tests.providers.kernels.depthwises import assert_output, expected_output, random_buffers
@@ -16,10 +17,12 @@ from tuner.errors import UnsupportedError
 from tuner.graphs.formulations import formulations
 from tuner.graphs.stages import (
     CublasLtStage,
+    CudnnNorm,
     CudnnStage,
     Depthwise,
     Gather,
     Halo,
+    KernelNorm,
     Stage,
     TritonStage,
     stage_key,
@@ -39,6 +42,7 @@ from tuner.providers.registry import PROVIDERS, Providers, is_installed, offered
 from tuner.report.stages import stage_texts
 
 DEPTHWISE = "conv n=2 c=16 h=9 w=9 k=16 r=3 s=3 pad=1 groups=16"
+BATCH_NORM = "batch_norm n=4 c=32 h=14 w=14 activation=relu parameter_dtype=float32"
 
 # Small problems. The sample is the first stage of the kind among the problem's formulations.
 SAMPLES = {
@@ -54,6 +58,8 @@ SAMPLES = {
         "conv n=2 c=32 h=9 w=9 k=32 r=3 s=3 pad=1 groups=4 direction=wgrad",
     ],
     TritonStage: ["conv n=4 c=16 h=28 w=28 k=24 r=1 s=1 direction=wgrad"],
+    KernelNorm: [f"{BATCH_NORM} residual=1", "group_norm n=2 c=24 w=900 groups=3 direction=bprop"],
+    CudnnNorm: [f"{BATCH_NORM} residual=1", f"{BATCH_NORM} direction=bprop"],
 }
 
 
@@ -81,6 +87,8 @@ def providers(request):
 def space_of(stage, providers):
     if stage.traits.needs_device and providers.ordinal is None and stage.traits.provider != "cudnn":
         pytest.skip("only cuDNN plans from a profile")
+    if isinstance(stage, CudnnNorm) and why_no_gpu():
+        pytest.skip("cuDNN compiles every norm, for which it needs a driver")
     return providers.provider_for(stage).space(stage)
 
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
@@ -22,7 +22,7 @@ from tuner.result import TuneResult
 class Key(Struct, frozen=True, omit_defaults=True):
     """All that a winner depends on. Defaults are omitted, so that a new field leaves old digests valid."""
 
-    problem: Problem
+    problem: AnyProblem
     platform: Platform
     limits: Limits
     alignment_bytes: int = ALIGNMENT_BYTES

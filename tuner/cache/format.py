@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 
 from tuner.cache.entry import Entry, Summary
 from tuner.errors import TunerError
+from tuner.graphs.decoding import problem_hook
 from tuner.graphs.stages import CudnnStage, Depthwise, Gather
 from tuner.knob_spaces.trials import Trial
 from tuner.program import CompiledKernel, Program, SerializedPlan
@@ -25,7 +26,7 @@ _PREAMBLE = struct.Struct("<16sII")  # the same in every version: magic, version
 _SECTION = struct.Struct("<II")  # length, CRC-32
 _MOST_SECTION_BYTES = 2**28
 
-_summaries = msgspec.json.Decoder(Summary)
+_summaries = msgspec.json.Decoder(Summary, dec_hook=problem_hook)
 _programs = msgspec.msgpack.Decoder(Program)
 _histories = msgspec.msgpack.Decoder(tuple[Trial, ...])
 

@@ -16,7 +16,8 @@ from msgspec.structs import replace
 
 from tuner.cache.entry import Key
 from tuner.cache.files import names_in, publish, warn
-from tuner.graphs.problem import Problem
+from tuner.graphs.decoding import from_json
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
 
@@ -61,7 +62,7 @@ def read(path: Path) -> tuple[Item, Limits] | None:
     try:
         data = path.read_bytes()
         if (version := msgspec.json.decode(data, type=_Header).version) <= VERSION:
-            found = msgspec.json.decode(data, type=_Note)
+            found = from_json(data, _Note)
             return found.item, found.limits
         warn(f"note {path} has format version {version} and this release reads version {VERSION}")
     except FileNotFoundError:
@@ -86,7 +87,7 @@ def key_path(cache_folder: Path, key: Key) -> Path:
     return cache_folder / FOLDER / f"{key.digest}.json"
 
 
-def problem_path(cache_folder: Path, problem: Problem, limits: Limits) -> Path:
+def problem_path(cache_folder: Path, problem: AnyProblem, limits: Limits) -> Path:
     # The version is part of the name, so that one release never clears another's notes.
     digest = hashlib.sha256(msgspec.json.encode((VERSION, problem, limits))).hexdigest()[:32]
     return cache_folder / FOLDER / f"{digest}.json"

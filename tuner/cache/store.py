@@ -21,7 +21,7 @@ from tuner.cache.format import (
     read_summary,
 )
 from tuner.cache.locks import is_marked_shared, locked, open_marker
-from tuner.graphs.problem import CONV_OPS, AnyProblem, Problem
+from tuner.graphs.problem import AnyProblem, Problem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
 from tuner.settings import Settings
@@ -30,7 +30,7 @@ SUFFIX = ".entry"
 ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.entry")
 COMPARISONS = "torch"  # the folder in which tuner.torch keeps its times
 
-_FAMILY = re.compile(r"(conv_(fprop|dgrad|wgrad)|matmul)-[a-z0-9_]+(-[0-9x]+)?")
+_FAMILY = re.compile(r"(conv_(fprop|dgrad|wgrad)|matmul|norm_[fb]prop)-[a-z0-9_]+(-[0-9x]+)?")
 _PROBLEM = re.compile(r"[0-9x-]+-[0-9a-f]{16}")
 _Read = TypeVar("_Read", Entry, Summary)
 
@@ -135,11 +135,11 @@ class Cache:
         """Every readable entry."""
         return (entry for _, entry in self._visible(read_entry))
 
-    def summaries(self, problem: Problem | None = None) -> Iterator[Summary]:
+    def summaries(self, problem: AnyProblem | None = None) -> Iterator[Summary]:
         """What every entry says of itself, or only the entries of `problem` under any key."""
         return (summary for _, summary in self._visible(read_summary, problem))
 
-    def same_shapes(self, problem: Problem) -> Iterator[Summary]:
+    def same_shapes(self, problem: AnyProblem) -> Iterator[Summary]:
         """The entries whose problems differ from this one at most in strides, geometry and epilogue."""
         family, name = _folder_names(problem)
         sizes = name.rpartition("-")[0] + "-"
@@ -154,7 +154,7 @@ class Cache:
         return self._visible(read_summary, prefix=prefix)
 
     def _visible(
-        self, reader: Callable[[BinaryIO], _Read], problem: Problem | None = None, prefix: str = ""
+        self, reader: Callable[[BinaryIO], _Read], problem: AnyProblem | None = None, prefix: str = ""
     ) -> Iterator[tuple[str, _Read]]:
         seen: set[str] = set()
         for layer in self.layers:
@@ -208,7 +208,7 @@ def _relative_path(key: Key) -> str:
 def _folder_names(problem: AnyProblem) -> tuple[str, str]:
     family = [problem.op, problem.dtype]
     shapes = tuple(tensor.shape for tensor in problem.inputs[:2])
-    if problem.op in CONV_OPS:
+    if isinstance(problem, Problem) and problem.conv:
         family.append("x".join(map(str, problem.w.shape[2:])))
         shapes = (problem.x.shape, problem.w.shape)
     sizes = "-".join("x".join(map(str, shape)) for shape in shapes)

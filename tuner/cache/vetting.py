@@ -8,7 +8,7 @@ from tuner.cache.entry import Entry
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.rounding import rounding_fault
-from tuner.graphs.problem import PRODUCT_OPS
+from tuner.graphs.problem import Problem
 from tuner.knob_spaces.deny import denied_engines
 from tuner.knob_spaces.tolerance import rounds_partial_sums
 from tuner.knob_spaces.trials import Candidate, Trial
@@ -54,7 +54,7 @@ def objection(entry: Entry, trusted: bool) -> str | None:
 def inaccuracy(entry: Entry) -> str | None:
     """How a winner that was stored without the checks on hard data is seen to fail them."""
     problem, winner = entry.key.problem, entry.winner
-    if problem.op not in PRODUCT_OPS:
+    if not isinstance(problem, Problem):
         return None  # nothing else was stored then
     if fault := rounding_fault(problem, entry.program.formulation):
         return fault

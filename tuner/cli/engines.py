@@ -13,15 +13,15 @@ from tuner.cli.output import Status, note, say, say_json, screen_width
 from tuner.cuda.driver import driver
 from tuner.errors import CudaError, UnavailableError
 from tuner.graphs.describe import describe
+from tuner.graphs.formulations import first_formulation
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Ref
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.deny import Denials, held_knobs
 from tuner.knob_spaces.engines import Engine
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
-from tuner.providers.cudnn.planner import Planner
 from tuner.providers.platform import current_ordinal
+from tuner.providers.registry import Providers
 from tuner.report.records import config_json, problem_json
 from tuner.text import label, platform_text
 
@@ -59,33 +59,31 @@ def engines(
     items = workload_options.read(workloads)
     if device is None:
         require_gpu()
-    planner = Planner.for_device(current_ordinal()) if device is None else Planner.for_profile(device)
+    providers = Providers.for_device(current_ordinal()) if device is None else Providers.for_profile(device)
     limits = Limits(deterministic=deterministic, allow_tf32=allow_tf32)
-    offers = [_offer(item, planner, limits) for item in items]
+    offers = [_offer(item, providers, limits) for item in items]
     if json:
         results = [_offer_json(offer) for offer in offers]
-        say_json({"platform": planner.platform, "from_profile": device is not None, "results": results})
+        say_json({"platform": providers.platform, "from_profile": device is not None, "results": results})
     else:
-        say(platform_text(planner.platform) + ("" if device is None else ", from a device profile"))
+        say(platform_text(providers.platform) + ("" if device is None else ", from a device profile"))
         for offer in offers:
             _say_offer(offer)
-    if any(item.problem.op == "matmul" or item.problem.epilogue for item in items) and not _has_driver():
+    products = (item.problem for item in items if isinstance(item.problem, Problem))
+    if any(problem.op == "matmul" or problem.epilogue for problem in products) and not _has_driver():
         note(_WITHOUT_A_DRIVER)
     if any(offer.error for offer in offers):
         raise typer.Exit(Status.FAILED)
 
 
-def _offer(item: Item, planner: Planner, limits: Limits) -> _Offer:
+def _offer(item: Item, providers: Providers, limits: Limits) -> _Offer:
+    (stage,) = first_formulation(item.problem).stages
     try:
-        space = planner.space(item.problem)
+        space = providers.space(stage)
     except CudaError as error:
         note(f"error: {label(item.name, item.problem)}: {error}")
         return _Offer(item, KnobSpace(0, ()), error=str(error))
-    return _Offer(item, space, Denials(_as_stage(item.problem), space, planner.platform, limits).engines)
-
-
-def _as_stage(problem: Problem) -> CudnnStage:
-    return CudnnStage(problem, tuple(Ref(buffer) for buffer in range(len(problem.tensors))))
+    return _Offer(item, space, Denials(stage, space, providers.platform, limits).engines)
 
 
 def _has_driver() -> bool:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.memory_plan import memory_plan
 from tuner.program import Program
 from tuner.providers.cudnn.handles import Handle
@@ -18,7 +18,7 @@ class Executable:
     """
 
     def __init__(
-        self, problem: Problem, program: Program, ordinal: int, built: Sequence[LoadedStage] | None = None
+        self, problem: AnyProblem, program: Program, ordinal: int, built: Sequence[LoadedStage] | None = None
     ) -> None:
         stages = program.formulation.stages
         if built is None:

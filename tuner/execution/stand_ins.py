@@ -12,8 +12,7 @@ from tuner.errors import CudaError, NoCandidateError
 from tuner.execution.executable import Executable
 from tuner.execution.rebuilding import rebuilt
 from tuner.graphs.describe import describe
-from tuner.graphs.formulations.layout import as_given
-from tuner.graphs.formulations.views import simplified
+from tuner.graphs.formulations import first_formulation
 from tuner.graphs.stages import AS_GIVEN
 from tuner.knob_spaces.deny import never_allowed
 from tuner.knob_spaces.trials import Candidate
@@ -59,7 +58,7 @@ def stand_in(
         # Another formulation may go by the same name with other stages than when it was stored.
         if trial.candidate.formulation != AS_GIVEN or len(trial.candidate.configs) != 1:
             continue
-        program = Program(as_given(simplified(problem)), trial.candidate.configs, (None,))
+        program = Program(first_formulation(problem), trial.candidate.configs, (None,))
         plain = replace(entry, program=program, winner=trial)
         if trial.candidate in inaccurate or why_withheld(plain, providers):
             inaccurate.add(trial.candidate)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from tuner.cache import Entry, Key
 from tuner.errors import CudaError
 from tuner.graphs.describe import describe
-from tuner.graphs.formulations.layout import as_given
-from tuner.graphs.formulations.views import simplified
-from tuner.graphs.problem import Problem
+from tuner.graphs.formulations import first_formulation
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Formulation, Stage, stage_key
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
@@ -39,7 +38,7 @@ class UntunedChoice(NamedTuple):
 
 
 def untuned_choice(
-    problem: Problem, limits: Limits, providers: Providers, default_workspace_bytes: Callable[[], int]
+    problem: AnyProblem, limits: Limits, providers: Providers, default_workspace_bytes: Callable[[], int]
 ) -> UntunedChoice | None:
     """The heuristics' first choice that is allowed, fits and builds, from what compiles the least.
 
@@ -84,9 +83,9 @@ def untuned_choice(
     return None
 
 
-def _attempts(problem: Problem) -> Iterator[tuple[Formulation, bool]]:
+def _attempts(problem: AnyProblem) -> Iterator[tuple[Formulation, bool]]:
     """Each with whether a slow compiler may run. The first spares most problems the listing of the rest."""
-    yield (first := as_given(simplified(problem))), False
+    yield (first := first_formulation(problem)), False
     ranked = sorted(offered(problem), key=lambda each: not all(s.traits.precompiled for s in each.stages))
     yield from ((each, False) for each in ranked if each != first)
     yield from ((each, True) for each in ranked)

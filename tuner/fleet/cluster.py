@@ -13,6 +13,7 @@ from tuner.errors import TunerError, UnavailableError, WorkerError
 from tuner.fleet.agent import AGENT, Answer, Job
 from tuner.fleet.connecting import connected, import_ray
 from tuner.fleet.fleet import RETRIES, START_TIMEOUT_S, ask_platform, ask_to_tune, is_loss, usable
+from tuner.graphs.decoding import from_msgpack
 from tuner.knob_spaces.platform import Platform
 from tuner.measure.recording import Recording
 from tuner.measure.worker import Worker
@@ -32,12 +33,10 @@ def _task(service: str, recording: bytes, job: bytes | None) -> bytes | TunerErr
     if key not in _agents:
         while _agents:
             _agents.popitem()[1].stop()
-        _agents[key] = Worker(service, 0, msgpack.decode(recording, type=Recording | None))
+        _agents[key] = Worker(service, 0, from_msgpack(recording, Recording | None))
     agent = _agents[key]
     try:
-        return msgpack.encode(
-            ask_to_tune(agent, msgpack.decode(job, type=Job)) if job else ask_platform(agent)
-        )
+        return msgpack.encode(ask_to_tune(agent, from_msgpack(job, Job)) if job else ask_platform(agent))
     except TunerError as error:
         if not is_loss(error):
             return error
@@ -117,7 +116,7 @@ def _settle(future: "Future[Any]", returns: type, task: "Future[Any]") -> None:
             if isinstance(value, TunerError):
                 future.set_exception(value)
             else:
-                future.set_result(msgpack.decode(value, type=returns))
+                future.set_result(from_msgpack(value, returns))
         except import_ray().exceptions.TaskUnschedulableError:
             future.set_exception(WorkerError(_NO_NODE))
         except Exception as error:

@@ -1,12 +1,10 @@
 """Random inputs on the device, in buffers that show a stray read or write."""
 
-from collections.abc import Callable
 from enum import Enum
 from math import ceil, log2, prod, sqrt
-from typing import NamedTuple
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.problem import ACTIVATIONS, PRODUCT_OPS, AnyProblem, ByOp, Problem
+from tuner.graphs.problem import ACTIVATIONS, Problem
 from tuner.graphs.tensor import Tensor
 from tuner.measure.launch import (
     MAX_RANK,
@@ -43,11 +41,7 @@ class Data(Enum):
     NAN = "NaN"
 
 
-def hard_data(problem: AnyProblem) -> list[Data]:
-    return FILLERS[problem.op].hard_data(problem)
-
-
-def _hard_for_product(problem: Problem) -> list[Data]:
+def hard_for_product(problem: Problem) -> list[Data]:
     """Only an activation can lose a NaN."""
     activates = any(step.kind in ACTIVATIONS for step in problem.epilogue)
     return [Data.CANCELLING, Data.TOP, Data.BOTTOM, *[Data.NAN] * activates]
@@ -73,14 +67,14 @@ def guarded_bytes(size_bytes: int) -> int:
     return -(-size_bytes // 8) * 8 + 2 * GUARD_BYTES
 
 
-def fill_random(pointer: int, tensor: Tensor, seed: int, scale: float) -> None:
-    """Write uniform values of mean 0 and standard deviation `scale`, leaving any gaps alone."""
+def fill_random(pointer: int, tensor: Tensor, seed: int, scale: float, centre: float = 0.0) -> None:
+    """Write uniform values of mean `centre` and standard deviation `scale`, leaving any gaps alone."""
     shape = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
-    job = pack(pointer, dtype_code(tensor.dtype), prod(shape), seed % 2**63, scale * sqrt(3))
+    job = pack(pointer, dtype_code(tensor.dtype), prod(shape), seed % 2**63, scale * sqrt(3), float(centre))
     launch("fill_random", blocks_for(prod(shape)), job + pack_layout(shape, tensor.strides, tensor.order))
 
 
-def _fill_product(problem: Problem, buffers: list[GuardedBuffer], seed: int, data: Data) -> None:
+def fill_product(problem: Problem, buffers: list[GuardedBuffer], seed: int, data: Data) -> None:
     """Fill a buffer for each input so that the products come to about `product_size`."""
     size = product_size(problem, data)
     # Both operands take half of the shrinking, which keeps float16 clear of its subnormals.
@@ -173,20 +167,3 @@ def _fill_integers(
     )
     job += pack(*(number for axis in axes for number in axis), *[0] * (4 * (MAX_RANK - len(axes))))
     launch("fill_integers", blocks_for(count), job)
-
-
-class Filler(NamedTuple):
-    """How one kind of problem gets its inputs, and what data besides the usual a winner must pass on."""
-
-    fill: Callable[[AnyProblem, list[GuardedBuffer], int, Data], None]
-    hard_data: Callable[[AnyProblem], list[Data]]
-
-
-FILLERS = ByOp("test data", dict.fromkeys(PRODUCT_OPS, Filler(_fill_product, _hard_for_product)))
-
-
-def random_inputs(problem: AnyProblem, seed: int = 0) -> list[GuardedBuffer]:
-    """A buffer for each of `problem.inputs`, with NaN in its guards and gaps."""
-    buffers = [GuardedBuffer(tensor.span_bytes) for tensor in problem.inputs]
-    FILLERS[problem.op].fill(problem, buffers, seed, Data.USUAL)
-    return buffers

@@ -14,7 +14,7 @@ from weakref import WeakSet
 from msgspec.structs import replace
 
 from tuner.errors import CudaError, WorkerError
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Formulation, Stage, stage_key
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits, over_workspace
@@ -65,7 +65,7 @@ class GpuRunner:
         """The clock stops while another process has the GPU, and while a problem's first worker starts."""
         return time.perf_counter() - self._starting_s - self._paused_s - self.turns.waited_s
 
-    def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
+    def open(self, problem: AnyProblem, limits: Limits) -> tuple[Formulation, ...]:
         self._pool.forget()
         self._problem, self._limits = problem, limits
         self._formulations = {each.name: each for each in offered(problem)}

@@ -14,7 +14,7 @@ from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.errors import InputError
 from tuner.providers.kernels.compiler import compile_cubin, read_code
 
-SOURCES = ("common.cuh", "verify.cu", "reference.cu")
+SOURCES = ("common.cuh", "verify.cu", "reference.cu", "norm_reference.cu")
 
 # As in verify.cu.
 THREADS = 256

@@ -12,7 +12,7 @@ from tuner.errors import CudaError, UnsupportedError
 from tuner.execution.executable import Executable
 from tuner.graphs.formulations.layout import as_given
 from tuner.graphs.operations import conv_problem, matmul_problem
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem, Problem
 from tuner.graphs.stages import Stage
 from tuner.graphs.tensor import channels_last, packed
 from tuner.knob_spaces.cold_weights import cold_weights
@@ -21,7 +21,8 @@ from tuner.knob_spaces.limits import WORKSPACE_SHARE, Limits, over_workspace
 from tuner.knob_spaces.platform import optional_libraries
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
-from tuner.measure.data import Data, GuardedBuffer, hard_data
+from tuner.measure.data import Data, GuardedBuffer
+from tuner.measure.kinds import hard_data
 from tuner.measure.launch import SOURCES, load_kernels
 from tuner.measure.neighbours import Watch
 from tuner.measure.rotation import Rotation
@@ -96,7 +97,7 @@ class Measurer:
     def alone(self) -> bool:
         return self._watch.alone()
 
-    def open(self, problem: Problem, limits: Limits, keep_warm: bool = False) -> int:
+    def open(self, problem: AnyProblem, limits: Limits, keep_warm: bool = False) -> int:
         """Make the inputs and the reference, and give the workspace limit in bytes.
 
         With `keep_warm`, even weights that a model would find cold stay in L2.

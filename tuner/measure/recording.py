@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from tuner.cache.files import replacing
 from tuner.errors import InputError
-from tuner.graphs.problem import Problem
+from tuner.graphs.decoding import from_json
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Formulation
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.ladders import core
@@ -82,7 +83,7 @@ def read_recording(path: str | os.PathLike[str]) -> Recording:
         text = _unpacked(path)
         header = msgspec.json.decode(text, type=_Header)
         if header == _Header(_FORMAT, _VERSION):
-            return msgspec.json.decode(text, type=Recording)
+            return from_json(text, Recording)
     except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a recording ({error}); make one with tune --record") from None
     except OSError as error:
@@ -147,7 +148,7 @@ class Recorder:
         self._compiling_since: dict[Candidate, tuple[float, int]] = {}
         self._compiles: dict[Candidate, Compile] = {}
 
-    def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
+    def open(self, problem: AnyProblem, limits: Limits) -> tuple[Formulation, ...]:
         start_s = self.now_s()
         self._offered = self._runner.open(problem, limits)
         self._limits, self._open_s = limits, self._since(start_s)

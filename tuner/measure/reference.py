@@ -1,6 +1,6 @@
 """A problem's outputs in float64, from kernels of ours that share nothing with cuDNN."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod, sqrt
 from typing import NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.errors import InputError
-from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem
+from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Shape, packed_strides
 from tuner.knob_spaces.tolerance import ELEMENT_TOLERANCES, exact_bounds, tolerance
 from tuner.measure.data import CANCELLATION, Data, GuardedBuffer, product_size
@@ -30,7 +30,7 @@ _MAX_AXES = 6
 _SPATIAL = 3
 _FIELDS = 3 + _SPATIAL
 _IN_A, _IN_B, _IN_C = range(3)
-_KINDS = ("add", "mul", "scale", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+STEP_KINDS = ("add", "mul", "scale", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 
 _ENOUGH_TASKS = 2048  # with fewer tiles than this, blocks share a tile's sum
 _MAX_BLOCKS = 2**20
@@ -60,7 +60,7 @@ class Reference(Protocol):
         """One for each of the problem's outputs, from inputs that were filled with `data`."""
 
 
-class _ProductReference:
+class ProductReference:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self.buffers = [GuardedBuffer(problem.out.elements * 8)]
@@ -74,7 +74,7 @@ class _ProductReference:
         problem, out = self._problem, self._problem.out
         set_bytes(self.values, 0, out.elements * 8)
         _contract(problem, inputs[0], inputs[1], self.values)
-        squares, nonzero = self._measure(self.values, FLOAT64_CODE)
+        squares, nonzero = measure(self._totals, self.values, FLOAT64_CODE, out.elements)
         most_error = tolerance(problem, allow_tf32)
         if data is Data.CANCELLING:
             bound, of_parts = exact_bounds(problem, allow_tf32)
@@ -85,8 +85,8 @@ class _ProductReference:
         typical = unit**2
         if problem.epilogue:
             self._apply_epilogue(inputs[2:], unit, bound)
-            scale_squares, nonzero = self._measure(self.scales, dtype_code("float32"))
-            squares = max(self._measure(self.values, FLOAT64_CODE)[0], scale_squares)
+            scale_squares, nonzero = measure(self._totals, self.scales, dtype_code("float32"), out.elements)
+            squares = max(measure(self._totals, self.values, FLOAT64_CODE, out.elements)[0], scale_squares)
             typical = scale_squares / max(nonzero, 1)
         underflow = DTYPES[out.dtype].smallest * (1 + len(problem.epilogue))  # the steps may each round
         norm = sqrt(squares + _EXTRA_ELEMENTS * typical)
@@ -96,7 +96,7 @@ class _ProductReference:
         out, pointers = self._problem.out, iter(operands)
         for position, step in enumerate(self._problem.epilogue):
             job = pack(self.values, self.scales, out.elements, 0.0 if position else unit, bound)
-            job += pack(_KINDS.index(step.kind), step.value or 0.0)
+            job += pack(STEP_KINDS.index(step.kind), step.value or 0.0)
             if step.operand:
                 job += pack(next(pointers), dtype_code(step.operand.dtype))
                 job += pack_layout(out.shape, _broadcast(step.operand.shape, step.operand.strides), out.order)
@@ -104,17 +104,12 @@ class _ProductReference:
                 job += pack(0, 0) + pack_layout((), (), ())
             launch("apply_step", blocks_for(out.elements), job)
 
-    def _measure(self, pointer: int, code: int) -> list[float]:
-        """The sum of squares, and how many values are not zero."""
-        count, totals = self._problem.out.elements, self._totals.pointer
-        set_bytes(totals, 0, 16)
-        launch("measure", blocks_for(count), pack(totals, pointer, code, count))
-        return download(totals, 2, np.float64).tolist()
 
-
-REFERENCES = ByOp[Callable[[AnyProblem], Reference]](
-    "reference", dict.fromkeys(PRODUCT_OPS, _ProductReference)
-)
+def measure(totals: GuardedBuffer, pointer: int, code: int, count: int) -> list[float]:
+    """The sum of squares, and how many values are not zero. `totals` has room for two doubles."""
+    set_bytes(totals.pointer, 0, 16)
+    launch("measure", blocks_for(count), pack(totals.pointer, pointer, code, count))
+    return download(totals.pointer, 2, np.float64).tolist()
 
 
 class _Axis(NamedTuple):

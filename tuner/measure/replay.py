@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tuner.errors import InputError
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Formulation
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.limits import Limits
@@ -44,7 +44,7 @@ class ReplayRunner:
     def now_s(self) -> float:
         return self._clock_s
 
-    def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
+    def open(self, problem: AnyProblem, limits: Limits) -> tuple[Formulation, ...]:
         if problem not in self._problems:
             held = "; ".join(describe(known) for known in self._problems)
             raise InputError(f"the recording does not hold {describe(problem)}; it holds {held or 'nothing'}")

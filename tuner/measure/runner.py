@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Formulation
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
@@ -24,7 +24,7 @@ class Runner(Protocol):
     def now_s(self) -> float:
         """The clock that budgets are kept by."""
 
-    def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
+    def open(self, problem: AnyProblem, limits: Limits) -> tuple[Formulation, ...]:
         """Turn to `problem`, and give the formulations on offer, the graph as given first."""
 
     def spaces(self, formulation: str) -> tuple[KnobSpace, ...]:

@@ -16,6 +16,7 @@ from msgspec import Raw, msgpack
 
 from tuner import errors
 from tuner.cuda.launch import unload_modules
+from tuner.graphs.decoding import from_msgpack
 from tuner.measure.worker import Reply, Request
 from tuner.providers.cudnn.library import Loaded, adopt
 
@@ -69,7 +70,7 @@ def _annotations(function: Callable[..., Any]) -> list[Any]:
 
 def _arguments(function: Callable[..., Any], request: Request) -> list[Any]:
     pairs = zip(request.arguments, _annotations(function), strict=False)
-    return [msgpack.decode(value, type=hint) for value, hint in pairs]
+    return [from_msgpack(value, hint) for value, hint in pairs]
 
 
 def _failure(error: Exception) -> Reply:

@@ -6,11 +6,12 @@ import numpy as np
 from msgspec import Struct
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.problem import TENSOR_NAMES, AnyProblem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.tensor import Tensor
-from tuner.measure.data import FILLERS, GUARD_BYTES, Data, GuardedBuffer, guarded_bytes
+from tuner.measure.data import GUARD_BYTES, Data, GuardedBuffer, guarded_bytes
+from tuner.measure.kinds import CHECKS
 from tuner.measure.launch import blocks_for, download, dtype_code, launch, pack, pack_layout, set_bytes
-from tuner.measure.reference import REFERENCES, Expected
+from tuner.measure.reference import Expected
 
 _FINDINGS = 7  # the doubles of `Findings` in verify.cu
 
@@ -36,7 +37,7 @@ class Verifier:
         self._seed, self._allow_tf32 = seed, allow_tf32
         self._inputs = [GuardedBuffer(tensor.span_bytes) for tensor in problem.inputs]
         self._outputs = [GuardedBuffer(tensor.span_bytes) for tensor in problem.outputs]
-        self._reference = REFERENCES[problem.op](problem)
+        self._reference = CHECKS[problem.op].reference(problem)
         self._results = GuardedBuffer(len(self._outputs) * _FINDINGS * 8)
         # Kept for good, so that there is a workspace to check even after a larger one could not be had.
         self._no_workspace = self._workspace = GuardedBuffer(0)
@@ -71,7 +72,7 @@ class Verifier:
         for blocks, job in self._comparisons:
             launch("compare", blocks, job + pack(self._workspace.pointer, self._workspace_bytes))
         findings = download(self._results.pointer, len(self._outputs) * _FINDINGS, np.float64)
-        rows, (_, names) = findings.reshape(-1, _FINDINGS).tolist(), TENSOR_NAMES[self.problem.op]
+        rows, (_, names) = findings.reshape(-1, _FINDINGS).tolist(), self.problem.names
         most_error, faults = 0.0, []
         for name, out, expected, row in zip(names, self.problem.outputs, self._expected, rows, strict=True):
             error, found = self._judge(out, expected, row)
@@ -119,7 +120,7 @@ class Verifier:
         return error, faults
 
     def _fill(self) -> None:
-        FILLERS[self.problem.op].fill(self.problem, self._inputs, self._seed, self.data)
+        CHECKS[self.problem.op].fill(self.problem, self._inputs, self._seed, self.data)
         inputs = self.pointers[: len(self._inputs)]
         self._expected = self._reference.compute(inputs, self.data, self._allow_tf32)
         self._inputs_digest = self._hash(self._inputs + self._reference.buffers)

@@ -17,6 +17,7 @@ from typing import Any
 from msgspec import Raw, Struct, msgpack
 
 from tuner import errors
+from tuner.graphs.decoding import from_msgpack
 from tuner.providers.cudnn.library import loaded
 
 _START_TIMEOUT_S = 180.0
@@ -142,7 +143,7 @@ class Worker:
             raise
         if reply.error:
             raise getattr(errors, reply.error)(*reply.arguments)
-        return msgpack.decode(reply.value, type=returns)
+        return from_msgpack(reply.value, returns)
 
     def _last_words(self) -> str:
         assert self._process is not None

@@ -18,7 +18,7 @@ from tuner.execution.stand_ins import why_withheld
 from tuner.graphs.describe import describe
 from tuner.graphs.model.schedule import Kernel, Schedule
 from tuner.graphs.pooling import MaxPooling
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.limits import Limits
 from tuner.model.file import SavedModel
 from tuner.program import CompiledKernel
@@ -58,17 +58,17 @@ class Parts:
         trust: bool = True,
     ) -> None:
         self.platform, self.limits = live_platform(ordinal), settings.limits
-        self.entries: dict[Problem, Entry] = {}
-        self.executables: dict[Problem | Kernel, Executable | KernelExecutable] = {}
+        self.entries: dict[AnyProblem, Entry] = {}
+        self.executables: dict[AnyProblem | Kernel, Executable | KernelExecutable] = {}
         works = dict.fromkeys(task.work for schedule in schedules for task in schedule.tasks)
         offered = {entry.key.problem: entry for entry in saved.decoded_entries()} if saved else {}
-        for problem in (work for work in works if isinstance(work, Problem)):
+        for problem in (work for work in works if isinstance(work, AnyProblem)):
             found = self._plan(problem, offered.get(problem), trust, settings, ordinal)
             self.entries[problem], self.executables[problem] = found
 
         architecture = self.platform.device.architecture
         fits = saved and trust and saved.platform.device.architecture == architecture
-        kernels = [work for work in works if not isinstance(work, Problem)]
+        kernels = [work for work in works if not isinstance(work, AnyProblem)]
         self.kernels = compiled(kernels, architecture, saved.kernels if saved and fits else {})
         for work in kernels:
             self.executables[work] = KernelExecutable(work, self.kernels[digest(work)], ordinal)
@@ -77,7 +77,7 @@ class Parts:
         return tuple(encode(replace(entry, trials=())) for entry in self.entries.values())
 
     def _plan(
-        self, problem: Problem, saved: Entry | None, trust: bool, settings: Settings, ordinal: int
+        self, problem: AnyProblem, saved: Entry | None, trust: bool, settings: Settings, ordinal: int
     ) -> tuple[Entry, Executable]:
         reason = saved and self._mismatch(saved)
         if saved and not reason:

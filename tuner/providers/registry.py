@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from tuner.cuda.launch import load_cubin
 from tuner.errors import CudaError, UnsupportedError
 from tuner.graphs.formulations import formulations
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Formulation, Stage
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.space import KnobSpace
@@ -20,6 +20,7 @@ PROVIDERS = {
     "cudnn": "tuner.providers.cudnn.provider:CudnnProvider",
     "halo": "tuner.providers.kernels.halo:HaloProvider",
     "kernels": "tuner.providers.kernels:KernelProvider",
+    "norms": "tuner.providers.kernels.norm:NormProvider",
     "triton": "tuner.providers.triton.provider:TritonProvider",
 }
 
@@ -28,7 +29,7 @@ def is_installed(stage: Stage) -> bool:
     return stage.traits.library is None or find_spec(stage.traits.library) is not None
 
 
-def offered(problem: Problem) -> tuple[Formulation, ...]:
+def offered(problem: AnyProblem) -> tuple[Formulation, ...]:
     """The formulations that can be built here, the graph as given first."""
     return tuple(each for each in formulations(problem) if all(map(is_installed, each.stages)))
 

@@ -8,7 +8,7 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element
 
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.graphs.workload import Item
 from tuner.markup import Child, duration, factor, html, table, tag
@@ -213,7 +213,7 @@ def _rows(tuned: Tuned, number: int) -> Element:
     return tag("tbody", row, details, data_problem=number)
 
 
-def _names(name: str, problem: Problem) -> tuple[str, Element | None]:
+def _names(name: str, problem: AnyProblem) -> tuple[str, Element | None]:
     description = describe(problem)
     return name or description, None if name in ("", description) else tag("div.muted", description)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.trials import Trial
 from tuner.result import TuneFailure, TuneResult, time_of
@@ -34,7 +34,7 @@ class Totals(Struct, frozen=True):
         return f"{format_time(before)} -> {format_time(after)} ({before / after:.2f}x)"
 
 
-def problem_json(name: str, problem: Problem, count: int) -> dict[str, Any]:
+def problem_json(name: str, problem: AnyProblem, count: int) -> dict[str, Any]:
     return {
         "name": name or describe(problem),
         "op": problem.op,

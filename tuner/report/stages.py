@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import TENSOR_NAMES, AnyProblem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Gather, Ref, Stage, written_refs
 from tuner.graphs.tensor import Tensor
 
@@ -18,7 +18,7 @@ def _stage_text(stage: Stage, problem: AnyProblem) -> str:
     target = " and ".join(_buffer_name(ref, problem) for ref in written_refs(stage))
     if stage.problem is None:
         return _gather_text(stage, names[0], target)
-    sources = " and ".join(names[: len(TENSOR_NAMES[stage.problem.op][0])])
+    sources = " and ".join(names[: len(stage.problem.names[0])])
     return f"{stage.traits.title} computes {target} from {sources}: {describe(stage.problem)}"
 
 
@@ -40,7 +40,7 @@ def _gather_text(stage: Gather, source: str, target: str) -> str:
 
 
 def _buffer_name(ref: Ref, problem: AnyProblem) -> str:
-    inputs, outputs = TENSOR_NAMES[problem.op]
+    inputs, outputs = problem.names
     names = [*inputs, *["an operand of the epilogue"] * (len(problem.inputs) - len(inputs)), *outputs]
     return names[ref.buffer] if ref.buffer < len(names) else f"scratch {ref.buffer - len(names) + 1}"
 

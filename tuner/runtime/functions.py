@@ -11,6 +11,7 @@ from typing import Any
 from tuner.errors import InputError
 from tuner.graphs import operations
 from tuner.graphs.arguments import integers
+from tuner.graphs.norm import Norm, norm_problem
 from tuner.graphs.operations import Padding, PerAxis
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Shape, Tensor
@@ -18,6 +19,13 @@ from tuner.runtime.oneshot import dispatch
 
 _Tensors = dict[str, Tensor]
 _Sizes = Callable[[Shape], Shape]
+# By whether the weight and the bias are left out. The names join a call's key, as the two look alike.
+_NORM_NAMES: dict[tuple[bool, bool], tuple[str, ...]] = {
+    (False, False): ("x", "weight", "bias"),
+    (False, True): ("x", "weight"),
+    (True, False): ("x", "bias"),
+    (True, True): ("x",),
+}
 
 
 def conv(
@@ -90,6 +98,32 @@ def matmul(
 ) -> Any:
     """`activation(a @ b + bias + residual)`, with NumPy's rules for batch axes and vectors."""
     return dispatch(_matmul, ("a", "b", "bias", "residual"), (a, b, bias, residual), out, (activation,))
+
+
+def group_norm(
+    x: Any,
+    groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`activation(normalised * weight + bias)`, with `x` [N, C, ...] normalised as in PyTorch's group norm.
+
+    `weight` and `bias` are [C], and need not have the dtype of `x`.
+    """
+    names = _NORM_NAMES[weight is None, bias is None]
+    given = (x, *[each for each in (weight, bias) if each is not None])
+    return dispatch(_group_norm, names, given, out, (groups, eps, activation, names))
+
+
+def _group_norm(
+    t: _Tensors, groups: int, eps: float, activation: str | None, _names: object, sizes: _Sizes = tuple
+) -> tuple[Norm, Tensor]:
+    step = None if activation is None else operations.activation_step(activation)
+    problem = norm_problem(t["x"], groups, t.get("weight"), t.get("bias"), eps, step, **_out(t))
+    return problem, problem.out
 
 
 def _out(tensors: _Tensors) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from tuner.cuda.driver import is_capturing, on_device
 from tuner.errors import CacheMissError, InputError
 from tuner.execution.executable import Executable
 from tuner.graphs.describe import describe as in_words
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem, Problem
 from tuner.graphs.tensor import Shape, Tensor, packed
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.arguments import Arguments, usable
@@ -21,7 +21,7 @@ from tuner.tuning.lookup import find
 
 # Takes the tensors by name, then the call's other arguments. Gives the problem, and the result as the
 # caller sees it, which may lack size-1 axes of the problem's.
-Describe = Callable[..., tuple[Problem, Tensor]]
+Describe = Callable[..., tuple[AnyProblem, Tensor]]
 
 _launchers = memo.Memo(2048)  # by the arguments of calls that need no copies
 _by_tensors = memo.Memo(2048)
@@ -47,7 +47,7 @@ def dispatch(
         try:
             signature = library.signature
             # Written out, since a loop over the arrays shows in the call's time.
-            if len(given) == 2 or (given[2] is None and given[-1] is None):
+            if len(given) == 2 or (len(given) > 2 and given[2] is None and given[-1] is None):
                 inputs: Sequence[Any] = given[:2]
                 key = (describe, options, signature(given[0]), signature(given[1]))
                 if out is not None:
@@ -107,7 +107,7 @@ def _first_call(
         return arguments.delivered(launcher.run(arguments.library, inputs, target), out_name)
 
 
-def _executable(problem: Problem, arguments: Arguments, since: int) -> Executable:
+def _executable(problem: AnyProblem, arguments: Arguments, since: int) -> Executable:
     ordinal = arguments.ordinal
     if executable := _executables.get((problem, ordinal)):
         return executable
@@ -140,9 +140,10 @@ def _run_empty(describe: Describe, arguments: Arguments, options: tuple[Any, ...
         problem, result = describe(tensors, *options, sizes=marked)
     except InputError as error:
         raise InputError(re.sub(rf"\b{marker}\b", "0", str(error))) from None
-    (first, a), (second, b), *_ = views.items()
-    if problem.conv and (0 in a.shape[1:] + b.shape[1:] or marker in problem.w.shape):
-        raise InputError(f"only the batch may be empty, but {first} is {a.shape} and {second} {b.shape}")
+    if isinstance(problem, Problem) and problem.conv:
+        (first, a), (second, b), *_ = views.items()
+        if 0 in a.shape[1:] + b.shape[1:] or marker in problem.w.shape:
+            raise InputError(f"only the batch may be empty, but {first} is {a.shape} and {second} {b.shape}")
     shape = tuple(0 if size == marker else size for size in result.shape)
     if 0 not in shape and problem.epilogue:
         return _epilogue_of_zero(describe, arguments, options, problem)
@@ -153,7 +154,7 @@ def _run_empty(describe: Describe, arguments: Arguments, options: tuple[Any, ...
 
 
 def _epilogue_of_zero(
-    describe: Describe, arguments: Arguments, options: tuple[Any, ...], problem: Problem
+    describe: Describe, arguments: Arguments, options: tuple[Any, ...], problem: AnyProblem
 ) -> Any:
     """A matmul over k = 0 equals one of zeros over k = 1."""
     arrays = {name: array for name, array in arguments.arrays.items() if name != "out"}

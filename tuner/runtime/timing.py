@@ -5,7 +5,8 @@ from tuner.cuda.driver import on_device
 from tuner.cuda.failures import translating
 from tuner.execution.executable import Executable
 from tuner.knob_spaces.cold_weights import cold_weights
-from tuner.measure.data import GuardedBuffer, random_inputs
+from tuner.measure.data import GuardedBuffer
+from tuner.measure.kinds import random_inputs
 from tuner.measure.rotation import Rotation
 from tuner.measure.timing import FINAL_SAMPLE_US, Timer, repeats_for
 from tuner.runtime.arrays import cupy_library

@@ -7,7 +7,7 @@ from math import inf
 
 from tuner.errors import NoCandidateError
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Stage
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.limits import Limits
@@ -26,7 +26,7 @@ def family_of(stage: Stage) -> Hashable:
 class TrialLog:
     """Opens `problem` on the runner. The caller closes the runner."""
 
-    def __init__(self, runner: Runner, problem: Problem, limits: Limits) -> None:
+    def __init__(self, runner: Runner, problem: AnyProblem, limits: Limits) -> None:
         self.runner = runner
         self.problem = problem
         self.limits = limits

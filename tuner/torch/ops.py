@@ -15,7 +15,7 @@ from tuner.graphs.errors import InputError
 from tuner.graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_rank
 from tuner.graphs.problem import Problem, Step
 from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
-from tuner.graphs.workload import Item, in_direction
+from tuner.graphs.workload import gradient
 from tuner.torch.flags import makes_gradients
 
 DTYPES = {getattr(torch, name): name for name in dtypes.DTYPES}
@@ -163,7 +163,7 @@ class LayerOp(NamedTuple):
         else:
             forward = conv_problem(x, w, stride, padding, dilation, groups, y)
         if self.direction != "fprop":
-            return in_direction(Item("", forward), self.direction)[0].problem
+            return gradient(forward, self.direction)
         vector = with_rank(packed((y.shape[1],), y.dtype), y.rank, 1)
         operands = ((self.bias, "add", vector), (self.scale, "mul", vector), (self.residual, "add", y))
         steps = [Step(kind, operand) for present, kind, operand in operands if present]

@@ -13,7 +13,7 @@ from tuner.execution.executable import Executable
 from tuner.execution.rebuilding import rebuilt
 from tuner.execution.stand_ins import stand_in, why_withheld
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import WORKSPACE_SHARE
 from tuner.knob_spaces.trials import Candidate
@@ -22,7 +22,7 @@ from tuner.providers.registry import Providers
 from tuner.settings import Settings
 
 
-def find(problem: Problem, settings: Settings, ordinal: int) -> tuple[Entry, Executable]:
+def find(problem: AnyProblem, settings: Settings, ordinal: int) -> tuple[Entry, Executable]:
     """The entry's `tuned` is False where `on_miss="heuristic"` chose it."""
     store, key = open_cache(settings), Key(problem, live_platform(ordinal), settings.limits)
     if cached := store.get(key):

@@ -15,7 +15,7 @@ from tuner.errors import InputError, TunerError, UnavailableError
 from tuner.graphs.arguments import integer
 from tuner.graphs.builder import Graph
 from tuner.graphs.describe import describe
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
@@ -200,7 +200,7 @@ def tune_all(
     return _each(items, tune_item)
 
 
-def tune_problem(problem: Problem, settings: Settings, ordinal: int, name: str = "") -> Entry:
+def tune_problem(problem: AnyProblem, settings: Settings, ordinal: int, name: str = "") -> Entry:
     """Search for a problem that missed the cache at run time, and store the winner."""
     cache, key = open_cache(settings), Key(problem, live.platform_of(ordinal), settings.limits)
     with cache.lock(key):
@@ -213,7 +213,7 @@ def tune_problem(problem: Problem, settings: Settings, ordinal: int, name: str =
     return entry
 
 
-def heuristic_entry(problem: Problem, settings: Settings, ordinal: int) -> Entry:
+def heuristic_entry(problem: AnyProblem, settings: Settings, ordinal: int) -> Entry:
     """The heuristics' first candidate that verifies. It is not stored, and optuna is not imported."""
     with live.gpu_runner(ordinal) as runner:
         log = TrialLog(runner, problem, settings.limits)

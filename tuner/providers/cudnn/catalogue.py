@@ -9,9 +9,11 @@ from functools import cache
 
 from tuner.errors import UnsupportedError
 from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.norm import Norm
+from tuner.graphs.problem import Problem
 from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
 from tuner.providers.cudnn.descriptors import Attribute, Descriptor, Kind, Type
-from tuner.providers.cudnn.lowering import Lowered, Operand, Pointwise
+from tuner.providers.cudnn.lowering import Gate, Lowered, Operand, Pointwise
 
 # Each list is in the order of cuDNN's enum.
 _KNOBS = """
@@ -48,6 +50,20 @@ _CONTRACTIONS = {
     "conv_wgrad": (Kind.OPERATION_WGRAD, 714, 716, 717, 715),
     "matmul": (Kind.OPERATION_MATMUL, 1523, 1520, 1521, 1522),
 }
+# The attribute for each of `Lowered.roles`.
+_NORM_FORWARD = {"x": 2002, "mean": 2003, "rstd": 2004, "weight": 2005, "bias": 2006, "eps": 2007, "y": 2013}
+_NORM_FORWARD |= {
+    "momentum": 2008,
+    "old_mean": 2009,
+    "old_variance": 2010,
+    "new_mean": 2011,
+    "variance": 2012,
+}
+_NORM_BACKWARD = {"x": 2101, "mean": 2102, "rstd": 2103, "dy": 2104, "weight": 2105}
+_NORM_BACKWARD |= {"dweight": 2107, "dbias": 2108, "dx": 2109}
+_INSTANCE_NORM, _BATCH_NORM = 1, 2
+_INFERENCE, _TRAINING = 0, 1
+_RELU_BACKWARD = 200
 
 
 class Catalogue:
@@ -55,7 +71,14 @@ class Catalogue:
 
     def __init__(self, lowered: Lowered, handle: int | None, profile: str | None) -> None:
         self._tensors: dict[int, Descriptor] = {}
-        operations, source = [self._contraction(lowered)], lowered.results[0]
+        problem = lowered.problem
+        first = (
+            self._norm(problem, lowered) if isinstance(problem, Norm) else self._contraction(problem, lowered)
+        )
+        operations, source = (
+            [*(self._gate(lowered.gate, lowered.inputs[0]) if lowered.gate else ()), first],
+            lowered.results[0],
+        )
         for step in lowered.pointwise:
             operations.append(self._pointwise(source, step))
             source = step.result
@@ -108,10 +131,33 @@ class Catalogue:
             )
         return name, Type.DESCRIPTOR, self._tensors[operand.uid]
 
-    def _contraction(self, lowered: Lowered) -> Descriptor:
-        kind, geometry, *names = _CONTRACTIONS[lowered.problem.op]
+    def _norm(self, problem: Norm, lowered: Lowered) -> Descriptor:
+        mode = _BATCH_NORM if problem.over_batch else _INSTANCE_NORM
+        names = map((_NORM_BACKWARD if problem.dy else _NORM_FORWARD).__getitem__, lowered.roles)
         operands = list(map(self._tensor, names, lowered.inputs + lowered.results))
-        conv = lowered.problem.conv
+        if problem.dy:
+            return Descriptor(Kind.OPERATION_NORM_BACKWARD, (2100, Type.NORM_MODE, mode), *operands)
+        phase = (2001, Type.NORM_PHASE, _TRAINING)
+        return Descriptor(Kind.OPERATION_NORM_FORWARD, (2000, Type.NORM_MODE, mode), phase, *operands)
+
+    def _gate(self, gate: Gate, dz: Operand) -> tuple[Descriptor, Descriptor]:
+        operands = (
+            self._tensor(_NORM_FORWARD[role], each) for role, each in (gate.inputs | {"y": gate.z}).items()
+        )
+        mode, phase = (2000, Type.NORM_MODE, _BATCH_NORM), (2001, Type.NORM_PHASE, _INFERENCE)
+        relu = Descriptor(
+            Kind.POINTWISE, (0, Type.POINTWISE_MODE, _RELU_BACKWARD), (1, Type.DATA_TYPE, _COMPUTE_TYPE)
+        )
+        gradients = map(self._tensor, (751, 757, 756), (gate.z, gate.dy, dz))
+        return (
+            Descriptor(Kind.OPERATION_NORM_FORWARD, mode, phase, *operands),
+            Descriptor(Kind.OPERATION_POINTWISE, (750, Type.DESCRIPTOR, relu), *gradients),
+        )
+
+    def _contraction(self, problem: Problem, lowered: Lowered) -> Descriptor:
+        kind, geometry, *names = _CONTRACTIONS[problem.op]
+        operands = list(map(self._tensor, names, lowered.inputs + lowered.results))
+        conv = problem.conv
         if conv is None:
             matmul = Descriptor(Kind.MATMUL, (1500, Type.DATA_TYPE, _COMPUTE_TYPE))
             return Descriptor(kind, *operands, (geometry, Type.DESCRIPTOR, matmul))

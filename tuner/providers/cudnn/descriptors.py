@@ -24,6 +24,8 @@ class Type(IntEnum):
     DESCRIPTOR = 15
     BEHAVIOR_NOTE = 19
     CHAR = 24
+    NORM_MODE = 27
+    NORM_PHASE = 28
 
 
 class Kind(IntEnum):
@@ -41,6 +43,8 @@ class Kind(IntEnum):
     TENSOR = 17
     MATMUL = 18
     OPERATION_MATMUL = 19
+    OPERATION_NORM_FORWARD = 29
+    OPERATION_NORM_BACKWARD = 30
     DEVICE_PROPERTIES = 38
 
 

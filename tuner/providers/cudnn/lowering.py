@@ -1,11 +1,16 @@
 """From a problem to cuDNN's operations, and from those to a frontend graph."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.views import simplified
+from tuner.graphs.norm import NORM_OPS, Norm
 from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem
-from tuner.graphs.tensor import Tensor, packed
+from tuner.graphs.tensor import Tensor, channels_first, channels_last, packed
 from tuner.providers.cudnn.library import calling, frontend
 
 _METHODS = {"scale": "mul", "silu": "swish", "gelu_tanh": "gelu_approx_tanh"}
@@ -27,10 +32,19 @@ class Pointwise(NamedTuple):
     result: Operand
 
 
+class Gate(NamedTuple):
+    """What comes before a batch norm's backward pass: ReLU's argument `z` again, and `dy` where z > 0."""
+
+    inputs: dict[str, Operand]  # x, mean, rstd, weight and bias
+    z: Operand
+    dy: Operand
+
+
 class Lowered(NamedTuple):
     """One operation, and pointwise ones on the first of its `results`.
 
-    Uids count from 1 through `problem.tensors`, then through `scalars`, which are passed by value.
+    Uids count from 1 through `problem.tensors`, then through `aliases`, which are the positions of
+    tensors that are passed once more, and then through `scalars`, which are passed by value.
     """
 
     problem: AnyProblem
@@ -40,6 +54,9 @@ class Lowered(NamedTuple):
     results: tuple[Operand, ...]
     pointwise: tuple[Pointwise, ...] = ()
     scalars: tuple[float, ...] = ()
+    aliases: tuple[int, ...] = ()
+    roles: tuple[str, ...] = ()  # of a norm's inputs and then its results
+    gate: Gate | None = None
 
 
 def lower(problem: AnyProblem) -> Lowered:
@@ -73,7 +90,61 @@ def _lower_product(problem: Problem) -> Lowered:
     return Lowered(problem, problem.op, geometry, (a, b), (product,), pointwise, scalars)
 
 
-LOWERINGS = ByOp("lowering to cuDNN", dict.fromkeys(PRODUCT_OPS, _lower_product))
+def _lower_norm(problem: Norm) -> Lowered:
+    """A packed batch or instance norm with a weight and a bias."""
+    rank = max(problem.x.rank, 4)
+    order = channels_last(rank) if problem.is_channels_last else channels_first(rank)
+
+    def lifted(tensor: Tensor) -> Tensor:
+        shape = tensor.shape if tensor.rank > 1 else (1, *tensor.shape)
+        return packed((*shape, *[1] * (rank - len(shape))), tensor.dtype, order)
+
+    named = {name: Operand(uid, lifted(t)) for uid, (name, t) in enumerate(problem.named_tensors.items(), 1)}
+    method = "batchnorm" if problem.over_batch else "instancenorm"
+    if problem.op == "norm_bprop":
+        roles = ("dy", "x", "weight", "mean", "rstd", "dx", "dweight", "dbias")
+        gate = None
+        if problem.activation:
+            z, dz = (Operand(len(named) + n, named["dy"].tensor, virtual=True) for n in (1, 2))
+            gate = Gate(
+                {role: named[role] for role in ("x", "mean", "rstd", "weight", "bias")}, z, named["dy"]
+            )
+            named["dy"] = dz
+        operands = tuple(named[role] for role in roles)
+        return Lowered(problem, f"{method}_backward", {}, operands[:5], operands[5:], roles=roles, gate=gate)
+
+    # It gives a variance only as a running average. With a momentum of 1, the old one need only be finite.
+    runs = problem.statistics == 3
+    again = {"old_mean": "weight", "old_variance": "weight", "new_mean": "mean"} if runs else {}
+    scalars = {"eps": problem.eps} | ({"momentum": 1.0} if runs else {})
+    aliases = tuple(named[name].uid - 1 for name in again.values())
+    for role, name in again.items():
+        named[role] = Operand(len(named) + 1, named[name].tensor)
+    for role in scalars:
+        named[role] = Operand(len(named) + 1, packed((1,) * rank, "float32"), by_value=True)
+    between = replace(named["y"].tensor, dtype="float32")
+    virtual = (Operand(len(named) + 1 + n, between, virtual=True) for n in range(len(problem.epilogue)))
+    named["y"], *after = *virtual, named["y"]
+    pointwise = tuple(
+        Pointwise(
+            _METHODS.get(step.kind, step.kind),
+            named["residual"] if step.operand else None,
+            step.value,
+            result,
+        )
+        for step, result in zip(problem.epilogue, after, strict=True)
+    )
+    given = ("x", "weight", "bias", *["old_mean", "old_variance"] * runs, *scalars)
+    made = ("y", "mean", "rstd", *["new_mean", "variance"] * runs)
+    inputs, results = (tuple(named[role] for role in roles) for roles in (given, made))
+    return Lowered(
+        problem, method, {}, inputs, results, pointwise, tuple(scalars.values()), aliases, (*given, *made)
+    )
+
+
+LOWERINGS = ByOp[Callable[[Any], Lowered]](
+    "lowering to cuDNN", dict.fromkeys(PRODUCT_OPS, _lower_product) | dict.fromkeys(NORM_OPS, _lower_norm)
+)
 
 
 def empty_graph(**target: Any) -> Any:
@@ -91,6 +162,7 @@ def frontend_graph(lowered: Lowered, **target: Any) -> Any:
     def data_type(tensor: Tensor) -> Any:
         return getattr(frontend().data_type, DTYPES[tensor.dtype].cudnn_name)
 
+    @cache
     def given(operand: Operand) -> Any:
         tensor = operand.tensor
         return graph.tensor(
@@ -108,8 +180,16 @@ def frontend_graph(lowered: Lowered, **target: Any) -> Any:
 
     with calling("build_operation_graph"):
         graph = empty_graph(**target)
-        values = getattr(graph, lowered.method)(*map(given, lowered.inputs), **lowered.attributes)
-        pairs = zip(values if len(lowered.results) > 1 else [values], lowered.results, strict=True)
+        inputs = [None if operand.virtual else given(operand) for operand in lowered.inputs]
+        if gate := lowered.gate:
+            z = made(graph.batchnorm_inference(*map(given, gate.inputs.values())), gate.z)
+            inputs[0] = made(graph.relu_backward(given(gate.dy), z), lowered.inputs[0])
+        if lowered.method == "instancenorm":
+            inputs.insert(0, frontend().norm_forward_phase.TRAINING)
+        elif lowered.method == "batchnorm" and not lowered.aliases:
+            inputs[3:] = None, None, inputs[3], None  # no running averages
+        values = getattr(graph, lowered.method)(*inputs, **lowered.attributes)
+        pairs = zip(values if len(lowered.results) > 1 else [values], lowered.results, strict=False)
         value, *_ = [made(*pair) for pair in pairs]
         for step in lowered.pointwise:
             extra = [given(step.operand)] if step.operand else [] if step.slope is None else [step.slope]

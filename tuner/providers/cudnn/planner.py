@@ -11,7 +11,7 @@ from typing import Any
 
 from tuner.cuda.driver import on_device
 from tuner.errors import CudaError, InputError, UnsupportedError
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.platform import Platform
 from tuner.knob_spaces.space import KnobSpace
@@ -27,11 +27,12 @@ _lower = lru_cache(maxsize=64)(lower)
 class CudnnPlan:
     """A built engine config."""
 
-    def __init__(self, graph: Any, problem: Problem, ordinal: Any) -> None:
+    def __init__(self, graph: Any, problem: AnyProblem, ordinal: Any) -> None:
         _plans.add(self)
         self._graph, self._ordinal = graph, ordinal
         self._execute = graph._execute_with_raw_ptrs
         self._scalars = [ctypes.c_float(value) for value in _lower(problem).scalars]
+        self._aliases = _lower(problem).aliases
         self._scalar_pointers = [ctypes.addressof(scalar) for scalar in self._scalars]
         with calling("get_workspace_size"):
             self.workspace_bytes: int = graph.get_workspace_size()
@@ -40,7 +41,7 @@ class CudnnPlan:
         on_stream = (handle or thread_handle(self._ordinal)).on(stream)
         packed = array("Q", pointers)
         if self._scalars:
-            packed.extend(self._scalar_pointers)
+            packed.extend([*map(pointers.__getitem__, self._aliases), *self._scalar_pointers])
         try:
             self._execute(*packed.buffer_info(), workspace, on_stream)
         except Exception as error:
@@ -88,7 +89,7 @@ class Planner(OnDevice):
         handle = self._handle
         self._catalogue = lru_cache(maxsize=64)(lambda problem: Catalogue(_lower(problem), handle, profile))
 
-    def space(self, problem: Problem, leaders: int | None = None) -> KnobSpace:
+    def space(self, problem: AnyProblem, leaders: int | None = None) -> KnobSpace:
         """Whole knob ranges and the heuristic lists. It has no engines if cuDNN declines the graph.
 
         With `leaders`, only so many heuristic entries and their engines, in a fraction of the time.
@@ -105,18 +106,18 @@ class Planner(OnDevice):
         fallbacks = tuple(config for config in listed if config not in heuristics)
         return KnobSpace(catalogue.engine_count, engines, heuristics, fallbacks)
 
-    def engine(self, problem: Problem, number: int) -> Engine | None:
+    def engine(self, problem: AnyProblem, number: int) -> Engine | None:
         """One engine with its notes, if it applies."""
         with self._current(), suppress(CudaError):
             return next(iter(self._catalogue(problem).engines([number])), None)
         return None
 
-    def screen(self, problem: Problem, config: EngineConfig) -> int:
+    def screen(self, problem: AnyProblem, config: EngineConfig) -> int:
         """The bytes of workspace that a config needs, or UnsupportedError. Nothing is compiled."""
         with self._current():
             return self._catalogue(problem).workspace_bytes(config)
 
-    def build(self, problem: Problem, config: EngineConfig) -> CudnnPlan:
+    def build(self, problem: AnyProblem, config: EngineConfig) -> CudnnPlan:
         """Raises UnsupportedError for a config that does not build."""
         with self._current():
             graph = frontend_graph(_lower(problem), **self._target)
@@ -131,7 +132,7 @@ class Planner(OnDevice):
                 raise
             return CudnnPlan(graph, problem, self.ordinal)
 
-    def restore(self, problem: Problem, code: bytes) -> CudnnPlan:
+    def restore(self, problem: AnyProblem, code: bytes) -> CudnnPlan:
         """The plan that `CudnnPlan.serialize` wrote, without compiling or running it."""
         with self._current(), calling("deserialize"):
             graph = empty_graph(**self._target)
@@ -139,7 +140,7 @@ class Planner(OnDevice):
             graph.deserialize(*on_handle, code, run_warmup=False)
             return CudnnPlan(graph, problem, self.ordinal)
 
-    def _heuristics(self, problem: Problem, mode: str) -> tuple[EngineConfig, ...]:
+    def _heuristics(self, problem: AnyProblem, mode: str) -> tuple[EngineConfig, ...]:
         configs = []
         with suppress(UnsupportedError), calling("create_execution_plans"):
             graph = frontend_graph(_lower(problem), **self._target)

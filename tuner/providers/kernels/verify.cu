@@ -86,7 +86,7 @@ struct Fill {
     Array array;
     i64 count;
     u64 seed;
-    double bound;
+    double bound, centre;
     Layout layout;
 };
 
@@ -94,7 +94,7 @@ struct Fill {
 extern "C" __global__ void fill_random(const Fill job) {
     FOR_EACH(index, job.count) {
         const i64 offset = offset_of(job.layout, index);
-        store_operand(job.array, offset, (double)(i64)draw(job.seed, offset) * 0x1p-63 * job.bound);
+        store_operand(job.array, offset, (double)(i64)draw(job.seed, offset) * 0x1p-63 * job.bound + job.centre);
     }
 }
 
