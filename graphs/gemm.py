@@ -79,6 +79,8 @@ def _with_addend(gemm: Gemm, addend: Matrix | None) -> Gemm | None:
 
 
 def _with_step(gemm: Gemm, step: Step) -> Gemm | None:
+    if step.kind == "gelu_tanh" and not DTYPES[gemm.d.dtype].rounds_sums:
+        return None  # its approximation would show in a float32 result
     if step.kind in _ACTIVATIONS:
         return gemm._replace(activation=step.kind)
     if step.kind != "scale" or step.value is None or gemm.bias:

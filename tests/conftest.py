@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 
@@ -10,6 +11,15 @@ from tests.gpu import why_no_gpu
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(autouse=True, scope="session")
+def few_compilers():
+    """Each holds a context, and a dozen for each of xdist's processes would fill the GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ and not why_no_gpu():
+            patch.setattr("tuner.measure.compiling._MOST_SLOTS", 4)
+        yield
 
 
 @pytest.fixture(autouse=True)

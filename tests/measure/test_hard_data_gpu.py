@@ -16,6 +16,9 @@ from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Outcome
 from tuner.program import Program
 from tuner.providers.platform import live_platform
+from tuner.search.baseline import listed_candidates
+from tuner.search.trial_log import TrialLog
+from tuner.tuning import live
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -65,8 +68,12 @@ def test_a_scale_brings_attention_scores_back_into_range():
     left, right = (graph.input(n, t.shape, "float16", strides=t.stride()) for n, t in (("q", q), ("k", k)))
     graph.output("scores", graph.scale(graph.matmul(left, right), 0.125))
     result = tuner.tune(graph, 1.0)
-    assert {"padded", "unfused"} <= {t.candidate.formulation for t in result.trials if t.time_us}
     assert result.winner.hard_checked
+    with live.gpu_runner(0) as runner:  # a short search need not reach these two
+        log = TrialLog(runner, graph.problem(), result.limits)
+        for name in ("padded", "unfused"):
+            timed = next(c for c in listed_candidates(log, name, True) if log.run(c).time_us)
+            assert log.finals([timed], 0)
     assert error(tuner.load(graph)(q, k), q.double() @ k.double() * 0.125) < 3e-4
 
 

@@ -148,3 +148,10 @@ def test_a_linear_layer_is_the_call_that_pytorch_makes():
         (0, False, 16, 3, 16),
         (2, False, 32, 3, 32),
     ]
+
+
+@pytest.mark.parametrize(("dtype", "fused"), [("float16", 2), ("float32", 1)])
+def test_its_approximate_gelu_is_kept_from_float32(dtype, fused):
+    layer = problem(f"matmul m=8 n=16 k=24 bias=1 activation=gelu_tanh dtype={dtype}")
+    (product,) = (each.stages[0].problem for each in formulations(layer) if each.name == "cublaslt")
+    assert len(product.epilogue) == fused
