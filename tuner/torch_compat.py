@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from importlib.metadata import EntryPoint
 from types import SimpleNamespace
@@ -145,6 +145,11 @@ CAN_REWRITE = _all_found(
     foreach_mul := _for_rewriting("torch:_foreach_mul"),
     foreach_sub := _for_rewriting("torch:_foreach_sub"),
     _for_rewriting("torch:ops.aten.add.Tensor._schema"),
+    _OpOverloadPacket := _for_rewriting("torch._ops:OpOverloadPacket"),
+    _for_rewriting("torch:ops.aten.add._qualified_op_name"),
+    _for_rewriting("torch:Tensor._version"),
+    _TracingContext := _for_rewriting("torch._guards:TracingContext"),
+    _no_dispatch_modes := _for_rewriting("torch.utils._python_dispatch:_disable_current_modes"),
 )
 native_attention = _find("torch:_native_multi_head_attention", "it is not opened up")
 log_use = _find("torch:_C._log_api_usage_once", "fewer steps may be fused")
@@ -159,6 +164,29 @@ def is_pure_operator(target: Any) -> bool:
     return isinstance(target, OpOverload) and not target._schema.is_mutable
 
 
+def namespace_of(target: Any) -> str:
+    """Of an operator of the dispatcher's. For anything else it is empty."""
+    if isinstance(target, _OpOverloadPacket):
+        return target._qualified_op_name.partition("::")[0]
+    return target.namespace if isinstance(target, OpOverload) else ""
+
+
+def was_written(fake: torch.Tensor) -> bool:
+    """While Dynamo traced. Where that is not counted, it may have been."""
+    return fake.is_inference() or fake._version > 0
+
+
+def real_input(placeholder: Any) -> torch.Tensor | None:
+    """The program's tensor that a placeholder stands for, if Dynamo noted it."""
+    example = getattr(placeholder.meta.get("grapharg"), "example", None)
+    return example if isinstance(example, torch.Tensor) else None
+
+
+def has_fixed_address(placeholder: Any) -> bool:
+    """Inductor makes no CUDA graph of code that writes to any other input."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
 # Dynamo and Inductor take seconds to import, so their names are sought at each use.
 
 
@@ -171,6 +199,41 @@ def inductor() -> tuple[Any, ...] | None:
     )
     found = tuple(_find(path, "the backend runs its graphs uncompiled") for path in paths)
     return found if _all_found(*found) else None
+
+
+def inductors_settings(patches: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Those that bear on its code, and read the same in every process."""
+    portable = _find("torch._inductor:config.save_config_portable", "verdicts ignore its global settings")
+    settings = (portable() if portable else {}) | patches
+    return sorted(item for item in settings.items() if isinstance(item[1], bool | int | float | str))
+
+
+@contextmanager
+def apart_from_the_compile() -> Iterator[None]:
+    """For compiling and running a graph inside a backend, before the compile whose result it returns.
+
+    Dynamo's records refuse a backward pass that is compiled only when it runs. Under DistributedDataParallel
+    a first call would give fake results, and a backward pass would count as one of the model's buckets.
+    """
+    config = _find("torch._functorch:config", "a backward pass may not be timed")
+    context = _TracingContext.try_get() or SimpleNamespace()
+    cleared = {"fakify_first_call": False, "ddp_optimizer_ctx": None}
+    before = {name: getattr(context, name, value) for name, value in cleared.items()}
+    vars(context).update(cleared)
+    try:
+        with (
+            _no_dispatch_modes(),
+            config.patch(force_non_lazy_backward_lowering=True) if config else nullcontext(),
+        ):
+            yield
+    finally:
+        vars(context).update(before)
+
+
+def restarts_tracing(error: BaseException) -> bool:
+    """Whether it is Dynamo's own signal to trace the function again, which must reach it."""
+    restart = _find("torch._dynamo.exc:RestartAnalysis", "graphs with symbolic floats are not timed")
+    return isinstance(error, restart or ())
 
 
 def reset_inductors_graphs() -> None:

@@ -54,7 +54,12 @@ def comparison(plan=(10, 10), pytorch=(100, 10), product=None, compiled=None):
 
 
 def use_oracle(
-    monkeypatch, directions=("fprop", "dgrad", "wgrad"), layer=((10, 10), (100, 10)), direct=None, **costs
+    monkeypatch,
+    directions=("fprop", "dgrad", "wgrad"),
+    layer=((10, 10), (100, 10)),
+    direct=None,
+    winner="",
+    **costs,
 ):
     """Have plans win in these directions. Gives the list to which each run of one is added."""
     log = []
@@ -62,10 +67,10 @@ def use_oracle(
     def decide(op, device, benchmark):
         if op.direction in directions:
             plan = OraclePlan(op, log)
-            return OpDecision(op, plan, comparison(**costs), alone=single(op, plan))
+            return OpDecision(op, plan, comparison(**costs), winner, alone=single(op, plan))
         return OpDecision(op, None, comparison(plan=(200, 10)))
 
-    for module in ("eager.modules", "compile.kernels"):
+    for module in ("eager.modules", "compile.kernels", "compile.estimates"):
         monkeypatch.setattr(f"tuner.torch.{module}.decide", decide)
     replayed, pytorch = layer
     measured = LayerComparison(Cost(*(direct or replayed)), Cost(*pytorch), replayed and Cost(*replayed))
@@ -75,3 +80,23 @@ def use_oracle(
         monkeypatch.setattr(LaunchSequence, method, run_on_cpu)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return log
+
+
+def use_timer(monkeypatch, effect_us):
+    """Have a graph take 1,000 us, plus the effect of each op whose plan it runs. Gives the list of races."""
+    races, ops, apply = [], [], OraclePlan.apply
+
+    def time_us(work, reset):
+        ops.clear()
+        if reset:
+            reset()
+        work()
+        return 1000 + sum(map(effect_us, ops))
+
+    def paired_times(works, reset, device, captured):
+        races.append(tuple(time_us(work, reset) for work in works))
+        return races[-1:] * 8
+
+    monkeypatch.setattr(OraclePlan, "apply", lambda plan, *given: ops.append(plan.op) or apply(plan, *given))
+    monkeypatch.setattr("tuner.torch.compile.choosing.paired_times", paired_times)
+    return races

@@ -13,17 +13,15 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from tests.torch.models import Encoder, Inverted, Residual, assert_same, randomised, step
-from tests.torch.oracle_plans import OraclePlan, comparison, use_oracle
+from tests.torch.oracle_plans import use_oracle
 from tuner.graphs.describe import describe
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary
-from tuner.torch.backend import replace_patterns
 from tuner.torch.compile.attention import open_attention
+from tuner.torch.compile.choosing import replace_patterns
 from tuner.torch.compile.matching import find_patterns
 from tuner.torch.compile.rewriting import rewrite
-from tuner.torch.decisions import OpDecision
-from tuner.torch.launches import single
 
 
 def rewritten(function, **options):
@@ -220,7 +218,7 @@ def test_transforms_inside_a_compiled_function(transform, gradients, tmp_path):
     model, x = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Tanh(), nn.Linear(4, 4)), torch.randn(2, 2, 3, 4)
 
     def backend(module, inputs):
-        replace_patterns(module, inputs, host_counts=False)
+        replace_patterns(module, inputs, None, {}, False)
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
 
     compiled = torch.compile(transform, backend=backend, fullgraph=True)
@@ -228,72 +226,6 @@ def test_transforms_inside_a_compiled_function(transform, gradients, tmp_path):
         with record(tmp_path / "shapes.json"):  # which replaces every pattern, on the CPU too
             got = compiled(model, x)
         assert_same([got], [transform(model, x)])
-
-
-def planned_layers(model, x, times, host_counts, monkeypatch, dynamic=False, replay="always"):
-    """`times` has the plan's and PyTorch's for each shape of weight."""
-    monkeypatch.setenv("CUDNN_TUNER_REPLAY", replay)
-    log = use_oracle(monkeypatch)
-
-    def decide(op, device, benchmark):
-        plan = OraclePlan(op, log)
-        return OpDecision(op, plan, comparison(*times[op.w_shape]), alone=single(op, plan))
-
-    def backend(module, inputs):
-        replace_patterns(module, inputs, host_counts)
-        return module
-
-    monkeypatch.setattr("tuner.torch.compile.estimates.decide", decide)
-    with torch.no_grad():
-        assert_same([torch.compile(model, backend=backend, dynamic=dynamic)(x)], [model(x)])
-    layers = [row.layer for row in summary(model) if row.runs == "tuned plan"]
-    assert len(log) == len(layers)
-    return layers
-
-
-@pytest.mark.parametrize(("host_counts", "expected"), [(True, ["1"]), (False, ["0", "1", "2"])])
-def test_the_host_time_that_a_graph_can_spare_goes_to_the_best_layer(host_counts, expected, monkeypatch):
-    model = nn.Sequential(nn.Linear(5, 2), nn.Linear(2, 3), nn.Linear(3, 4))
-    times = {shape: ((us, 40), (100, 28)) for shape, us in {(2, 5): 90, (3, 2): 20, (4, 3): 80}.items()}
-    assert planned_layers(model, torch.randn(2, 5), times, host_counts, monkeypatch) == expected
-
-
-@pytest.mark.parametrize(
-    ("replay", "dynamic", "expected"), [("always", False, ["0"]), ("0", False, []), ("always", True, [])]
-)
-def test_launches_that_will_not_be_replayed_cost_more(replay, dynamic, expected, monkeypatch):
-    model, times = nn.Sequential(nn.Linear(5, 2)), {(2, 5): ((80, 40), (100, 20))}
-    assert planned_layers(model, torch.randn(3, 5), times, True, monkeypatch, dynamic, replay) == expected
-
-
-def test_a_shortcuts_own_time_counts_towards_its_graph(monkeypatch):
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.short, self.main = nn.Conv2d(2, 4, 1), nn.Conv2d(2, 4, 3, padding=1)
-
-        def forward(self, x):
-            shortcut = self.short(x)
-            return (self.main(x) + shortcut).relu()
-
-    times = {(4, 2, 1, 1): ((500, 30), (2000, 20)), (4, 2, 3, 3): ((80, 30), (100, 20))}
-    assert planned_layers(Block(), torch.randn(1, 2, 4, 4), times, True, monkeypatch) == ["short", "main"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "expected"),
-    [({}, True), ({"mode": "reduce-overhead"}, False), ({"options": {"ignore_host_time": True}}, False)],
-)
-def test_host_time_counts_without_cuda_graphs_unless_told_otherwise(arguments, expected, monkeypatch):
-    seen, layer, x = [], nn.Linear(4, 4), torch.randn(2, 4)
-    monkeypatch.setattr(
-        "tuner.torch.backend.replace_patterns", lambda *_, host_counts: seen.append(host_counts)
-    )
-    with torch.no_grad():
-        assert_same([torch.compile(layer, backend="cudnn_tuner", **arguments)(x)], [layer(x)])
-        with pytest.raises(Exception, match="ignore_host_time"):
-            torch.compile(layer, backend="cudnn_tuner", options={"ignore_host_time": "no"})(x)
-    assert seen == [expected]
 
 
 def test_cpu_layers_are_left_to_inductor_which_gets_the_options():

@@ -24,7 +24,7 @@ from tuner.torch.comparisons import (
     read_comparison,
     write_comparison,
 )
-from tuner.torch.compile.estimates import Balance, Estimate
+from tuner.torch.compile.estimates import Estimate
 from tuner.torch.decisions import OpDecision, cached, measured_once
 from tuner.torch.eager.policies import planned
 from tuner.torch.flags import Flags, read_flags
@@ -84,7 +84,7 @@ def test_a_layers_comparison_is_kept_for_one_way_of_running_it():
 def test_an_untuned_plan_runs():
     untuned = OpDecision(OP, PLAN, alone=PLAN)
     assert planned([untuned], host_counts=True) == {"fprop"}
-    (row,) = Estimate.of([untuned], absorbed=False, fold_us=9, replays=True).rows(Balance([]))
+    (row,) = Estimate.of([untuned], absorbed=False, fold_us=9).rows()
     assert row.runs == "untuned plan"
 
 
@@ -93,54 +93,7 @@ def test_an_untuned_plan_runs():
 )
 def test_a_fused_plan_must_beat_what_inductor_would_run(absorbed, fold_us, expected):
     fused = decision(plan=(130, 40), pytorch=(200, 60), product=(100, 20), compiled=(140, 30))
-    assert Estimate.of([fused], absorbed, fold_us, True).rows(None)[0].runs == (
-        "tuned plan" if expected else "PyTorch"
-    )
-
-
-def replaced(decisions, replays=True):
-    estimates = [Estimate.of([each], False, 0, replays) for each in decisions]
-    balance = Balance(estimates)
-    rows = [each.rows(balance)[0] for each in estimates]
-    waiting = [v for v, each in zip(rows, estimates, strict=True) if each.gain_us > 0 and v.runs == "PyTorch"]
-    assert all("reduce-overhead" in each.reason for each in waiting)
-    return [each.runs != "PyTorch" for each in rows]
-
-
-@pytest.mark.parametrize(
-    ("others_us", "replays", "count"), [(10, True, 0), (100, True, 2), (100, False, 1), (900, False, 4)]
-)
-def test_without_cuda_graphs_layers_are_replaced_while_the_graph_waits_for_the_gpu(others_us, replays, count):
-    gaining = decision(plan=(50, 40), pytorch=(100, 30))
-    level = decision(plan=(others_us, 30), pytorch=(others_us, 30))
-    assert replaced([gaining] * 4 + [level] * 3, replays) == [True] * count + [False] * (7 - count)
-
-
-def test_layers_that_were_timed_on_a_busy_host_are_judged_by_the_quietest():
-    quiet, busy = (decision(plan=(90, 40 * load), pytorch=(100, 20 * load)) for load in (1, 3))
-    assert replaced([busy, busy, quiet]) == [True] * 3
-    assert replaced([busy] * 3) == [False] * 3
-
-
-def test_a_layer_without_a_plan_spends_no_host_time():
-    lost = OpDecision(OP, None, comparison((200, 40), (100, 30)))
-    assert replaced([lost, decision(plan=(90, 40), pytorch=(100, 30))]) == [False, True]
-
-
-@pytest.mark.parametrize("replays", [False, True])
-def test_a_direction_that_stays_in_pytorch_costs_a_call_for_each_step(replays):
-    lost = OpDecision(OP, None, comparison((200, 40), (100, 60), product=(80, 20)))
-    assert Estimate.of([lost], False, 0, replays).added_calls == 3
-
-
-def test_a_gain_so_large_that_the_host_becomes_the_limit_is_still_taken():
-    assert replaced([decision(plan=(20, 60), pytorch=(250, 30))]) == [True]
-
-
-@pytest.mark.parametrize(("pytorch_us", "expected"), [(200, False), (300, True)])
-def test_a_graph_that_seems_to_wait_for_the_host_takes_only_tenfold_gains(pytorch_us, expected):
-    small = decision(plan=(5, 20), pytorch=(5, 20))
-    assert replaced([decision(plan=(20, 40), pytorch=(pytorch_us, 20)), *[small] * 50])[0] is expected
+    assert Estimate.of([fused], absorbed, fold_us).rows()[0].runs == ("tuned plan" if expected else "PyTorch")
 
 
 def test_inductors_rival_has_one_pointwise_kernel():

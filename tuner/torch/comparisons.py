@@ -80,7 +80,7 @@ class LayerComparison(Struct, frozen=True):
         return self.pytorch.gpu_us > self.plan.host_us and gpu_gain_us > added_host_us
 
 
-Kind = TypeVar("Kind", Comparison, LayerComparison)
+Kind = TypeVar("Kind", bound=Struct)
 
 
 def file_name(entry: Entry, op: LayerOp, benchmark: bool) -> str:
@@ -106,7 +106,7 @@ def read_comparison(cache: Cache, name: str, kind: type[Kind]) -> Kind | None:
     return None
 
 
-def write_comparison(cache: Cache, name: str, comparison: Comparison | LayerComparison) -> None:
+def write_comparison(cache: Cache, name: str, comparison: Struct) -> None:
     try:
         publish(cache.folder / name, msgspec.json.encode(comparison), cache.shared)
     except OSError as error:

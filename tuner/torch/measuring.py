@@ -88,7 +88,7 @@ def measured(
 ) -> dict[str, Cost]:
     def measure() -> dict[str, Cost]:
         torch.cuda.set_device(ordinal)
-        turns, stream = _bench(ordinal)
+        turns, stream = bench(ordinal)
         # The caller may be autograd's own thread, as when a checkpoint runs a layer again.
         with turns.take(), torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
             torch.cuda.synchronize()
@@ -106,7 +106,7 @@ def measured(
 
 
 @cache
-def _bench(ordinal: int) -> tuple[Turns, torch.cuda.Stream]:
+def bench(ordinal: int) -> tuple[Turns, torch.cuda.Stream]:
     return Turns(ordinal), torch.cuda.Stream(ordinal)
 
 

@@ -35,8 +35,30 @@ class Row(Struct, frozen=True):
     pytorch_host_us: float | None = None
 
 
+class GraphTime(Struct, frozen=True):
+    """A compiled graph's measured time with Inductor alone, and as it runs now."""
+
+    conditions: str
+    before_us: float
+    after_us: float
+    whole_us: float  # with every layer replaced that wins by itself
+    replaced: int
+    layers: int
+
+    def __str__(self) -> str:
+        line = (
+            f"{self.before_us / 1e3:.3f} ms with Inductor alone, {self.after_us / 1e3:.3f} ms now "
+            f"({self.before_us / self.after_us:.2f}x), with {self.replaced} of {self.layers} layers replaced"
+        )
+        if self.whole_us != self.after_us:
+            line += f"; all that win by themselves gave {self.whole_us / 1e3:.3f} ms"
+        return f"{line} ({self.conditions})"
+
+
 class Summary(tuple[Row, ...]):
-    """Rows, which print as a table."""
+    """Rows, which print as a table below the times of the model's compiled graphs."""
+
+    graphs: tuple[GraphTime, ...] = ()
 
     def __repr__(self) -> str:
         from tuner.text import column_widths  # running a model does without the report's modules
@@ -52,7 +74,8 @@ class Summary(tuple[Row, ...]):
             )
             lines.append((row.layer, row.direction, row.problem, row.runs, ours, theirs, row.reason))
         widths = column_widths(lines)
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        return "\n".join([*map(str, self.graphs), *table])
 
 
 def row_of(decision: OpDecision, planned: bool, rival: Cost | None, rival_name: str, why: str = "") -> Row:
@@ -75,13 +98,16 @@ def row_of(decision: OpDecision, planned: bool, rival: Cost | None, rival_name: 
 
 
 _compiled = WeakIdKeyDictionary()
+_times = WeakIdKeyDictionary()
 
 
-def note_compiled(weight: torch.Tensor, rows: Sequence[Row]) -> None:
+def note_compiled(weight: torch.Tensor, rows: Sequence[Row], time: GraphTime | None = None) -> None:
     """Dynamo's graphs do not hold the modules, so a layer is known by its weight."""
     noted = _compiled.setdefault(weight, Memo(_MOST_COMPILED))
     for row in rows:
         noted.keep((row.direction, row.problem), row)
+    if time:
+        _times.setdefault(weight, Memo(_MOST_COMPILED)).keep(time.conditions, time)
 
 
 def summary(model: nn.Module) -> Summary:
@@ -99,7 +125,11 @@ def summary(model: nn.Module) -> Summary:
             reason = idle if isinstance(module, Tuned) else why_not_routed(module) or "it is not optimized"
             found = [Row("", "PyTorch", reason)]
         rows += [replace(row, layer=name or type(module).__name__) for row in dict.fromkeys(found)]
-    return Summary(rows)
+    result = Summary(rows)
+    result.graphs = tuple(
+        dict.fromkeys(time for w in model.parameters() for time in _times.get(w, {}).values())
+    )
+    return result
 
 
 def _eager_rows(policy: LayerPolicy | str) -> Iterator[Row]:

@@ -1,0 +1,205 @@
+"""Deciding for a whole graph, by a verdict from the cache or from trials, and rewriting it."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+import tuner
+from tuner import settings
+from tuner import torch_compat as compat
+from tuner.cache import open_cache
+from tuner.cache.locks import locked
+from tuner.cache.store import COMPARISONS
+from tuner.providers.platform import live_platform
+from tuner.runtime.cached_graphs import will_replay
+from tuner.torch import recording
+from tuner.torch.comparisons import read_comparison, write_comparison
+from tuner.torch.compile.attention import open_attention
+from tuner.torch.compile.effects import can_be_captured, changed_inputs, why_not_run
+from tuner.torch.compile.estimates import judge
+from tuner.torch.compile.matching import Pattern, find_patterns
+from tuner.torch.compile.nodes import hints, name_of, value_of
+from tuner.torch.compile.rewriting import rewrite
+from tuner.torch.compile.timing import paired_times
+from tuner.torch.compile.trials import Trial, copied, real_values, unseen
+from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, search
+from tuner.torch.flags import read_flags
+from tuner.torch.measuring import Work
+from tuner.torch.summaries import GraphTime, note_compiled
+
+# These change a fake tensor's shape or storage after the nodes that gave it were traced.
+_RESHAPING = {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "resize_", "as_strided_", "set_"}
+# A trial captures its own CUDA graphs, so that Inductor's trees know nothing of it.
+_FOR_TRIALS = {"triton.cudagraphs": False, "freezing_discard_parameters": False}
+_LOST = "the plan wins by itself, but the whole graph measured no faster with it"
+
+Compiler = Callable[[GraphModule, dict[str, Any]], Callable[..., Any]]
+
+
+def replace_patterns(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    compiler: Compiler,
+    options: dict[str, Any],
+    graphed: bool | None,
+) -> None:
+    """Rewrite the module, as far as that makes it faster.
+
+    `compiler` takes a module and Inductor's `options`. `graphed` says whether the graph will run as a
+    CUDA graph, or is None where Inductor will make one if it can.
+    """
+    nodes = module.graph.nodes
+    # Dual tensors look like plain ones in a graph, and our operators would drop their tangents.
+    if not compat.CAN_REWRITE or any(
+        name_of(node) in _RESHAPING or compat.starts_forward_mode(node.target) for node in nodes
+    ):
+        return
+    # A checkpoint counts the tensors that are saved, fake ones too.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda kept: kept)
+    with unhooked if compat.has_saved_tensor_hooks() else nullcontext():
+        if recording.is_active():  # it takes every pattern, so as to hold all that a later run will ask for
+            rewrite(module.graph, _patterns(module))
+            module.recompile()
+        else:
+            _Graph(module, inputs, compiler, options, graphed).decide()
+
+
+def _patterns(module: GraphModule) -> list[Pattern]:
+    """The same, in the same order, for every copy of a graph."""
+    for node in list(module.graph.nodes):
+        open_attention(module.graph, node)
+    return find_patterns(module.graph)
+
+
+class _Graph:
+    def __init__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        compiler: Compiler,
+        options: dict[str, Any],
+        graphed: bool | None,
+    ) -> None:
+        self._module, self._inputs, self._compiler, self._options = module, inputs, compiler, options
+        self._copy = copied(module)  # the module stays as Inductor alone would get it
+        self._patterns = _patterns(self._copy)
+        self._estimates = judge(self._patterns)
+        if graphed is None:
+            changed = [node for node in changed_inputs(module) if node.op == "placeholder"]
+            graphed = all(map(compat.has_fixed_address, changed))
+        self._captured = graphed and can_be_captured(module)
+
+    def decide(self) -> None:
+        choice, why_left, time = Choice(tuple(range(len(self._patterns)))), _LOST, None
+        winning = [p for p, each in zip(self._patterns, self._estimates, strict=True) if each.wins]
+        # Whoever runs untuned plans has asked not to wait for measurements.
+        if winning and not any(each.untuned for each in self._estimates):
+            verdict = self._verdict(value_of(winning[0].nodes[0]).device)
+            if isinstance(verdict, str):
+                choice, why_left = Choice(), f"the whole graph was not timed: {verdict}"
+            else:
+                choice, time = verdict.plan, self._time(verdict)
+        real, replaced = real_values(self._copy, self._inputs), self._replaced(choice)
+        for number, (pattern, estimate) in enumerate(zip(self._patterns, self._estimates, strict=True)):
+            if pattern.w in real:
+                note_compiled(real[pattern.w], estimate.rows("" if number in replaced else why_left), time)
+        self._apply(self._module, choice)
+
+    def _replaced(self, choice: Choice) -> list[int]:
+        winning = {self._patterns[number]: number for number in choice.layers if self._estimates[number].wins}
+        return [
+            n for pattern, n in winning.items() if not pattern.shortcut_of or pattern.shortcut_of in winning
+        ]
+
+    def _apply(self, module: GraphModule, choice: Choice) -> GraphModule:
+        if replaced := self._replaced(choice):
+            patterns = _patterns(module)
+            rewrite(module.graph, [patterns[number] for number in replaced])
+            module.recompile()
+        return module
+
+    def _verdict(self, device: torch.device) -> Verdict | str:
+        """Or why there is none. Ranks that share the cache measure once between them, and so choose alike."""
+        try:
+            if reason := why_not_run(self._module, self._inputs):
+                return reason
+            cache, digest = open_cache(settings.current()), self._digest(device)
+            name = f"{COMPARISONS}/{digest[:32]}-{digest[32:48]}.json"
+            if verdict := read_comparison(cache, name, Verdict):
+                return verdict
+            if device.type == "cuda":
+                if torch.cuda.is_current_stream_capturing():
+                    return "it was compiled inside a CUDA graph capture; warm it up"
+                # Not under the lock: queued work may be a collective that needs a rank which waits for it.
+                torch.cuda.synchronize(device)
+            with locked(cache.folder, digest, cache.shared):
+                if (verdict := read_comparison(cache, name, Verdict)) is None:
+                    write_comparison(cache, name, verdict := self._measured(device))
+            return verdict
+        except Exception as error:
+            if compat.restarts_tracing(error):
+                raise
+            reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        warnings.warn(f"a graph is left to Inductor, as it could not be timed: {reason}", RuntimeWarning, 2)
+        return reason
+
+    def _measured(self, device: torch.device) -> Verdict:
+        layers = [
+            Layer(f"{len(pattern.geometry.stride)} axes", each.gain_us if each.wins else 0.0)
+            for pattern, each in zip(self._patterns, self._estimates, strict=True)
+        ]
+        works: dict[Choice, Work] = {}
+
+        def race(*choices: Choice) -> Pairs:
+            for loser in works.keys() - choices:  # it may hold frozen weights
+                del works[loser]
+            for choice in choices:
+                if choice not in works:
+                    module = self._apply(trial.module(), choice)
+                    works[choice] = trial.work(self._compiler(module, self._options | _FOR_TRIALS))
+            # A capture writes to tensors of the random generator's, which may be from inference mode.
+            with torch.inference_mode() if trial.in_inference_mode else nullcontext():
+                return paired_times([works[each] for each in choices], trial.reset, device, self._captured)
+
+        with unseen(device, self._captured):
+            trial = Trial(self._module, self._inputs)
+            return search(layers, race)
+
+    def _digest(self, device: torch.device) -> str:
+        graphs = [each for each in self._module.modules() if isinstance(each, GraphModule)]
+        values = real_values(self._module, self._inputs).values()
+        decisions = [each for estimate in self._estimates for each in estimate.decisions]
+        parts = (
+            [each.graph.python_code("self").src for each in graphs],
+            [str(getattr(value_of(node), "shape", "")) for node in self._module.graph.nodes],  # with symbols
+            [_described(value) for value in values],
+            live_platform(device.index) if device.type == "cuda" else device.type,
+            (tuner.__version__, torch.__version__, compat.inductors_settings(self._options)),
+            (torch.is_grad_enabled(), self._captured, self._captured or will_replay()),
+            (compat.cudnn_benchmark(), read_flags(True, torch.float32), read_flags(False, torch.float32)),
+            [(each.op, each.winner, bool(each.alone)) for each in decisions],
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _time(self, verdict: Verdict) -> GraphTime:
+        first = self._patterns[0]
+        conditions = (
+            f"from an input of {'x'.join(map(str, hints(value_of(first.x).shape)))}",
+            "forward and backward" if any(pattern.trains for pattern in self._patterns) else "forward",
+            "as a CUDA graph" if self._captured else "with no CUDA graph",
+        )
+        counts = len(self._replaced(verdict.plan)), len(self._patterns)
+        return GraphTime(
+            ", ".join(conditions), verdict.before_us, verdict.after_us, verdict.whole_us, *counts
+        )
+
+
+def _described(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        return hints(value.shape), hints(value.stride()), value.dtype, value.requires_grad
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value

@@ -1,0 +1,74 @@
+"""What running a captured graph does besides giving its results."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tuner import torch_compat as compat
+from tuner.torch.compile.nodes import is_inference_norm, storages, value_of, written
+
+# Anybody else's operator may hide a collective, a counter or a file.
+_NAMESPACES = {"aten", "prims", "cudnn_tuner", "torchvision"}
+_PACKAGES = {"torch", "_operator", "operator", "math", "builtins", "einops", "torchvision", "tuner"}
+_OUTSIDE = ("distributed", "hook", "print", "stream", "effects", "torchbind", "trace_wrapped", "leaf_func")
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
+
+def why_not_run(module: GraphModule, inputs: Sequence[Any]) -> str:
+    """Why the graph must not run more often than the program asks, if there is a reason."""
+    for value in (*inputs, *module.parameters(), *module.buffers()):
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter, compat.FakeTensor)
+        if not (isinstance(value, _NUMBERS) or (is_plain and value.layout is torch.strided)):
+            return f"it takes a {type(value).__name__} that cannot be copied"
+    for node in _nodes(module):
+        if node.op.startswith("call_") and not _stays_inside(node):
+            return f"it calls {_name(node)}, which may have effects outside the graph"
+    return ""
+
+
+def changed_inputs(module: GraphModule) -> set[Node]:
+    """The placeholders and attributes whose memory the graph may write."""
+    nodes = module.graph.nodes
+    changed = set().union(*map(written, nodes))
+    for node in nodes:
+        # The schemas of PyTorch's lower batch norms do not say that they write their statistics.
+        if node.op == "call_function" and "batch_norm" in _name(node) and not is_inference_norm(node):
+            changed |= storages(node.all_input_nodes[1:])
+    inputs = [node for node in nodes if node.op in ("placeholder", "get_attr") and value_of(node) is not None]
+    changed |= storages(node for node in inputs if compat.was_written(value_of(node)))
+    return {node for node in inputs if storages([node]) & changed}
+
+
+def can_be_captured(module: GraphModule) -> bool:
+    """Whether all of it runs on one GPU, and the host never waits for a value."""
+    devices = set()
+    for node in _nodes(module):
+        if node.meta.get("unbacked_bindings"):
+            return False
+        if (value := value_of(node)) is not None:
+            devices.add(value.device)
+    return [device.type for device in devices] == ["cuda"]
+
+
+def _nodes(module: GraphModule) -> Iterator[Node]:
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            yield from each.graph.nodes
+
+
+def _name(node: Node) -> str:
+    if isinstance(node.target, str) or compat.namespace_of(node.target):
+        return str(node.target)
+    named = node.target if hasattr(node.target, "__name__") else type(node.target)
+    return f"{getattr(named, '__module__', None) or 'torch'}.{named.__name__}"
+
+
+def _stays_inside(node: Node) -> bool:
+    name = _name(node)
+    if node.op == "call_module" or any(word in name for word in _OUTSIDE):
+        return False
+    if namespace := compat.namespace_of(node.target):
+        return namespace in _NAMESPACES
+    return node.op == "call_method" or name.partition(".")[0] in _PACKAGES
