@@ -86,7 +86,6 @@ no_autocast = _find("torch:_C._DisableAutocast") or _public_no_autocast
 memory_format_of = _find("torch._prims_common:suggest_memory_format") or _public_memory_format
 has_storage = _find("torch:_C._has_storage", "gradients are left to PyTorch") or (lambda tensor: False)
 spin_gpu = _find("torch.cuda:_sleep", "GPU times include waits for the host") or (lambda cycles: None)
-below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
 _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", "a layer never gives up its plans")
 PARAMETERS = "_parameters"  # in a module's `__dict__`
 if PARAMETERS not in vars(torch.nn.Module()):
@@ -149,7 +148,7 @@ CAN_REWRITE = _all_found(
     _for_rewriting("torch:ops.aten.add._qualified_op_name"),
     _for_rewriting("torch:Tensor._version"),
     _TracingContext := _for_rewriting("torch._guards:TracingContext"),
-    _no_dispatch_modes := _for_rewriting("torch.utils._python_dispatch:_disable_current_modes"),
+    no_dispatch_modes := _for_rewriting("torch.utils._python_dispatch:_disable_current_modes"),
 )
 native_attention = _find("torch:_native_multi_head_attention", "it is not opened up")
 log_use = _find("torch:_C._log_api_usage_once", "fewer steps may be fused")
@@ -183,7 +182,7 @@ def real_input(placeholder: Any) -> torch.Tensor | None:
 
 
 def has_fixed_address(placeholder: Any) -> bool:
-    """Inductor makes no CUDA graph of code that writes to any other input."""
+    """As parameters and buffers do, and what the program marked so."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
@@ -222,7 +221,7 @@ def apart_from_the_compile() -> Iterator[None]:
     vars(context).update(cleared)
     try:
         with (
-            _no_dispatch_modes(),
+            no_dispatch_modes(),
             config.patch(force_non_lazy_backward_lowering=True) if config else nullcontext(),
         ):
             yield
@@ -234,6 +233,46 @@ def restarts_tracing(error: BaseException) -> bool:
     """Whether it is Dynamo's own signal to trace the function again, which must reach it."""
     restart = _find("torch._dynamo.exc:RestartAnalysis", "graphs with symbolic floats are not timed")
     return isinstance(error, restart or ())
+
+
+def lowering() -> SimpleNamespace | None:
+    """What it takes to have Inductor's Python code call a function of ours in an operator's place."""
+    paths = (
+        "lowering:register_lowering",
+        "lowering:fallback_handler",
+        "select_algorithm:ExternKernelChoice",
+        "ir:ExternKernel.require_exact_strides",
+        "ir:ExternKernel.realize_input",
+        "ir:FixedLayout",
+        "utils:convert_shape_to_inductor",
+        "virtualized:V",
+    )
+    found = [_find(f"torch._inductor.{path}", "plans are called through the dispatcher") for path in paths]
+    if not _all_found(*found):
+        return None
+    register_lowering, fallback, extern_kernel, exact, realized, layout, sizes, state = found
+
+    def register(operator: Any, lower: Callable[..., Any]) -> None:
+        def lowered(*arguments: Any, **keywords: Any) -> Any:
+            # Other wrappers than Python's can call only operators.
+            is_python = not (state.graph.cpp_wrapper or getattr(state.graph, "fx_wrapper", False))
+            chosen = lower if is_python else fallback(operator, add_to_fallback_set=False)
+            return chosen(*arguments, **keywords)
+
+        register_lowering(operator, type_promotion_kind=None)(lowered)
+
+    def with_strides(tensor: Any, strides: list[Any]) -> Any:
+        tensor.realize()
+        return realized(exact(tensor, sizes(strides)))
+
+    return SimpleNamespace(
+        register=register,
+        extern_kernel=extern_kernel,
+        with_strides=with_strides,
+        layout=lambda device, dtype, shape, strides: layout(device, dtype, shape, sizes(strides)),
+        sizes=sizes,
+        current_value=lambda: state.graph.current_node.meta["val"],
+    )
 
 
 def reset_inductors_graphs() -> None:

@@ -10,10 +10,21 @@ from tuner.torch.launches import LaunchSequence, single
 
 
 class OraclePlan:
-    ordinal = workspace_bytes = 0
+    ordinal = workspace_bytes = constant_bytes = 0
 
     def __init__(self, op, log):
         self.op, self.log = op, log
+        if op.constants:  # it reads its weight only from the repacked copy
+            self.constant_bytes = op.tensors()[1].size_bytes
+
+    def apply_with_constants(self, repacks, runs, x, w, *rest):
+        *rest, block = rest
+        own = block.view(w.dtype).as_strided(w.shape, w.stride())
+        if repacks:
+            own.copy_(w)
+            self.log.append("repack")
+        if runs:
+            self.apply(x, own, *rest)
 
     def apply(self, *tensors):
         *inputs, out = tensors
@@ -44,7 +55,11 @@ def run_on_cpu(self, inputs):
     made = [torch.empty_strided(t.shape, t.strides, dtype=getattr(torch, t.dtype)) for t in self.made]
     tensors = [*inputs, *made]
     for code, slots in self._steps.steps:
-        code.apply(*(tensors[slot] for slot in slots))
+        given = [tensors[slot] for slot in slots]
+        if hasattr(code, "repacks"):
+            code.plan.apply_with_constants(code.repacks, code.runs, *given)
+        else:
+            code.apply(*given)
     return tensors
 
 

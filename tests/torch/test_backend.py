@@ -19,7 +19,7 @@ from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary
 from tuner.torch.compile.attention import open_attention
-from tuner.torch.compile.choosing import replace_patterns
+from tuner.torch.compile.choosing import Setting, replace_patterns
 from tuner.torch.compile.matching import find_patterns
 from tuner.torch.compile.rewriting import rewrite
 
@@ -218,7 +218,7 @@ def test_transforms_inside_a_compiled_function(transform, gradients, tmp_path):
     model, x = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Tanh(), nn.Linear(4, 4)), torch.randn(2, 2, 3, 4)
 
     def backend(module, inputs):
-        replace_patterns(module, inputs, None, {}, False)
+        replace_patterns(module, inputs, Setting(None, {}, False, False))
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
 
     compiled = torch.compile(transform, backend=backend, fullgraph=True)

@@ -17,7 +17,7 @@ from tests.torch.models import Encoder, Inverted, Residual, assert_same, randomi
 from tuner.cache import Cache
 from tuner.torch import optimize, summary
 from tuner.torch.comparisons import Comparison, LayerComparison
-from tuner.torch.compile import kernels
+from tuner.torch.compile import direct, kernels
 from tuner.torch.compile.operators import fprop
 from tuner.torch.eager.modules import POLICIES
 from tuner.torch.eager.policies import REVIEW_CALLS
@@ -205,8 +205,8 @@ def test_the_backends_replays_see_changed_weights_and_keep_no_memory(monkeypatch
             model.conv1.weight.data.neg_()
             assert_same([compiled(x).cpu()], [model(x).cpu()], 1e-2)
     assert torch.cuda.memory_allocated() <= before_bytes
-    direct, replays = map(sum, zip(*(call.plan.counts for call in kernels._calls.values()), strict=True))
-    assert replays >= 3 and direct < 3 * 10
+    launched, replays = map(sum, zip(*(call.plan.counts for call in direct._calls.values()), strict=True))
+    assert replays >= 3 and launched < 3 * 10
     torch.compiler.reset()
 
 

@@ -5,7 +5,6 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from torch._subclasses import FakeTensorMode
 
 from tests.torch.models import assert_same
 from tests.torch.oracle_plans import use_oracle
@@ -90,24 +89,11 @@ def test_a_call_is_chosen_once_for_each_geometry_and_setting(lasting, monkeypatc
     assert len(asked) == len(calls) * (1 if lasting else 2)
 
 
-def test_without_gradients_only_plain_tensors_skip_the_second_dispatch(monkeypatch):
-    again, redispatch = [], fprop.redispatch
-    monkeypatch.setattr(fprop, "redispatch", lambda *given: again.append(1) or redispatch(*given))
-    use_oracle(monkeypatch)
-    x, w, *_ = operands(LINEAR)
-    rest = (None, None, None, None, 0.0, *LINEAR)
-    with torch.no_grad():
-        assert_same([fprop(x, w, *rest)], [x @ w.T])
-        assert not again
-        assert_same([fprop(torch._neg_view(x), w, *rest)], [-x @ w.T])
-        with FakeTensorMode() as mode:
-            assert fprop(mode.from_tensor(x), mode.from_tensor(w), *rest).shape == (2, 3, 2)
-    assert again
-
-
 def test_a_workspace_is_a_tensor_of_each_run():
     launches = []
-    plan = SimpleNamespace(ordinal=0, workspace_bytes=1001, launch=lambda *given: launches.append(given))
+    plan = SimpleNamespace(
+        ordinal=0, workspace_bytes=1001, constant_bytes=0, launch=lambda *given: launches.append(given)
+    )
     one = single(LayerOp("wgrad", LINEAR, *SHAPES[LINEAR], torch.float32), plan)
     one._steps.launch(["x", "dy", "workspace", "dw"], 0, 0, "stream")
     assert launches == [(["dy", "x", "dw"], "workspace", 0, "stream")]

@@ -4,11 +4,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from tuner import torch_compat as compat
 from tuner.graphs.arguments import flag
-from tuner.torch.compile.choosing import replace_patterns
+from tuner.torch.compile import lowering
+from tuner.torch.compile.choosing import Setting, replace_patterns
 
 
 class _Backend:
@@ -30,6 +32,7 @@ class _Backend:
         if (inductor := compat.inductor()) is None:
             return module.forward
         compile_fx, config, list_mode_options = inductor
+        lowering.register()
         if unknown:
             warnings.warn(
                 f"the cudnn_tuner backend ignores {', '.join(unknown)}", RuntimeWarning, stacklevel=2
@@ -43,9 +46,10 @@ class _Backend:
         def compiler(module: GraphModule, patches: dict[str, Any]) -> Callable[..., Any]:
             return compile_fx(module, example_inputs, config_patches=patches, **named)
 
-        with config.patch(patches):
-            pass  # a wrong option is refused before anything is tuned
-        replace_patterns(module, example_inputs, compiler, patches, own_graph or (None if graphed else False))
+        with config.patch(patches):  # which refuses a wrong option before anything is tuned
+            frozen = config.freezing and not torch.is_grad_enabled()
+        setting = Setting(compiler, patches, own_graph or (None if graphed else False), frozen)
+        replace_patterns(module, example_inputs, setting)
         return compiler(module, patches)
 
     def reset(self) -> None:

@@ -98,7 +98,7 @@ def _decided(op: LayerOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDeci
         return OpDecision(op, executable, None, winner, alone=alone)
     name = file_name(entry, op, benchmark)
     if comparison is None or name != compared:  # a stand-in may run in the stored winner's place
-        measure = partial(compare, op, alone, benchmark)
+        measure = partial(compare, op, executable, benchmark)
         comparison = measured_once(cache, entry.key, name, Comparison, ordinal, measure)
     decision = OpDecision(op, executable, comparison, winner, stored=(entry.key, name))
     return decision._replace(alone=alone) if comparison.plan_wins() else decision

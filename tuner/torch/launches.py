@@ -28,16 +28,22 @@ class Code(Protocol):
     def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None: ...
 
 
-class _WorkspaceLast:
-    """A plan that takes its workspace after its tensors."""
+class _MemoryLast:
+    """A plan that takes its repacked constants and its workspace after its tensors, if it has them."""
 
     workspace_bytes = 0
 
-    def __init__(self, plan: Executable) -> None:
-        self.plan = plan
+    def __init__(self, plan: Executable, repacks: bool = False, runs: bool = True) -> None:
+        self.plan, self.repacks, self.runs = plan, repacks, runs
 
     def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
-        self.plan.launch(pointers[:-1], pointers[-1], constants, stream)
+        plan, own = self.plan, list(pointers)
+        workspace = own.pop() if plan.workspace_bytes else 0
+        constants = own.pop() if plan.constant_bytes else 0
+        if self.repacks:
+            plan.prepare(own, workspace, constants, stream)
+        if self.runs:
+            plan.launch(own, workspace, constants, stream)
 
 
 class Step(NamedTuple):
@@ -57,22 +63,43 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if pointer % ALIGNMENT_BYTES or not pointer else tensor
 
 
-def single(op: LayerOp, plan: Executable) -> "LaunchSequence":
-    """For an operator. Each run makes its workspace, as Inductor allows no lasting block in its pools."""
+def single(
+    op: LayerOp, plan: Executable, given_repacked: bool = False, given_output: bool = False
+) -> "LaunchSequence":
+    """For an operator. Each run makes its workspace, as Inductor allows no lasting block in its pools.
+
+    After the op's inputs it takes what `repacked` gave, and then the output, if they are to be given.
+    """
     *inputs, out = op.tensors()
+    repacks = bool(plan.constant_bytes) and not given_repacked
+    made = _blocks(plan.constant_bytes * repacks, plan.workspace_bytes)
     count = len(inputs)
-    if not plan.workspace_bytes:
-        return LaunchSequence([plan_step(op, plan, range(count), count)], [out], plan.ordinal)
-    workspace = packed((ceil(plan.workspace_bytes / 4),), "float32")
-    slots = (*plan_step(op, plan, range(count), count + 1).slots, count)
-    return LaunchSequence([Step(_WorkspaceLast(plan), slots)], [workspace, out], plan.ordinal)
+    first_made = count + given_repacked + given_output
+    memory = [count] * given_repacked + list(range(first_made, first_made + len(made)))
+    step = plan_step(op, plan, range(count), first_made - 1 if given_output else first_made + len(made))
+    if memory:
+        step = Step(_MemoryLast(plan, repacks), (*step.slots, *memory))
+    return LaunchSequence([step], made if given_output else [*made, out], plan.ordinal)
+
+
+def repacked(op: LayerOp, plan: Executable, constants: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The op's constant inputs in the plan's own form, as bytes."""
+    count, made = len(constants), _blocks(plan.constant_bytes, plan.workspace_bytes)
+    # No other tensor is touched, so any pointer will do for those.
+    slots = [op.constants.index(place) if place in op.constants else 0 for place in range(len(op.tensors()))]
+    step = Step(_MemoryLast(plan, repacks=True, runs=False), (*slots, *range(count, count + len(made))))
+    block = LaunchSequence([step], made, plan.ordinal).run_pooled(constants)[count]
+    return block.view(torch.uint8)[: plan.constant_bytes]
+
+
+def _blocks(*sizes_bytes: int) -> list[Tensor]:
+    return [packed((ceil(size / 4),), "float32") for size in sizes_bytes if size]
 
 
 class LaunchSequence:
     """Steps that run in order. The inputs are not checked.
 
-    Both ways to run it give the inputs followed by the tensors `made`. No problem of an op has constants,
-    so a plan that repacks weights does so on every run.
+    Both ways to run it give the inputs followed by the tensors `made`. It keeps no repacked constants.
     """
 
     def __init__(self, steps: Sequence[Step], made: Sequence[Tensor], ordinal: int) -> None:

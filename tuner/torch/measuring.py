@@ -8,13 +8,14 @@ from itertools import cycle
 import torch
 
 from tuner import torch_compat as compat
+from tuner.execution.executable import Executable
 from tuner.knob_spaces.cold_weights import ColdWeights, cold_weights
 from tuner.measure.turns import Turns
 from tuner.providers.platform import live_platform
 from tuner.thread_pool import ThreadPool
 from tuner.torch.comparisons import Comparison, Cost
 from tuner.torch.flags import benchmarking
-from tuner.torch.launches import LaunchSequence
+from tuner.torch.launches import repacked, single
 from tuner.torch.ops import LayerOp
 
 _ROUNDS = 4
@@ -24,10 +25,16 @@ _SAMPLE_US = 1000.0
 Work = Callable[[], object]
 
 
-def compare(op: LayerOp, plan: LaunchSequence, benchmark: bool) -> Comparison:
+def compare(op: LayerOp, plan: Executable, benchmark: bool) -> Comparison:
     def works(device: torch.device) -> dict[str, Work]:
         inputs = random_filled(op.empty_inputs(device))
-        return rotated(rivals(op, inputs) | {"plan": lambda: plan.run_pooled(inputs)}, inputs, cold)
+        blocks: list[list[torch.Tensor]] = [[]]
+        if plan.constant_bytes:  # the repacked weights are as cold as the others
+            constants = [inputs[place] for place in op.constants]
+            blocks = [[repacked(op, plan, constants)] for _ in range(cold.copies if cold else 1)]
+        alone, block = single(op, plan, bool(plan.constant_bytes)), cycle(blocks)
+        ours = {"plan": lambda: alone.run_pooled(inputs + next(block))}
+        return rotated(rivals(op, inputs) | ours, inputs, cold)
 
     cold = cold_input(op, plan.ordinal)
     costs = measured(works, plan.ordinal, benchmark)
@@ -39,7 +46,7 @@ def rivals(op: LayerOp, inputs: list[torch.Tensor]) -> dict[str, Work]:
     """PyTorch's ways to run an op, under the names of Comparison's fields. Repeats are left out."""
     works: dict[str, Work] = {"pytorch": lambda: op.in_pytorch(inputs)}
     # cuBLAS adds a bias for nothing.
-    bare = op.bare(op.direction)._replace(bias=op.bias and not op.geometry.stride)
+    bare = op.bare(op.direction)._replace(bias=op.bias and not op.geometry.stride, constants=op.constants)
     if bare == op:
         return works
 

@@ -57,6 +57,21 @@ class Geometry(NamedTuple):
     def order(self, rank: int) -> Shape:
         return channels_last(rank) if self.channels_last else channels_first(rank)
 
+    def strides(self, shape: Sequence[Any], w_rank: int) -> list[Any]:
+        """Of a packed operand, whose sizes may be symbolic. Vectors have fewer axes than the weight."""
+        strides, step = [1] * len(shape), 1
+        for axis in reversed(self.order(len(shape)) if len(shape) == w_rank else range(len(shape))):
+            strides[axis], step = step, step * shape[axis]
+        return strides
+
+    def packed(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.channels_last and len(self.stride) == 1:  # PyTorch has no memory format for it
+            return tensor.mT.contiguous().mT
+        return tensor.contiguous(memory_format=self.memory_format)
+
+    def empty(self, like: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+        return like.new_empty_strided(shape, self.strides(shape, len(shape)))
+
     def laid_out_for(self, x: torch.Tensor, w: torch.Tensor) -> "Geometry":
         """With the layout that PyTorch gives the result: channels-last if either operand is."""
         last = _CHANNELS_LAST.get(len(self.stride))
@@ -130,6 +145,7 @@ class LayerOp(NamedTuple):
     residual: bool = False
     activation: str | None = None
     slope: float = 0.0
+    constants: tuple[int, ...] = ()  # the places of the inputs that never change
 
     def bare(self, direction: str = "fprop") -> "LayerOp":
         return LayerOp(direction, self.geometry, self.x_shape, self.w_shape, self.dtype)
@@ -169,7 +185,7 @@ class LayerOp(NamedTuple):
         steps = [Step(kind, operand) for present, kind, operand in operands if present]
         if self.activation:
             steps.append(Step(self.activation, value=self.slope if self.activation == "leaky_relu" else None))
-        return replace(forward, epilogue=tuple(steps))
+        return replace(forward, epilogue=tuple(steps), constants=self.constants)
 
     def problems(self) -> list[Problem]:
         """Its problem, if it has one."""
@@ -197,7 +213,7 @@ class LayerOp(NamedTuple):
             return a @ b if is_dgrad else b.reshape(-1, self.w_shape[0]).t() @ a.reshape(-1, self.w_shape[1])
         # Only the shape and layout of the tensor whose gradient is wanted are read.
         shape = self.x_shape if is_dgrad else self.w_shape
-        wanted = torch.empty(shape, dtype=a.dtype, device=a.device, memory_format=geometry.memory_format)
+        wanted = geometry.empty(a, shape)
         tensors = (a, wanted, b) if is_dgrad else (b, a, wanted)
         mask = (is_dgrad, not is_dgrad, False)
         return torch.ops.aten.convolution_backward.default(*tensors, None, *geometry[:6], mask)[not is_dgrad]

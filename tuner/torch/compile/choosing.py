@@ -4,15 +4,16 @@ import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch.fx import GraphModule
 
 import tuner
 from tuner import settings
 from tuner import torch_compat as compat
-from tuner.cache import open_cache
+from tuner.cache import Cache, open_cache
 from tuner.cache.locks import locked
 from tuner.cache.store import COMPARISONS
 from tuner.providers.platform import live_platform
@@ -20,12 +21,12 @@ from tuner.runtime.cached_graphs import will_replay
 from tuner.torch import recording
 from tuner.torch.comparisons import read_comparison, write_comparison
 from tuner.torch.compile.attention import open_attention
-from tuner.torch.compile.effects import can_be_captured, changed_inputs, why_not_run
-from tuner.torch.compile.estimates import judge
+from tuner.torch.compile.effects import can_be_captured, why_not_run, writes_a_moving_input
+from tuner.torch.compile.estimates import Estimate, judge, wanted_op
 from tuner.torch.compile.matching import Pattern, find_patterns
 from tuner.torch.compile.nodes import hints, name_of, value_of
-from tuner.torch.compile.rewriting import rewrite
-from tuner.torch.compile.timing import paired_times
+from tuner.torch.compile.rewriting import Replacement, rewrite
+from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
 from tuner.torch.compile.trials import Trial, copied, real_values, unseen
 from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, search
 from tuner.torch.flags import read_flags
@@ -36,23 +37,21 @@ from tuner.torch.summaries import GraphTime, note_compiled
 _RESHAPING = {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "resize_", "as_strided_", "set_"}
 # A trial captures its own CUDA graphs, so that Inductor's trees know nothing of it.
 _FOR_TRIALS = {"triton.cudagraphs": False, "freezing_discard_parameters": False}
+_CARRIED = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}  # PyTorch has no 1-D channels-last
 _LOST = "the plan wins by itself, but the whole graph measured no faster with it"
 
-Compiler = Callable[[GraphModule, dict[str, Any]], Callable[..., Any]]
+
+class Setting(NamedTuple):
+    """How a graph will be compiled and run."""
+
+    compiler: Callable[[GraphModule, dict[str, Any]], Callable[..., Any]]
+    options: dict[str, Any]  # Inductor's, which the compiler takes
+    graphed: bool | None  # whether as a CUDA graph, or None where Inductor will make one if it can
+    frozen: bool
 
 
-def replace_patterns(
-    module: GraphModule,
-    inputs: Sequence[Any],
-    compiler: Compiler,
-    options: dict[str, Any],
-    graphed: bool | None,
-) -> None:
-    """Rewrite the module, as far as that makes it faster.
-
-    `compiler` takes a module and Inductor's `options`. `graphed` says whether the graph will run as a
-    CUDA graph, or is None where Inductor will make one if it can.
-    """
+def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Setting) -> None:
+    """Rewrite the module, as far as that makes it faster."""
     nodes = module.graph.nodes
     # Dual tensors look like plain ones in a graph, and our operators would drop their tangents.
     if not compat.CAN_REWRITE or any(
@@ -63,10 +62,12 @@ def replace_patterns(
     unhooked = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda kept: kept)
     with unhooked if compat.has_saved_tensor_hooks() else nullcontext():
         if recording.is_active():  # it takes every pattern, so as to hold all that a later run will ask for
-            rewrite(module.graph, _patterns(module))
+            patterns = _patterns(module)
+            ops = {pattern: Replacement(wanted_op(pattern, setting.frozen)) for pattern in patterns}
+            rewrite(module.graph, patterns, ops)
             module.recompile()
         else:
-            _Graph(module, inputs, compiler, options, graphed).decide()
+            _Graph(module, inputs, setting).decide()
 
 
 def _patterns(module: GraphModule) -> list[Pattern]:
@@ -77,22 +78,21 @@ def _patterns(module: GraphModule) -> list[Pattern]:
 
 
 class _Graph:
-    def __init__(
-        self,
-        module: GraphModule,
-        inputs: Sequence[Any],
-        compiler: Compiler,
-        options: dict[str, Any],
-        graphed: bool | None,
-    ) -> None:
-        self._module, self._inputs, self._compiler, self._options = module, inputs, compiler, options
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], setting: Setting) -> None:
+        self._module, self._inputs = module, inputs
+        self._compiler, self._options, graphed, self._frozen = setting
         self._copy = copied(module)  # the module stays as Inductor alone would get it
         self._patterns = _patterns(self._copy)
-        self._estimates = judge(self._patterns)
+        self._judged: dict[bool, list[Estimate]] = {}
+        self._estimates = self._in_layout(own=False)
         if graphed is None:
-            changed = [node for node in changed_inputs(module) if node.op == "placeholder"]
-            graphed = all(map(compat.has_fixed_address, changed))
+            graphed = not writes_a_moving_input(module)
         self._captured = graphed and can_be_captured(module)
+
+    def _in_layout(self, own: bool) -> list[Estimate]:
+        if own not in self._judged:
+            self._judged[own] = judge(self._patterns, self._frozen, own)
+        return self._judged[own]
 
     def decide(self) -> None:
         choice, why_left, time = Choice(tuple(range(len(self._patterns)))), _LOST, None
@@ -105,21 +105,32 @@ class _Graph:
             else:
                 choice, time = verdict.plan, self._time(verdict)
         real, replaced = real_values(self._copy, self._inputs), self._replaced(choice)
-        for number, (pattern, estimate) in enumerate(zip(self._patterns, self._estimates, strict=True)):
+        estimates = self._in_layout(choice.own_layout)
+        for number, (pattern, estimate) in enumerate(zip(self._patterns, estimates, strict=True)):
             if pattern.w in real:
                 note_compiled(real[pattern.w], estimate.rows("" if number in replaced else why_left), time)
         self._apply(self._module, choice)
 
     def _replaced(self, choice: Choice) -> list[int]:
-        winning = {self._patterns[number]: number for number in choice.layers if self._estimates[number].wins}
+        estimates = self._in_layout(choice.own_layout)
+        winning = {self._patterns[number]: number for number in choice.layers if estimates[number].wins}
         return [
             n for pattern, n in winning.items() if not pattern.shortcut_of or pattern.shortcut_of in winning
         ]
 
     def _apply(self, module: GraphModule, choice: Choice) -> GraphModule:
         if replaced := self._replaced(choice):
-            patterns = _patterns(module)
-            rewrite(module.graph, [patterns[number] for number in replaced])
+            patterns, estimates = _patterns(module), self._in_layout(choice.own_layout)
+            chosen = {patterns[number]: estimates[number].replacement() for number in replaced}
+            ranks = {len(each.op.w_shape) for each in chosen.values() if each.op.geometry.channels_last}
+            left = [patterns[number] for number in choice.layers if number not in replaced]
+            carried = [
+                node
+                for pattern in left
+                for node in pattern.nodes
+                if not choice.own_layout and name_of(node) in _CARRIED and value_of(node).dim() in ranks
+            ]
+            rewrite(module.graph, list(chosen), chosen, carried)
             module.recompile()
         return module
 
@@ -130,7 +141,7 @@ class _Graph:
                 return reason
             cache, digest = open_cache(settings.current()), self._digest(device)
             name = f"{COMPARISONS}/{digest[:32]}-{digest[32:48]}.json"
-            if verdict := read_comparison(cache, name, Verdict):
+            if verdict := self._stored(cache, name):
                 return verdict
             if device.type == "cuda":
                 if torch.cuda.is_current_stream_capturing():
@@ -138,7 +149,7 @@ class _Graph:
                 # Not under the lock: queued work may be a collective that needs a rank which waits for it.
                 torch.cuda.synchronize(device)
             with locked(cache.folder, digest, cache.shared):
-                if (verdict := read_comparison(cache, name, Verdict)) is None:
+                if (verdict := self._stored(cache, name)) is None:
                     write_comparison(cache, name, verdict := self._measured(device))
             return verdict
         except Exception as error:
@@ -148,32 +159,51 @@ class _Graph:
         warnings.warn(f"a graph is left to Inductor, as it could not be timed: {reason}", RuntimeWarning, 2)
         return reason
 
+    def _stored(self, cache: Cache, name: str) -> Verdict | None:
+        verdict = read_comparison(cache, name, Verdict)
+        is_stale = verdict and verdict.plan.own_layout and verdict.own_winners != self._winners(own=True)
+        return None if is_stale else verdict
+
+    def _winners(self, own: bool) -> str:
+        decisions = [each for estimate in self._in_layout(own) for each in estimate.decisions]
+        return _hashed([(each.op, each.winner, bool(each.alone)) for each in decisions])
+
     def _measured(self, device: torch.device) -> Verdict:
         layers = [
             Layer(f"{len(pattern.geometry.stride)} axes", each.gain_us if each.wins else 0.0)
             for pattern, each in zip(self._patterns, self._estimates, strict=True)
         ]
+        two_layouts = settings.current().on_miss == "tune" and any(
+            wanted_op(pattern, False, own_layout=True) != wanted_op(pattern, False)
+            for pattern in self._patterns
+        )
         works: dict[Choice, Work] = {}
+        captured = self._captured
 
         def race(*choices: Choice) -> Pairs:
+            nonlocal captured
             for loser in works.keys() - choices:  # it may hold frozen weights
                 del works[loser]
             for choice in choices:
                 if choice not in works:
                     module = self._apply(trial.module(), choice)
                     works[choice] = trial.work(self._compiler(module, self._options | _FOR_TRIALS))
+                    trial.reset()
+                    captured = captured and not waits_for_the_gpu(works[choice])
             # A capture writes to tensors of the random generator's, which may be from inference mode.
             with torch.inference_mode() if trial.in_inference_mode else nullcontext():
-                return paired_times([works[each] for each in choices], trial.reset, device, self._captured)
+                reset = trial.reset if trial.writes else None
+                return paired_times([works[each] for each in choices], reset, device, captured)
 
         with unseen(device, self._captured):
             trial = Trial(self._module, self._inputs)
-            return search(layers, race)
+            verdict = search(layers, race, two_layouts)
+        own_winners = self._winners(own=True) if verdict.plan.own_layout else ""
+        return replace(verdict, captured=captured, own_winners=own_winners)
 
     def _digest(self, device: torch.device) -> str:
         graphs = [each for each in self._module.modules() if isinstance(each, GraphModule)]
         values = real_values(self._module, self._inputs).values()
-        decisions = [each for estimate in self._estimates for each in estimate.decisions]
         parts = (
             [each.graph.python_code("self").src for each in graphs],
             [str(getattr(value_of(node), "shape", "")) for node in self._module.graph.nodes],  # with symbols
@@ -182,21 +212,25 @@ class _Graph:
             (tuner.__version__, torch.__version__, compat.inductors_settings(self._options)),
             (torch.is_grad_enabled(), self._captured, self._captured or will_replay()),
             (compat.cudnn_benchmark(), read_flags(True, torch.float32), read_flags(False, torch.float32)),
-            [(each.op, each.winner, bool(each.alone)) for each in decisions],
+            self._winners(own=False),
         )
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return _hashed(parts)
 
     def _time(self, verdict: Verdict) -> GraphTime:
         first = self._patterns[0]
         conditions = (
             f"from an input of {'x'.join(map(str, hints(value_of(first.x).shape)))}",
             "forward and backward" if any(pattern.trains for pattern in self._patterns) else "forward",
-            "as a CUDA graph" if self._captured else "with no CUDA graph",
+            "as a CUDA graph" if verdict.captured else "with no CUDA graph",
         )
         counts = len(self._replaced(verdict.plan)), len(self._patterns)
         return GraphTime(
             ", ".join(conditions), verdict.before_us, verdict.after_us, verdict.whole_us, *counts
         )
+
+
+def _hashed(parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _described(value: Any) -> object:

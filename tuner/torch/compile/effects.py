@@ -1,5 +1,6 @@
 """What running a captured graph does besides giving its results."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from tuner.torch.compile.nodes import is_inference_norm, storages, value_of, wri
 # Anybody else's operator may hide a collective, a counter or a file.
 _NAMESPACES = {"aten", "prims", "cudnn_tuner", "torchvision"}
 _PACKAGES = {"torch", "_operator", "operator", "math", "builtins", "einops", "torchvision", "tuner"}
-_OUTSIDE = ("distributed", "hook", "print", "stream", "effects", "torchbind", "trace_wrapped", "leaf_func")
+_OUTSIDE = re.compile("distributed|hook|print|stream|effects|torchbind|trace_wrapped|leaf_func|flat_apply")
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
@@ -41,13 +42,19 @@ def changed_inputs(module: GraphModule) -> set[Node]:
     return {node for node in inputs if storages([node]) & changed}
 
 
+def writes_a_moving_input(module: GraphModule) -> bool:
+    """Inductor then makes no CUDA graph."""
+    tensors = [node for node in module.graph.find_nodes(op="placeholder") if value_of(node) is not None]
+    return any(compat.was_written(value_of(node)) and not compat.has_fixed_address(node) for node in tensors)
+
+
 def can_be_captured(module: GraphModule) -> bool:
     """Whether all of it runs on one GPU, and the host never waits for a value."""
     devices = set()
     for node in _nodes(module):
         if node.meta.get("unbacked_bindings"):
             return False
-        if (value := value_of(node)) is not None:
+        if (value := value_of(node)) is not None and (value.dim() or value.is_cuda):  # or else a number
             devices.add(value.device)
     return [device.type for device in devices] == ["cuda"]
 
@@ -67,7 +74,7 @@ def _name(node: Node) -> str:
 
 def _stays_inside(node: Node) -> bool:
     name = _name(node)
-    if node.op == "call_module" or any(word in name for word in _OUTSIDE):
+    if node.op == "call_module" or _OUTSIDE.search(name):
         return False
     if namespace := compat.namespace_of(node.target):
         return namespace in _NAMESPACES

@@ -5,12 +5,16 @@ from math import prod
 from typing import NamedTuple
 
 import torch
+from torch.fx import Node
 
+from tuner.errors import CacheMissError
 from tuner.providers.platform import live_platform
 from tuner.torch.comparisons import Cost
 from tuner.torch.compile.matching import Pattern
 from tuner.torch.compile.nodes import value_of
+from tuner.torch.compile.rewriting import Replacement
 from tuner.torch.decisions import OpDecision, decide
+from tuner.torch.ops import LayerOp
 from tuner.torch.summaries import Row, row_of
 
 
@@ -44,6 +48,13 @@ class Estimate(NamedTuple):
     def wins(self) -> bool:
         return self.untuned or (self.gain_us > 0 and any(decision.alone for decision in self.decisions))
 
+    def replacement(self) -> Replacement:
+        forward = self.decisions[0]
+        planned = " ".join(each.op.direction for each in self.decisions if each.alone)
+        return Replacement(
+            forward.op, planned, forward.winner, forward.plan.constant_bytes if forward.plan else 0
+        )
+
     def rows(self, left_because: str = "") -> list[Row]:
         """`left_because` is why the layer is not replaced, even if it wins."""
         replaced, why = self.wins and not left_because, left_because if self.wins else ""
@@ -53,27 +64,62 @@ class Estimate(NamedTuple):
         ]
 
 
-def judge(patterns: Sequence[Pattern]) -> list[Estimate]:
+def judge(patterns: Sequence[Pattern], frozen: bool, own_layout: bool) -> list[Estimate]:
     """A shortcut is not even tuned unless the layer that adds it wins."""
-    found = {pattern: _estimate(pattern) for pattern in patterns if not pattern.shortcut_of}
+    found = {
+        pattern: _estimate(pattern, wanted_op(pattern, frozen, own_layout))
+        for pattern in patterns
+        if not pattern.shortcut_of
+    }
     for pattern in patterns:
         if pattern.shortcut_of is None:
             continue
         if pattern.shortcut_of in found and found[pattern.shortcut_of].wins:
-            found[pattern] = _estimate(pattern)
+            found[pattern] = _estimate(pattern, wanted_op(pattern, frozen, own_layout))
         else:
             left = OpDecision(pattern.op, reason="it is the shortcut of a layer that was left to Inductor")
             found[pattern] = Estimate([left], [None], 0.0)
     return [found[pattern] for pattern in patterns]
 
 
-def _estimate(pattern: Pattern) -> Estimate:
+def wanted_op(pattern: Pattern, frozen: bool, own_layout: bool = False) -> LayerOp:
+    """A convolution is channels-last, as tensor cores want it, unless it is to keep the model's own layout.
+
+    Under freezing its weight and bias are constants, unless its sizes change, and its plans with them.
+    """
+    op, fixed = pattern.op, all(isinstance(size, int) for size in value_of(pattern.x).shape)
+    if op.geometry.stride:
+        own = op.geometry.laid_out_for(value_of(pattern.x), value_of(pattern.w))
+        op = op._replace(geometry=own if own_layout else own._replace(channels_last=True))
+    if not (frozen and fixed and not pattern.trains and _is_constant(pattern.w)):
+        return op
+    has_constant_bias = op.bias and (pattern.bias is None or _is_constant(pattern.bias))
+    return op._replace(constants=(1, 2) if has_constant_bias else (1,))
+
+
+def _is_constant(node: Node) -> bool:
+    """Only speed rests on this: where Inductor finds that a value can change, it repacks on every call."""
+    pending, seen = [node], {node}
+    while pending and pending[-1].op != "placeholder":
+        sources = set(pending.pop().all_input_nodes) - seen
+        seen |= sources
+        pending += sources
+    return not pending
+
+
+def _estimate(pattern: Pattern, op: LayerOp) -> Estimate:
     device = value_of(pattern.nodes[0]).device
-    decisions = [
-        decide(op, device, torch.backends.cudnn.benchmark) for op in (pattern.op, *pattern.gradients)
-    ]
+
+    def decided(forward: LayerOp) -> list[OpDecision]:
+        ops = [forward, *(forward.bare(each.direction) for each in pattern.gradients)]
+        return [decide(op, device, torch.backends.cudnn.benchmark) for op in ops]
+
+    try:
+        decisions = decided(op)
+    except CacheMissError:  # a cache that was filled without freezing, or by an earlier release, serves too
+        decisions = decided(pattern.op)
     fold_us = 0.0
-    if pattern.norm and decisions[0].alone and device.type == "cuda":
+    if pattern.norm and decisions[0].alone and not decisions[0].op.constants and device.type == "cuda":
         gpu = live_platform(device.index).device
         bytes_per_us = 2 * gpu.memory_clock_khz * gpu.memory_bus_bits / 8 / 1000
         fold_us = 2 * prod(pattern.op.w_shape) * pattern.op.dtype.itemsize / bytes_per_us

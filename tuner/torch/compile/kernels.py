@@ -1,4 +1,4 @@
-"""What runs a call of one of our operators, at the least host cost."""
+"""What runs a call of one of our operators that comes through the dispatcher."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -17,14 +17,22 @@ from tuner.torch.ops import Geometry, LayerOp
 class _Call(NamedTuple):
     op: LayerOp
     plan: LaunchSequence | None
-    unpacked: bool  # whether an input must be copied into the op's layout
+    unpacked: bool  # whether an input may have to be copied into the op's layout
 
 
 _calls = memo.Memo(1024)
 
 
 def fprop(
-    x: Any, w: Any, bias: Any, scale: Any, residual: Any, activation: Any, slope: float, *fields: Any
+    x: Any,
+    w: Any,
+    bias: Any,
+    scale: Any,
+    residual: Any,
+    activation: Any,
+    slope: float,
+    *fields: Any,
+    **_: str,
 ) -> torch.Tensor:
     steps = (bias is not None, scale is not None, residual is not None, activation, slope)
     inputs = [each for each in (x, w, bias, scale, residual) if each is not None]
@@ -60,31 +68,33 @@ def _run(
         call = _new_call(key, op, inputs, benchmark)
     op, plan, unpacked = call
     if unpacked:
-        inputs = [each.contiguous(memory_format=_layout(op, each)) for each in inputs]
-    if plan:
-        return plan.run(inputs)[-1]
+        inputs = [packed(op, each) for each in inputs]
+    return plan.run(inputs)[-1] if plan else in_pytorch(op, inputs)
+
+
+def in_pytorch(op: LayerOp, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     with compat.no_autocast():
-        return op.in_pytorch(inputs).contiguous(memory_format=op.geometry.memory_format)
+        return packed(op, op.in_pytorch(inputs))
+
+
+def packed(op: LayerOp, tensor: torch.Tensor) -> torch.Tensor:
+    return op.geometry.packed(tensor) if tensor.dim() == len(op.w_shape) else tensor.contiguous()
 
 
 def _new_call(key: Hashable, op: LayerOp, inputs: Sequence[torch.Tensor], benchmark: bool) -> _Call:
-    unpacked = not all(each.is_contiguous(memory_format=_layout(op, each)) for each in inputs)
+    unpacked = any(list(each.stride()) != op.geometry.strides(each.shape, len(op.w_shape)) for each in inputs)
     if recording.is_active():
         recording.note_op(op)
         return _Call(op, None, unpacked)
     since = memo.now()
     decision = decide(op, inputs[0].device, benchmark)
-    call = _Call(op, decision.alone if decision.alone and _fits(op, inputs) else None, unpacked)
+    call = _Call(op, decision.alone if decision.alone and fits(op, inputs) else None, unpacked)
     if decision.lasting:
         _calls.keep(key, call, since, op.problems())
     return call
 
 
-def _layout(op: LayerOp, tensor: torch.Tensor) -> torch.memory_format:
-    return op.geometry.memory_format if tensor.dim() == len(op.w_shape) else torch.contiguous_format
-
-
-def _fits(op: LayerOp, inputs: Sequence[torch.Tensor]) -> bool:
+def fits(op: LayerOp, inputs: Sequence[torch.Tensor]) -> bool:
     """A plan sees only pointers, so anything else is PyTorch's to broadcast or refuse."""
     return all(
         each.shape == wanted.shape and each.dtype is op.dtype and each.device == inputs[0].device

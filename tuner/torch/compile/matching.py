@@ -83,7 +83,9 @@ class Pattern:
 
 def find_patterns(graph: Graph) -> list[Pattern]:
     changed = set().union(*map(written, graph.nodes))
-    fixed = {node for node in graph.find_nodes(op="placeholder") if storages([node]) - changed}
+    fixed = {
+        node for node in graph.nodes if node.op in ("placeholder", "get_attr") and storages([node]) - changed
+    }
     patterns: list[Pattern] = []
     claimed: set[Node] = set()
     # From the end, so that of two products that are added the later one, whose residual is ready, fuses it.

@@ -1,16 +1,18 @@
 """The operators that the compile backend puts in a graph: `cudnn_tuner::fprop`, `dgrad` and `wgrad`.
 
 Each takes tensors of any strides and gives a packed one in the geometry's layout, whatever computes it.
+`planned` names the directions that had a plan at compile time. It is an argument so that Inductor's caches
+tell the graphs apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tuner import torch_compat as compat
-from tuner.torch.compile import kernels
-from tuner.torch.ops import Geometry
+from tuner.torch.compile import direct, kernels
+from tuner.torch.ops import Geometry, LayerOp
 
 _GEOMETRY = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, "
@@ -22,31 +24,30 @@ _SCHEMAS = {
     "dgrad": "Tensor dy, Tensor w, SymInt[] x_shape",
     "wgrad": "Tensor x, Tensor dy, SymInt[] w_shape",
 }
+ALL = "fprop dgrad wgrad"
 _NO_GRADIENTS = (None,) * len(Geometry._fields)
 
 _library = torch.library.Library("cudnn_tuner", "DEF")
 for _name, _schema in _SCHEMAS.items():
-    _library.define(f"{_name}({_schema}, {_GEOMETRY}) -> Tensor", tags=[torch.Tag.needs_exact_strides])
+    _planned = f', *, str planned="{ALL}"' if _name == "fprop" else ""
+    _library.define(f"{_name}({_schema}, {_GEOMETRY}{_planned}) -> Tensor", tags=[torch.Tag.flexible_layout])
 
 fprop = torch.ops.cudnn_tuner.fprop.default
 dgrad = torch.ops.cudnn_tuner.dgrad.default
 wgrad = torch.ops.cudnn_tuner.wgrad.default
 
 
-def _empty(like: torch.Tensor, shape: Sequence[Any], geometry: Geometry) -> torch.Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=geometry.memory_format)
-
-
-def _fake_fprop(x: torch.Tensor, w: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _fake_fprop(x: torch.Tensor, w: torch.Tensor, *rest: Any, planned: str = ALL) -> torch.Tensor:
     geometry = Geometry.of(*rest[5:])
-    return _empty(x, geometry.output_shape(x.shape, w.shape), geometry)
+    return geometry.empty(x, geometry.output_shape(x.shape, w.shape))
 
 
 def _fake_gradient(a: torch.Tensor, b: torch.Tensor, shape: Sequence[Any], *fields: Any) -> torch.Tensor:
-    return _empty(a, shape, Geometry.of(*fields))
+    return Geometry.of(*fields).empty(a, shape)
 
 
-def _save_fprop(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _save_fprop(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: torch.Tensor) -> None:
+    ctx.planned = keyword_only_inputs["planned"]
     x, w, bias, scale, residual, ctx.activation, ctx.slope, *ctx.fields = inputs
     # ReLU's gradient needs only its result. The others' input is computed again.
     again = ctx.activation not in (None, "relu")
@@ -68,9 +69,18 @@ def _fprop_backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
             d_scale = geometry.channel_sums(dy * fprop(x, w, bias, None, None, None, 0.0, *geometry))
         dy = dy * geometry.per_channel(scale)
     d_bias = geometry.channel_sums(dy) if needs[2] else None
-    dy = dy.contiguous(memory_format=geometry.memory_format)
-    dx = dgrad(dy, w, x.shape, *geometry) if needs[0] else None
-    dw = wgrad(x, dy, w.shape, *geometry) if needs[1] else None
+    dy = geometry.packed(dy)
+
+    def gradient(
+        name: str, operator: Any, a: torch.Tensor, b: torch.Tensor, of: torch.Tensor
+    ) -> torch.Tensor:
+        if name in ctx.planned:
+            return operator(a, b, of.shape, *geometry)
+        with compat.no_autocast():  # Inductor then compiles this direction as it would without us
+            return LayerOp(name, geometry, tuple(x.shape), tuple(w.shape), x.dtype).in_pytorch([a, b])
+
+    dx = gradient("dgrad", dgrad, dy, w, x) if needs[0] else None
+    dw = gradient("wgrad", wgrad, x, dy, w) if needs[1] else None
     return dx, dw, d_bias, d_scale, d_residual, None, None, *_NO_GRADIENTS
 
 
@@ -109,21 +119,6 @@ def _wgrad_backward(ctx: Any, g: torch.Tensor) -> tuple[Any, ...]:
     return dx, d_dy, None, *_NO_GRADIENTS
 
 
-def _add_shortcut(operator: Any, kernel: Callable[..., torch.Tensor], backend: str) -> None:
-    """Compiled code calls with plain tensors and gradients off, and need not be dispatched a second time."""
-    key, keys = f"Autograd{backend}", torch.DispatchKey
-    general = torch.library.get_kernel(operator, key).call_boxed
-    plain = torch.DispatchKeySet(getattr(keys, backend)).add(getattr(keys, key))
-
-    def shortcut(keyset: torch.DispatchKeySet, *arguments: Any) -> torch.Tensor:
-        if torch.is_grad_enabled() or keyset != plain:
-            return general(keyset, *arguments)
-        with compat.below_autograd():
-            return kernel(*arguments)
-
-    _library.impl(operator, shortcut, key, with_keyset=True)
-
-
 _RULES: tuple[tuple[Any, ...], ...] = (
     (fprop, kernels.fprop, _fake_fprop, _save_fprop, _fprop_backward),
     (dgrad, kernels.dgrad, _fake_gradient, _save_gradient, _dgrad_backward),
@@ -133,5 +128,28 @@ for _operator, _kernel, _fake, _save, _backward in _RULES:
     _library.impl(_operator, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(_operator, _fake, lib=_library)
     torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_library)
-    for _backend in ("CPU", "CUDA") if compat.below_autograd else ():
-        _add_shortcut(_operator, _kernel, _backend)
+
+# Under freezing there are no gradients, and no symbolic sizes where these are used.
+_library.define("repack(Tensor[] constants, str site, int size_bytes) -> Tensor")
+_library.define(
+    "frozen_fprop(Tensor[] inputs, Tensor? repacked, str site) -> Tensor", tags=[torch.Tag.flexible_layout]
+)
+repack = torch.ops.cudnn_tuner.repack.default
+frozen_fprop = torch.ops.cudnn_tuner.frozen_fprop.default
+
+
+def _fake_repack(constants: Sequence[torch.Tensor], site: str, size_bytes: int) -> torch.Tensor:
+    return constants[0].new_empty(size_bytes, dtype=torch.uint8)
+
+
+def _fake_frozen(inputs: Sequence[torch.Tensor], repacked: Any, site: str) -> torch.Tensor:
+    op, _ = direct.parsed(site)
+    return op.geometry.empty(inputs[0], op.tensors()[-1].shape)
+
+
+for _operator, _kernel, _fake in (
+    (repack, direct.repack, _fake_repack),
+    (frozen_fprop, direct.frozen_fprop, _fake_frozen),
+):
+    _library.impl(_operator, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(_operator, _fake, lib=_library)

@@ -1,6 +1,7 @@
 """Timing two compiled forms of a graph in turn."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
@@ -45,6 +46,18 @@ def paired_times(works: Sequence[Work], reset: Work | None, device: torch.device
                 first_us, second_us = [sample_us(work, repeats) for work in (first, second)[::order]][::order]
                 pairs.append((first_us, second_us))
         return pairs
+
+
+def waits_for_the_gpu(work: Work) -> bool:
+    """Such work cannot be captured, and a capture that fails leaves PyTorch's random generator unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return any("called a synchronizing" in str(each.message) for each in caught)
 
 
 @contextmanager

@@ -67,13 +67,15 @@ class Trial:
         self._module = module
         values, changed = real_values(module, example_inputs), changed_inputs(module)
         tensors = [value for value in values.values() if isinstance(value, torch.Tensor)]
-        self.in_inference_mode = any(tensor.is_inference() for tensor in tensors)
+        self.in_inference_mode = not torch.is_grad_enabled() and any(
+            tensor.is_inference() for tensor in tensors
+        )
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._values = {node: self._stand_in(value, node in changed) for node, value in values.items()}
         self._leaves = [each for each in self._values.values() if getattr(each, "requires_grad", False)]
         # Autograd lets a graph write to an input only if it is no leaf.
         self._derived = {node for node in changed if not values[node].is_leaf}
-        self.reset: Work | None = self._reset if self._copies else None
+        self.writes = bool(self._copies)
 
     def module(self) -> GraphModule:
         """A copy of the graph whose attributes are stand-ins too."""
@@ -104,11 +106,11 @@ class Trial:
                 with compat.no_autocast():
                     torch.autograd.grad(outputs, self._leaves, gradients, allow_unused=True)
 
-        self._reset()
+        self.reset()
         step()
         return step
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         """Before every run, or a position that the graph advances would leave its table."""
         for original, own in self._copies.items():
             own.copy_(original)
@@ -120,9 +122,9 @@ class Trial:
         own = torch.empty(0, dtype=value.dtype, device=value.device)
         if isinstance(value, compat.FakeTensor):
             # Zero is an index into any table, and these floats are in the domain of most functions.
-            storage = own.set_(own.untyped_storage(), *layout).untyped_storage().fill_(0)
-            if own.is_floating_point():
-                own.set_(storage).uniform_(0.1, 0.9)
+            storage = own.set_(own.untyped_storage(), *layout).untyped_storage()
+            if own.set_(storage).zero_().is_floating_point():
+                own.uniform_(0.1, 0.9)
         else:
             storage = value.untyped_storage()
         if changed:

@@ -16,6 +16,7 @@ class Choice(Struct, frozen=True):
     """A way to compile a graph. With no layers it is Inductor's own."""
 
     layers: tuple[int, ...] = ()  # by their places among the graph's patterns
+    own_layout: bool = False  # the model's, in place of channels-last
 
 
 class Verdict(Struct, frozen=True):
@@ -23,6 +24,8 @@ class Verdict(Struct, frozen=True):
     before_us: float
     after_us: float
     whole_us: float  # with every layer replaced that wins by itself
+    captured: bool = False  # whether these are times of CUDA graphs
+    own_winners: str = ""  # with the model's own layout, a digest of its plans
 
 
 class Layer(NamedTuple):
@@ -39,19 +42,26 @@ def is_faster(pairs: Pairs) -> bool:
     return won >= _LEAST_WON * len(pairs) and _ratio(pairs) < 1 - _LEAST_GAIN
 
 
-def search(layers: Sequence[Layer], race: Callable[[Choice, Choice], Pairs]) -> Verdict:
-    """`race` times the best choice so far and a new one in turn, which takes a compile."""
+def search(
+    layers: Sequence[Layer], race: Callable[[Choice, Choice], Pairs], two_layouts: bool = False
+) -> Verdict:
+    """`race` times the best choice so far and a new one in turn, which takes a compile.
+
+    The model's own layout has problems of its own to tune, so it is tried only if channels-last does not win.
+    """
     plain, whole = Choice(), Choice(tuple(range(len(layers))))
     pairs = race(plain, whole)
     before_us = median(first for first, _ in pairs)
     whole_us = before_us * _ratio(pairs)
     if is_faster(pairs):
         return Verdict(whole, before_us, whole_us, whole_us)
+    if two_layouts and is_faster(pairs := race(plain, own := Choice(whole.layers, own_layout=True))):
+        return Verdict(own, before_us, before_us * _ratio(pairs), whole_us)
 
     def gain_us(numbers: Sequence[int]) -> float:
         return sum(layers[number].gain_us for number in numbers)
 
-    best, best_us, compiles = plain, before_us, 0
+    best, best_us, compiles = plain, before_us, int(two_layouts)
     regions = deque(_split(whole.layers, layers))
     while regions and compiles < MOST_FURTHER_COMPILES:
         region = regions.popleft()

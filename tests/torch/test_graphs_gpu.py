@@ -1,0 +1,65 @@
+"""The backend's timing, freezing and layouts with real plans."""
+
+import copy
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor import config
+
+import tuner
+from tests.torch.models import assert_same, randomised, step
+from tuner.torch import summary
+from tuner.torch.comparisons import Comparison
+from tuner.torch.compile import verdicts
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU"),
+    pytest.mark.filterwarnings("error:a graph is left to Inductor"),
+]
+
+
+@pytest.fixture(autouse=True)
+def plans_win(monkeypatch):
+    """All is measured, and then the plans are taken whatever their times."""
+    monkeypatch.setattr(Comparison, "may_serve", lambda *_, **__: True)
+    monkeypatch.setattr(Comparison, "gain_us", lambda *_: 100.0)
+    monkeypatch.setattr(verdicts, "is_faster", lambda pairs: True)
+    tuner.configure(budget=0.05)
+    counters.clear()
+    with config.patch(compile_threads=1):  # starting a pool would take longer than the few kernels do
+        yield
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", None])
+def test_a_timed_training_step_leaves_no_trace(mode):
+    theirs = nn.Sequential(nn.Conv3d(8, 8, 3, bias=False), nn.BatchNorm3d(8)).cuda().half()
+    ours, x = copy.deepcopy(theirs), torch.randn(2, 8, 6, 6, 6).cuda().half()
+    compiled, state = torch.compile(ours, backend="cudnn_tuner", mode=mode), torch.cuda.get_rng_state()
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same([*step(ours, x, compiled), *ours.buffers()], [*step(theirs, x), *theirs.buffers()], 2e-2)
+    assert torch.equal(state, torch.cuda.get_rng_state()) and not counters["inductor"]["cudagraph_skips"]
+    (graph,) = summary(ours).graphs
+    assert graph.replaced == 1 and ("as a CUDA graph" in graph.conditions) == bool(mode)
+    assert min(graph.before_us, graph.after_us) > 0
+
+
+def test_frozen_weights_under_cuda_graphs_in_inference_mode():
+    layers = (nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU())  # a stem's plans repack its weight
+    model, x = (
+        randomised(nn.Sequential(*layers)).eval().cuda().half(),
+        torch.randn(4, 3, 32, 32).cuda().half(),
+    )
+    with torch.inference_mode(), config.patch(freezing=True):
+        compiled, x = torch.compile(model, backend="cudnn_tuner", mode="reduce-overhead"), x.clone()
+        for _ in range(4):
+            assert_same([compiled(x.normal_())], [model(x)], 1e-2)
+    assert [row.runs for row in summary(model)] == ["tuned plan"]
+    assert not counters["inductor"]["cudagraph_skips"]
