@@ -6,12 +6,11 @@ import traceback
 from functools import partial
 from statistics import median, quantiles
 
-from bench.models.torch_models_sides import Trainer, build, kernels, layers, time_ms, trainers
+from bench.models.torch_models_sides import Trainer, trainers
 
 ROUNDS = 31  # many and short, as the host's speed drifts within seconds
 STEPS = 3
 SETTLING_STEPS = 512  # past the first replays, and the check that they keep serving
-SETTLING_RUNS = 64  # past the first replays of a compiled model
 FIRST_STEPS = 3
 
 
@@ -26,45 +25,6 @@ def compared(timers):
         if side != "baseline"
     }
     return times | {"speedup": times["baseline_ms"] / times["tuned_ms"], "quartiles_of_speedups": quartiles}
-
-
-def compiled_sides(options):
-    sides = [options.side] if options.prepare and options.side else ["baseline", "tuned"]
-    return {side: "cudnn_tuner" if side == "tuned" else "inductor" for side in sides}
-
-
-def inference(name, options, mode="reduce-overhead"):
-    import torch
-
-    import tuner.torch
-
-    tuner.configure(budget=options.budget)
-    torch.compiler.reset()
-    torch.backends.cudnn.benchmark = True
-    model, x = (each.to(getattr(torch, options.dtype)) for each in build(name, options))
-    model.eval()
-    sides = {side: {"backend": backend, "mode": mode} for side, backend in compiled_sides(options).items()}
-    if mode is None and "tuned" in sides:  # not last, as the summary is that of the last to compile
-        forced = {"backend": "cudnn_tuner", "options": {"ignore_host_time": True}}
-        sides = {"tuned_ignoring_host_time": forced, **sides}
-    works, errors, runs = {}, {}, {}
-    with torch.no_grad():
-        for side, arguments in sides.items():
-            works[side] = partial(torch.compile(model, **arguments), x)
-            works[side]()
-            if side == "tuned_ignoring_host_time":
-                runs["runs_ignoring_host_time"] = layers(model)["runs"]
-        if options.prepare:
-            return {}
-        expected = model(x).float()
-        for side, work in works.items():
-            time_ms(work, SETTLING_RUNS)
-            errors[side] = ((work().float() - expected).norm() / expected.norm()).item()
-        result = compared({side: lambda work=work: time_ms(work, 20) for side, work in works.items()})
-        result |= {"error_against_eager": errors, **runs, **layers(model)}
-        if options.profile:
-            result["kernels"] = attempt(lambda: {side: kernels(work) for side, work in works.items()})
-    return result
 
 
 def training(name, options):
@@ -89,27 +49,6 @@ def training(name, options):
         if options.profile:
             result["kernels"] = attempt(lambda: {side: ask[side]("kernels") for side in rivals})
     return result
-
-
-def compiled_training(name, options):
-    """Both backends leave PyTorch's search on, so they can share a process."""
-    import torch
-
-    import tuner
-
-    tuner.configure(budget=options.budget)
-    torch.compiler.reset()
-    sides, result = {}, {"first_step": {}}
-    for side, backend in compiled_sides(options).items():
-        sides[side] = trainer = Trainer(name, "baseline", options)
-        trainer.model = torch.compile(trainer.model, backend=backend, mode="reduce-overhead")
-        result["first_step"][side] = trainer.first_step()
-    if options.prepare:
-        return {}
-    for trainer in sides.values():
-        trainer.time_ms(STEPS)
-    timers = {side: partial(trainer.time_ms, 10) for side, trainer in sides.items()}
-    return result | compared(timers) | sides["tuned"].layers()
 
 
 def prepare_training(name, options):

@@ -22,30 +22,25 @@ SIDES = {
 
 def build(name, options):
     import torch
-    import torchvision
+
+    from bench.models.cases import vision
 
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model, x = torchvision.models.get_model(name), torch.randn(options.batch, 3, 224, 224)
-    # These start at or near zero, which would hide a wrong result.
-    for path, parameter in model.named_parameters():
-        if path.endswith(("layer_scale", "heads.head.weight")):
-            torch.nn.init.normal_(parameter, std=0.1)
-    for path, buffer in model.named_buffers():
-        if path.endswith("running_var"):  # at 1, a norm that was left out would not show
-            buffer.uniform_(1.0, 2.0)
+        model, x = vision(name, tiny=False, batch=options.batch)
     return model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
 
 
 def time_ms(work, repeats):
     import torch
 
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
     work()
-    torch.cuda.synchronize()
+    wait()
     began_s = time.perf_counter()
     for _ in range(repeats):
         work()
-    torch.cuda.synchronize()
+    wait()
     return 1e3 * (time.perf_counter() - began_s) / repeats
 
 

@@ -1,0 +1,185 @@
+"""Whole models through `torch.compile`: our backend against the fastest of Inductor's modes, in one process.
+
+The rivals are reduce-overhead, the same with freezing, and max-autotune. We use freezing where they do.
+Errors are relative distances from the same weights in float32, without TF32. A line of JSON is printed
+and appended to the output for each side once it has compiled, and for each model once its sides have taken
+turns.
+
+    python -m bench.models.compiled --output compiled.jsonl
+    python -m bench.models.compiled --model resnet50 convnext_tiny --no-cuda-graphs
+    python -m bench.models.compiled --model vae_decoder --side max-autotune   # only fills Inductor's cache
+"""
+
+import argparse
+import copy
+import json
+import multiprocessing
+import random
+import time
+from pathlib import Path
+from statistics import geometric_mean, median, quantiles
+
+import torch
+from torch._inductor import config, list_mode_options
+
+import tuner.torch
+from bench.models.cases import CASES, build
+from bench.models.torch_models_parts import ROUNDS, attempt
+from bench.models.torch_models_sides import kernels, layers, time_ms
+
+# The backend, the mode, and whether it freezes. Ours come early, as a limit cuts off the last.
+SIDES = {
+    "reduce-overhead": ("inductor", "reduce-overhead", False),
+    "tuned": ("cudnn_tuner", "reduce-overhead", False),
+    "freezing": ("inductor", "reduce-overhead", True),
+    "tuned-freezing": ("cudnn_tuner", "reduce-overhead", True),
+    "max-autotune": ("inductor", "max-autotune", False),
+}
+SAMPLE_MS = 20
+
+
+class Step:
+    """One run of a model of its own, which gives the output and leaves any gradients in the model."""
+
+    def __init__(self, model, x, case, **compile_arguments):
+        self.model, self.x, self.case = copy.deepcopy(model), x, case
+        self.call = torch.compile(self.model, **compile_arguments) if compile_arguments else self.model
+        # At a rate of 0 every side keeps the same weights, and the update takes its usual time.
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.0, momentum=0.9)
+
+    def __call__(self):
+        torch.compiler.cudagraph_mark_step_begin()
+        if not self.case.trains:
+            with torch.no_grad():
+                return self.call(self.x)
+        self.optimizer.zero_grad()
+        with torch.autocast(self.x.device.type, self.case.dtype, self.case.dtype != torch.float32):
+            y = self.call(self.x)
+            loss = torch.nn.functional.cross_entropy(y, torch.zeros_like(y[:, 0], dtype=torch.long))
+        loss.backward()
+        self.optimizer.step()
+        return y.detach()
+
+    def results(self):
+        found = {"output": self().to(torch.float32, copy=True)}
+        if self.case.trains:
+            found["gradient"] = torch.cat([each.grad.flatten() for each in self.model.parameters()])
+        return found
+
+
+def in_float32(model, x, case):
+    step = Step(model, x.float() if x.is_floating_point() else x, case._replace(dtype=torch.float32))
+    step.model.float()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return step.results()
+
+
+def prepared(side, model, x, case, expected, options):
+    backend, mode, freezes = SIDES[side]
+    patches = list_mode_options(mode) | {"freezing": freezes, "triton.cudagraphs": options.cuda_graphs}
+    began_s = time.perf_counter()
+    with config.patch(freezing=freezes):  # Dynamo reads only the global setting
+        step = Step(model, x, case, backend=backend, options=patches, dynamic=False)
+        step()
+        first_call_s = time.perf_counter() - began_s
+        time_ms(step, 8)
+    errors = {
+        f"{name}_error": ((got - expected[name]).norm() / expected[name].norm()).item()
+        for name, got in step.results().items()
+    }
+    found = {"first_call_s": first_call_s, "alone_ms": time_ms(step, 10), **errors}
+    if backend == "cudnn_tuner":
+        found |= {"graphs": list(map(str, tuner.torch.summary(step.model).graphs)), **layers(step.model)}
+    if options.profile:
+        found["kernels"] = attempt(lambda: kernels(step))
+    return {"step": step, **found}
+
+
+def compared(sides):
+    """The sides take turns, so that drifting clocks favour none."""
+    repeats = max(2, int(SAMPLE_MS / min(each["alone_ms"] for each in sides.values())))
+    orders = (random.sample(list(sides), len(sides)) for _ in range(ROUNDS))
+    rounds = [{side: time_ms(sides[side]["step"], repeats) for side in order} for order in orders]
+    times_ms = {side: median(each[side] for each in rounds) for side in sides}
+    ours, rival = (
+        min((side for side in sides if SIDES[side][0] == backend), key=times_ms.get, default=None)
+        for backend in ("cudnn_tuner", "inductor")
+    )
+    if not (ours and rival):
+        return {"ms": times_ms}
+    errors = {name: [sides[side][name] for side in (ours, rival)] for name in sides[ours] if "_error" in name}
+    speedups = {
+        "speedup": times_ms[rival] / times_ms[ours],
+        "quartiles_of_speedups": quantiles(each[rival] / each[ours] for each in rounds),
+    }
+    return {"ms": times_ms, "ours": ours, "rival": rival, **speedups, **errors}
+
+
+def write(options, **line):
+    if options.output:
+        with options.output.open("a") as file:
+            print(json.dumps(line), file=file)
+    print(json.dumps({key: line[key] for key in line if key not in ("layers", "kernels")}), flush=True)
+
+
+def measure(name, options, results):
+    tuner.configure(budget=options.budget)
+    torch.backends.cudnn.benchmark = True
+    case, sides = CASES[name], {}
+    model, x = build(case, options.device, options.tiny)
+    expected = in_float32(model, x, case)
+    for side in options.side:
+        if case.trains and SIDES[side][2]:
+            continue
+        found = attempt(lambda side=side: prepared(side, model, x, case, expected, options))
+        write(options, model=name, side=side, **{key: found[key] for key in found if key != "step"})
+        if "step" in found:
+            sides[side] = found
+    if sides:
+        missing = [
+            side for side in options.side if side not in sides and not (case.trains and SIDES[side][2])
+        ]
+        write(options, model=name, failed_sides=missing, **(result := compared(sides)))
+        results.put((result.get("speedup"), not missing))
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--side", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--limit", type=float, help="seconds after which a model's process is ended")
+    parser.add_argument(
+        "--budget", type=float, default=2.0, help="seconds for each problem that is not cached"
+    )
+    parser.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--profile", action="store_true", help="add each side's longest kernels")
+    parser.add_argument("--tiny", action="store_true", help="small sizes, to see that the code runs")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--output", type=Path)
+    options = parser.parse_args()
+
+    device = (
+        torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else options.device
+    )
+    settings = {name: getattr(options, name) for name in ("side", "budget", "cuda_graphs", "tiny")}
+    write(options, device=device, torch=str(torch.__version__), **settings)
+    context, speedups, failed = multiprocessing.get_context("spawn"), {}, []
+    for name in options.model:
+        results = context.SimpleQueue()
+        process = context.Process(target=measure, args=(name, options, results))
+        process.start()
+        process.join(options.limit)
+        process.kill()
+        speedups[name], complete = (None, False) if results.empty() else results.get()
+        failed += [] if complete else [name]
+    speedups = {name: speedup for name, speedup in speedups.items() if speedup}
+    convolutional = [speedups[name] for name in speedups if CASES[name].convolutional]
+    mean = geometric_mean(convolutional) if convolutional else None
+    write(options, speedups=speedups, convolutional_geometric_mean=mean, unfinished=failed)
+    raise SystemExit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()
