@@ -159,6 +159,9 @@ def starts_forward_mode(target: Any) -> bool:
     return getattr(target, "__name__", None) == "_enter_dual_level"
 
 
+MODULE_STACK = "nn_module_stack"  # in a node's `meta`
+
+
 def is_pure_operator(target: Any) -> bool:
     return isinstance(target, OpOverload) and not target._schema.is_mutable
 

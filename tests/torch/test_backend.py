@@ -14,32 +14,11 @@ from torch.nn import functional
 
 from tests.torch.models import Encoder, Inverted, Residual, assert_same, randomised, step
 from tests.torch.oracle_plans import use_oracle
-from tuner.graphs.describe import describe
+from tests.torch.rewrites import rewritten
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary
-from tuner.torch.compile.attention import open_attention
 from tuner.torch.compile.choosing import Setting, replace_patterns
-from tuner.torch.compile.matching import find_patterns
-from tuner.torch.compile.rewriting import rewrite
-
-
-def rewritten(function, **options):
-    """The function with every pattern replaced and no Inductor, and the list that gets their steps."""
-    found = []
-
-    def backend(module, inputs):
-        for node in list(module.graph.nodes):
-            open_attention(module.graph, node)
-        patterns = find_patterns(module.graph)
-        for pattern in patterns:
-            words = describe(pattern.op.problem()).split()
-            found.append(words[0] + "+norm" * bool(pattern.norm) + "".join(w for w in words if w[0] == "+"))
-        rewrite(module.graph, patterns)
-        module.recompile()
-        return module
-
-    return torch.compile(function, backend=backend, fullgraph=True, **options), found
 
 
 @pytest.mark.parametrize(
@@ -174,7 +153,7 @@ ONES = torch.ones(4)
         (two_products_added, ["matmul", "matmul+residual"]),
         (statistics_changed_first, ["matmul"]),
         (weight_changed_first, ["matmul"]),
-        (result_changed_before_the_next_layer, ["matmul", "conv+relu", "conv"]),
+        (result_changed_before_the_next_layer, ["matmul+relu", "conv+relu", "conv"]),
     ],
 )
 def test_no_step_is_fused_across_a_change(function, expected):

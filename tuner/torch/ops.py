@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import functional
 from tuner import torch_compat as compat
 from tuner.graphs import dtypes
 from tuner.graphs.errors import InputError
-from tuner.graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_rank
+from tuner.graphs.operations import bias_axis, conv_problem, conv_transpose_problem, matmul_problem, with_rank
 from tuner.graphs.problem import Problem, Step
 from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
 from tuner.graphs.workload import gradient
@@ -34,7 +35,11 @@ _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 class Geometry(NamedTuple):
-    """The arguments of `torch.convolution`, and the layout of its tensors. A linear layer has no axes."""
+    """The arguments of `torch.convolution`, and the layout of its tensors.
+
+    Uneven `padding` has what comes before each axis, and then what comes after each. A matmul has no axes.
+    Its w is [n, k], or [k, n] if `transposed`, behind any batch axes, which x must share.
+    """
 
     stride: Shape = ()
     padding: Shape = ()
@@ -53,6 +58,18 @@ class Geometry(NamedTuple):
     @property
     def memory_format(self) -> torch.memory_format:
         return _CHANNELS_LAST[len(self.stride)] if self.channels_last else torch.contiguous_format
+
+    @property
+    def sides(self) -> tuple[Shape, Shape]:
+        """The padding before each axis, and after each."""
+        axes = len(self.stride)
+        return self.padding[:axes], self.padding[-axes:]
+
+    def padded(self, before: Sequence[int], after: Sequence[int]) -> "Geometry":
+        """With this much more padding."""
+        own = self.sides
+        before, after = tuple(map(add, own[0], before)), tuple(map(add, own[1], after))
+        return self._replace(padding=before if before == after else before + after)
 
     def order(self, rank: int) -> Shape:
         return channels_last(rank) if self.channels_last else channels_first(rank)
@@ -80,14 +97,14 @@ class Geometry(NamedTuple):
     def output_shape(self, x: Sequence[Any], w: Sequence[Any]) -> tuple[Any, ...]:
         """Unchecked, so that the sizes may be symbolic."""
         if not self.stride:
-            return (*x[:-1], w[0])
+            return (*x[:-1], w[-1 if self.transposed else -2])
         sizes = []
-        for axis, (stride, padding) in enumerate(zip(self.stride, self.padding, strict=True)):
+        for axis, (stride, padding) in enumerate(zip(self.stride, map(add, *self.sides), strict=True)):
             size, reach = x[axis + 2], self.dilation[axis] * (w[axis + 2] - 1) + 1
             if self.transposed:
-                sizes.append((size - 1) * stride - 2 * padding + reach + self.output_padding[axis])
+                sizes.append((size - 1) * stride - padding + reach + self.output_padding[axis])
             else:
-                sizes.append((size + 2 * padding - reach) // stride + 1)
+                sizes.append((size + padding - reach) // stride + 1)
         return (x[0], w[1] * self.groups if self.transposed else w[0], *sizes)
 
     def per_channel(self, vector: torch.Tensor) -> torch.Tensor:
@@ -161,26 +178,28 @@ class LayerOp(NamedTuple):
     @property
     def swapped(self) -> bool:
         """Whether the problem takes the two inputs in the other order."""
-        return self.direction == "wgrad" and (self.geometry.transposed or not self.geometry.stride)
+        return self.direction == "wgrad" and self.geometry.transposed == bool(self.geometry.stride)
 
     def problem(self) -> Problem:
         """Raises InputError where there is none."""
         stride, padding, dilation, transposed, output_padding, groups, _ = self.geometry
         x, w, y = self._layer()
         if not stride:
-            x, y = (packed((prod(each.shape[:-1]), each.shape[-1]), each.dtype) for each in (x, y))
-            forward = matmul_problem(x, w.permuted((1, 0)), y)
+            x, w, y = (_matrices(each, len(self.w_shape) - 2) for each in (x, w, y))
             if self.direction == "dgrad":
-                return matmul_problem(y, w, x)
+                return matmul_problem(y, _turned(w) if transposed else w, x)
             if self.direction == "wgrad":
-                return matmul_problem(y.permuted((1, 0)), x, w)
+                return matmul_problem(_turned(x), y, w) if transposed else matmul_problem(_turned(y), x, w)
+            forward = matmul_problem(x, w if transposed else _turned(w), y)
         elif transposed:
             forward = conv_transpose_problem(x, w, stride, padding, output_padding, dilation, groups, y)
         else:
-            forward = conv_problem(x, w, stride, padding, dilation, groups, y)
+            pairs = list(zip(*self.geometry.sides, strict=True))
+            forward = conv_problem(x, w, stride, pairs, dilation, groups, y)
         if self.direction != "fprop":
             return gradient(forward, self.direction)
-        vector = with_rank(packed((y.shape[1],), y.dtype), y.rank, 1)
+        axis = bias_axis(forward)
+        vector = with_rank(packed((y.shape[axis],), y.dtype), y.rank, axis)
         operands = ((self.bias, "add", vector), (self.scale, "mul", vector), (self.residual, "add", y))
         steps = [Step(kind, operand) for present, kind, operand in operands if present]
         if self.activation:
@@ -198,25 +217,42 @@ class LayerOp(NamedTuple):
         """The result from PyTorch's own differentiable operators."""
         a, b, *operands = inputs
         geometry = self.geometry
+        if len(geometry.padding) > len(geometry.stride):
+            return self._padded_apart(inputs)
         if self.direction == "fprop":
             bias = operands.pop(0) if self.bias else None
-            y = (
-                torch.convolution(a, b, bias, *geometry[:6])
-                if geometry.stride
-                else functional.linear(a, b, bias)
-            )
+            if geometry.stride:
+                y = torch.convolution(a, b, bias, *geometry[:6])
+            elif b.dim() == 2:
+                y = functional.linear(a, b.t() if geometry.transposed else b, bias)
+            else:
+                y = a @ (b if geometry.transposed else b.mT)
+                y = y if bias is None else y + bias
             if self.scale:
                 y = y * geometry.per_channel(operands.pop(0))
             return self.activated(y + operands[0] if self.residual else y)
         is_dgrad = self.direction == "dgrad"
         if not geometry.stride:
-            return a @ b if is_dgrad else b.reshape(-1, self.w_shape[0]).t() @ a.reshape(-1, self.w_shape[1])
+            if is_dgrad:
+                return a @ (b.mT if geometry.transposed else b)
+            x, dy = (each.reshape(*self.w_shape[:-2], -1, each.shape[-1]) for each in (a, b))
+            return x.mT @ dy if geometry.transposed else dy.mT @ x
         # Only the shape and layout of the tensor whose gradient is wanted are read.
         shape = self.x_shape if is_dgrad else self.w_shape
         wanted = geometry.empty(a, shape)
         tensors = (a, wanted, b) if is_dgrad else (b, a, wanted)
         mask = (is_dgrad, not is_dgrad, False)
         return torch.ops.aten.convolution_backward.default(*tensors, None, *geometry[:6], mask)[not is_dgrad]
+
+    def _padded_apart(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """PyTorch's convolutions pad both sides alike."""
+        before, after = self.geometry.sides
+        amounts = [amount for pair in zip(before[::-1], after[::-1], strict=True) for amount in pair]
+        shape = (*self.x_shape[:2], *map(sum, zip(self.x_shape[2:], before, after, strict=True)))
+        even = self._replace(geometry=self.geometry._replace(padding=(0,) * len(before)), x_shape=shape)
+        if self.direction == "dgrad":
+            return functional.pad(even.in_pytorch(inputs), [-amount for amount in amounts])
+        return even.in_pytorch([functional.pad(inputs[0], amounts), *inputs[1:]])
 
     def activated(self, y: torch.Tensor) -> torch.Tensor:
         if self.activation == "leaky_relu":
@@ -233,13 +269,27 @@ class LayerOp(NamedTuple):
         x, w, axes = self.x_shape, self.w_shape, len(self.geometry.stride)
         if self.dtype not in DTYPES:
             raise InputError(f"its dtype is {self.dtype}, not one of {', '.join(DTYPES.values())}")
-        if len(w) != axes + 2 or (len(x) != len(w) if axes else not x):
+        if axes:
+            fits = len(x) == len(w) == axes + 2
+        else:
+            fits = bool(x) if len(w) == 2 else len(x) == len(w) > 2 and x[:-2] == w[:-2]
+        if not fits:
             raise InputError(f"an input of shape {x} is not a batch for a weight of shape {w}")
         if 0 in x + w + self.geometry.stride:
             raise InputError("a tensor is empty")
         shapes = (x, w, self.geometry.output_shape(x, w))
         a, b, y = (packed(shape, DTYPES[self.dtype], self.geometry.order(len(shape))) for shape in shapes)
         return a, b, y
+
+
+def _matrices(tensor: Tensor, batch_axes: int) -> Tensor:
+    """A packed tensor with one batch axis at most, and one axis of rows."""
+    batch = (prod(tensor.shape[:batch_axes]),) if batch_axes else ()
+    return packed((*batch, prod(tensor.shape[batch_axes:-1]), tensor.shape[-1]), tensor.dtype)
+
+
+def _turned(tensor: Tensor) -> Tensor:
+    return tensor.permuted((*range(tensor.rank - 2), tensor.rank - 1, tensor.rank - 2))
 
 
 class Signature(NamedTuple):

@@ -20,11 +20,11 @@ from tuner.providers.platform import live_platform
 from tuner.runtime.cached_graphs import will_replay
 from tuner.torch import recording
 from tuner.torch.comparisons import read_comparison, write_comparison
-from tuner.torch.compile.attention import open_attention
 from tuner.torch.compile.effects import can_be_captured, why_not_run, writes_a_moving_input
 from tuner.torch.compile.estimates import Estimate, judge, wanted_op
 from tuner.torch.compile.matching import Pattern, find_patterns
 from tuner.torch.compile.nodes import hints, name_of, value_of
+from tuner.torch.compile.respelling import respell
 from tuner.torch.compile.rewriting import Replacement, rewrite
 from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
 from tuner.torch.compile.trials import Trial, copied, real_values, unseen
@@ -62,7 +62,7 @@ def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Settin
     unhooked = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda kept: kept)
     with unhooked if compat.has_saved_tensor_hooks() else nullcontext():
         if recording.is_active():  # it takes every pattern, so as to hold all that a later run will ask for
-            patterns = _patterns(module)
+            patterns = _patterns(module, setting.frozen)
             ops = {pattern: Replacement(wanted_op(pattern, setting.frozen)) for pattern in patterns}
             rewrite(module.graph, patterns, ops)
             module.recompile()
@@ -70,10 +70,9 @@ def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Settin
             _Graph(module, inputs, setting).decide()
 
 
-def _patterns(module: GraphModule) -> list[Pattern]:
+def _patterns(module: GraphModule, frozen: bool) -> list[Pattern]:
     """The same, in the same order, for every copy of a graph."""
-    for node in list(module.graph.nodes):
-        open_attention(module.graph, node)
+    respell(module.graph, frozen)
     return find_patterns(module.graph)
 
 
@@ -82,7 +81,7 @@ class _Graph:
         self._module, self._inputs = module, inputs
         self._compiler, self._options, graphed, self._frozen = setting
         self._copy = copied(module)  # the module stays as Inductor alone would get it
-        self._patterns = _patterns(self._copy)
+        self._patterns = _patterns(self._copy, self._frozen)
         self._judged: dict[bool, list[Estimate]] = {}
         self._estimates = self._in_layout(own=False)
         if graphed is None:
@@ -120,7 +119,7 @@ class _Graph:
 
     def _apply(self, module: GraphModule, choice: Choice) -> GraphModule:
         if replaced := self._replaced(choice):
-            patterns, estimates = _patterns(module), self._in_layout(choice.own_layout)
+            patterns, estimates = _patterns(module, self._frozen), self._in_layout(choice.own_layout)
             chosen = {patterns[number]: estimates[number].replacement() for number in replaced}
             ranks = {len(each.op.w_shape) for each in chosen.values() if each.op.geometry.channels_last}
             left = [patterns[number] for number in choice.layers if number not in replaced]

@@ -1,29 +1,29 @@
-"""Finding convolutions and linear layers in a graph, each with the steps after it that a plan can fuse."""
+"""Finding convolutions and matmuls in a graph, each with the steps after it that a plan can fuse."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from tuner import torch_compat as compat
 from tuner.errors import InputError
 from tuner.torch.compile.nodes import (
     arguments,
     fixed_float,
+    fixed_inputs,
     hints,
     is_identity,
     is_inference_norm,
     name_of,
     norm_arguments,
+    permutation_of,
     same_shape,
-    storages,
+    stays_same,
     value_of,
-    written,
 )
-from tuner.torch.ops import ACTIVATIONS, DTYPES, LINEAR, Geometry, LayerOp, conv_geometry
+from tuner.torch.compile.products import is_product, read_product
+from tuner.torch.ops import ACTIVATIONS, Geometry, LayerOp
 
-_CONVS = {f"conv{axes}d" for axes in (1, 2, 3)}
-_TRANSPOSED = {f"conv_transpose{axes}d" for axes in (1, 2, 3)}
 # Inductor generates these itself, and would fuse a pointwise step before them into their kernels.
 _ABSORBERS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "adaptive_avg_pool2d", "mean", "softmax"}
 _ABSORBERS |= {"add", "iadd", "sub", "mul", "imul", "hardswish", "hardtanh", "relu6", *ACTIVATIONS}
@@ -52,8 +52,9 @@ class Pattern:
 
     def drop_steps(self) -> None:
         del self.nodes[1:]
+        self.bias = read_product(self.nodes[0]).bias
         self.axes = tuple(sorted(self.axes))
-        self.norm = self.scale = self.activation = None
+        self.scale = self.activation = None
         self.slope = 0.0
         self.bias_apart = bool(self.bias and self.geometry.stride)
 
@@ -82,15 +83,13 @@ class Pattern:
 
 
 def find_patterns(graph: Graph) -> list[Pattern]:
-    changed = set().union(*map(written, graph.nodes))
-    fixed = {
-        node for node in graph.nodes if node.op in ("placeholder", "get_attr") and storages([node]) - changed
-    }
+    fixed = fixed_inputs(graph)
     patterns: list[Pattern] = []
     claimed: set[Node] = set()
     # From the end, so that of two products that are added the later one, whose residual is ready, fuses it.
-    for node in reversed(graph.nodes):
-        if pattern := _product(node):
+    for node in filter(is_product, reversed(graph.nodes)):
+        with suppress(InputError):
+            pattern = bare_pattern(node)
             _extend(pattern, fixed, claimed)
             claimed.update(pattern.nodes)
             patterns.append(pattern)
@@ -98,41 +97,22 @@ def find_patterns(graph: Graph) -> list[Pattern]:
     for pattern in patterns:
         if pattern.absorbed and not pattern.residual:
             pattern.shortcut_of = takers.get(pattern.nodes[-1])
-            if pattern.shortcut_of is None:
+            # A norm that is folded costs nothing, where each kernel that absorbed it would compute it again.
+            if pattern.shortcut_of is None and not pattern.norm:
                 pattern.drop_steps()
     return patterns[::-1]
 
 
-def _product(node: Node) -> Pattern | None:
-    name, y = name_of(node), value_of(node)
-    if name == "linear":
-        given = arguments(node, "input weight bias")
-    elif name in _CONVS or name in _TRANSPOSED:
-        rest = "dilation groups" if name in _CONVS else "output_padding groups dilation"
-        defaults = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
-        given = arguments(node, f"input weight bias stride padding {rest}", **defaults)
-    else:
-        return None
-    x, w, bias = (value_of(given[each]) for each in ("input", "weight", "bias"))
-    if x is None or w is None or y is None or y.dtype not in DTYPES:
-        return None
-    try:
-        geometry = LINEAR
-        if name != "linear":
-            if not isinstance(given["groups"], int):
-                return None
-            steps = (given["stride"], given["padding"], given["dilation"], given["groups"])
-            geometry = conv_geometry(hints(w.shape[2:]), *steps, name in _TRANSPOSED, given["output_padding"])
-            # Inductor too runs 2-D convolutions channels-last, whatever the model's layout.
-            geometry = geometry._replace(channels_last=True) if w.dim() == 4 else geometry.laid_out_for(x, w)
-        pattern = Pattern(
-            [node], geometry, given["input"], given["weight"], given["bias"], tuple(range(y.dim()))
-        )
-        pattern.op.problem()
-    except InputError:
-        return None
-    channels = y.shape[pattern.channel_axis]
-    return pattern if not pattern.bias or (bias is not None and same_shape(bias.shape, [channels])) else None
+def bare_pattern(node: Node) -> Pattern:
+    """A product with no step after it. Raises InputError with the reason why no plan could run it."""
+    geometry, x, w, bias, residual = read_product(node)
+    axes = tuple(range(value_of(node).dim()))
+    pattern = Pattern([node], geometry, x, w, bias, axes, residual=residual, residual_axes=axes)
+    pattern.op.problem()
+    channels = value_of(node).shape[pattern.channel_axis]
+    if bias and (value_of(bias) is None or not same_shape(value_of(bias).shape, [channels])):
+        raise InputError("its bias does not have one element for each channel")
+    return pattern
 
 
 def _extend(pattern: Pattern, fixed: set[Node], claimed: set[Node]) -> None:
@@ -144,9 +124,9 @@ def _extend(pattern: Pattern, fixed: set[Node], claimed: set[Node]) -> None:
         value = value_of(node)
         if node in claimed or value is None or value.dtype != value_of(last).dtype or "out" in node.kwargs:
             break
-        if not _can_wait(pattern, last, node):
+        if not stays_same([pattern.x, pattern.w, pattern.bias, pattern.scale, pattern.residual], last, node):
             break
-        if permutation := _permutation(node, last):
+        if permutation := permutation_of(node):
             pattern.axes = tuple(pattern.axes[axis] for axis in permutation)
         elif not is_identity(node):
             if not same_shape(value.shape, value_of(last).shape) or not _take(pattern, node, last, fixed):
@@ -156,32 +136,6 @@ def _extend(pattern: Pattern, fixed: set[Node], claimed: set[Node]) -> None:
     del pattern.nodes[kept:]
     pattern.axes = axes
     pattern.absorbed = _is_absorbed(pattern.nodes[-1])
-
-
-def _can_wait(pattern: Pattern, last: Node, node: Node) -> bool:
-    """Whether what the pattern reads so far is still the same at `node`, and the modes are too."""
-    read = storages([pattern.x, pattern.w, pattern.bias, pattern.scale, pattern.residual])
-    between = last.next
-    while between is not node:
-        # A call without a result may switch a mode. torchvision's functions all log their use with one.
-        switches = between.meta.get("example_value") is None and between.target is not compat.log_use
-        if switches or written(between) & read:
-            return False
-        between = between.next
-    return True
-
-
-def _permutation(node: Node, last: Node) -> list[int] | None:
-    name, rank = name_of(node), value_of(last).dim()
-    if name not in ("permute", "transpose") or node.kwargs:
-        return None
-    given: Any = node.args[1] if isinstance(node.args[1], list | tuple) else node.args[1:]
-    if not all(isinstance(axis, int) for axis in given):
-        return None
-    axes = [axis % rank for axis in given]
-    if name == "permute":
-        return axes
-    return [{axes[0]: axes[1], axes[1]: axes[0]}.get(axis, axis) for axis in range(rank)]
 
 
 def _take(pattern: Pattern, node: Node, last: Node, fixed: set[Node]) -> bool:
@@ -215,6 +169,10 @@ def _take(pattern: Pattern, node: Node, last: Node, fixed: set[Node]) -> bool:
     ):
         return False
     if name.endswith("add"):
+        is_bare = not (pattern.bias or pattern.norm or pattern.scale)
+        if is_bare and pattern.channel_axis == y.dim() - 1 > 0 and same_shape(operand.shape, y.shape[-1:]):
+            pattern.bias = other
+            return True
         if not same_shape(operand.shape, y.shape):
             return False
         pattern.residual, pattern.residual_axes = other, pattern.axes
@@ -239,6 +197,7 @@ def _take_norm(pattern: Pattern, node: Node, fixed: set[Node]) -> bool:
         any((pattern.norm, pattern.scale, pattern.residual))
         or value_of(node).requires_grad
         or pattern.channel_axis != 1
+        or (not pattern.geometry.stride and value_of(pattern.w).dim() > 2)
         or (pattern.geometry.transposed and pattern.geometry.groups > 1)
         or fixed_float(given["eps"]) is None
         or not all(each is None or each in fixed for each in read)

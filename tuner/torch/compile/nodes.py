@@ -1,6 +1,7 @@
 """Reading and adding the nodes of a graph that Dynamo captured, whose `example_value`s are fake tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tuner import torch_compat as compat
 
-_OWN_MODULES = ("torch", "torch.nn.functional", torch.nn.functional.linear.__module__, "_operator")
+_OWN_MODULES = {"torch", "torch.functional", "torch.nn.functional", "_operator"}
+_OWN_MODULES.add(torch.nn.functional.linear.__module__)
 _AUGMENTED = {
     "iadd",
     "isub",
@@ -36,6 +38,8 @@ def name_of(node: Node) -> str:
     """What a node calls, if that is a tensor's method or a function of PyTorch's or of `operator`."""
     if node.op == "call_method":
         return str(node.target)
+    if node.target is getattr and node.args[1] in ("T", "mT"):
+        return str(node.args[1])
     module = getattr(node.target, "__module__", None) or ""
     if node.op == "call_function" and module in _OWN_MODULES:
         return getattr(node.target, "__name__", "")
@@ -69,6 +73,43 @@ def written(node: Node) -> set[torch.UntypedStorage]:
     if name.endswith("_") or name in _AUGMENTED or name == "setitem" or node.kwargs.get("inplace") or flagged:
         return storages(node.all_input_nodes[:1])
     return set()
+
+
+def fixed_inputs(graph: Graph) -> set[Node]:
+    """The inputs that nothing in the graph changes."""
+    changed = set().union(*map(written, graph.nodes))
+    inputs = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
+    return {node for node in inputs if storages([node]) - changed}
+
+
+def stays_same(read: Iterable[Any], start: Node, end: Node) -> bool:
+    """Whether the values of these nodes are at `end` what they were at `start`, and the modes are too."""
+    held, between = storages(read), start.next
+    while between is not end:
+        # A call without a result may switch a mode. torchvision's functions all log their use with one.
+        switches = between.meta.get("example_value") is None and between.target is not compat.log_use
+        if switches or written(between) & held:
+            return False
+        between = between.next
+    return True
+
+
+def permutation_of(node: Node) -> list[int] | None:
+    """For each axis of a node that only reorders axes, its input's axis."""
+    name, value = name_of(node), value_of(node)
+    if name not in ("permute", "transpose", "t", "T", "mT") or node.kwargs or value is None:
+        return None
+    rank = value.dim()
+    if name in ("t", "T"):
+        return list(range(rank))[::-1]
+    given: Any = (-2, -1) if name == "mT" else node.args[1:]
+    given = given[0] if given and isinstance(given[0], list | tuple) else given
+    if not rank or not all(isinstance(axis, int) for axis in given):
+        return None
+    axes = [axis % rank for axis in given]
+    if name == "permute":
+        return axes
+    return [{axes[0]: axes[1], axes[1]: axes[0]}.get(axis, axis) for axis in range(rank)]
 
 
 def norm_arguments(node: Node) -> dict[str, Any]:
@@ -111,12 +152,47 @@ def emit(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
     """Add a call of a function, or of the method so named, with its fake result."""
     is_method = isinstance(target, str)
     node = graph.create_node("call_method" if is_method else "call_function", target, args, kwargs)
-    values = map_arg(args, lambda each: each.meta["example_value"])
+    node.meta["example_value"] = evaluated(node)
+    return node
+
+
+def evaluated(node: Node) -> Any:
+    """The fake result of a call, from those of its inputs."""
+    target: Any = node.target
+    values, named = map_arg((node.args, node.kwargs), lambda each: each.meta["example_value"])
     source: Any = node.all_input_nodes[0].meta["example_value"]
     with (
         (source[0] if isinstance(source, list | tuple) else source).fake_mode,
         compat.python_dispatcher(),
     ):
-        result = getattr(values[0], target)(*values[1:], **kwargs) if is_method else target(*values, **kwargs)
-    node.meta["example_value"] = result
-    return node
+        if node.op == "call_method":
+            return getattr(values[0], target)(*values[1:], **named)
+        return target(*values, **named)
+
+
+@contextmanager
+def standing_for(node: Node) -> Iterator[Callable[..., Node]]:
+    """Gives `emit` for nodes that go before this one, traced in the modes that gave it its result."""
+    y = value_of(node)
+
+    def add(target: Any, *args: Any, **kwargs: Any) -> Node:
+        new = emit(node.graph, target, *args, **kwargs)
+        new.meta[compat.MODULE_STACK] = node.meta.get(compat.MODULE_STACK, {})
+        return new
+
+    narrow = y.dtype in (torch.float16, torch.bfloat16)
+    autocast = torch.autocast(y.device.type, y.dtype if narrow else None, narrow, cache_enabled=False)
+    with node.graph.inserting_before(node), torch.set_grad_enabled(y.requires_grad), autocast:
+        yield add
+
+
+def permuted(add: Callable[..., Node], node: Node, axes: Sequence[int]) -> Node:
+    return node if list(axes) == sorted(axes) else add("permute", node, tuple(axes))
+
+
+def supersede(old: Node, new: Node) -> None:
+    """Put `new`, which has the same strides, in the place of `old`."""
+    # Later views of the result know it by the old fake tensor's storage.
+    new.meta["example_value"] = old.meta["example_value"]
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
