@@ -11,7 +11,7 @@ from tuner.graphs.errors import InputError
 from tuner.graphs.norm import Norm
 from tuner.graphs.operations import Padding, PerAxis
 from tuner.graphs.pooling import window_for
-from tuner.graphs.problem import AnyProblem, Problem
+from tuner.graphs.problem import AnyProblem, Bounds, Problem
 
 
 class Graph(GraphCore):
@@ -125,6 +125,20 @@ class Graph(GraphCore):
     def tanh(self, x: Value) -> Value:
         return self._unary("tanh", x)
 
+    def relu6(self, x: Value) -> Value:
+        return self._unary("relu6", x)
+
+    def hardswish(self, x: Value) -> Value:
+        return self._unary("hardswish", x)
+
+    def hardsigmoid(self, x: Value) -> Value:
+        return self._unary("hardsigmoid", x)
+
+    def clamp(self, x: Value, min: float | None = None, max: float | None = None) -> Value:
+        """Keep `x` between two numbers, of which one may be left out."""
+        low, high = (v if v is None else _number(name, v) for name, v in (("min", min), ("max", max)))
+        return self._unary("clamp", x, bounds=(low, high))
+
     def max_pool(
         self,
         x: Value,
@@ -234,16 +248,18 @@ class Graph(GraphCore):
             if step.operand:
                 value = (graph.add if step.kind == "add" else graph.mul)(value, rest.pop(0))
             else:
-                value = graph._unary(step.kind, value, step.value)
+                value = graph._unary(step.kind, value, step.value, step.bounds)
         graph.output(result, value, strides=problem.out.strides, dtype=problem.out.dtype)
         return graph
 
     def _product(self, problem: Problem, a: Value, b: Value) -> Value:
         return self._append(nodes.product_node(problem, (a.source, b.source)))
 
-    def _unary(self, function: str, x: Value, value: float | None = None) -> Value:
+    def _unary(
+        self, function: str, x: Value, value: float | None = None, bounds: Bounds | None = None
+    ) -> Value:
         self._tensor("x", x)
-        return self._append(nodes.Unary((x.source,), function, value))
+        return self._append(nodes.Unary((x.source,), function, value, bounds))
 
     def _commutative(self, kind: type[nodes.Add | nodes.Mul], a: Value, b: Value) -> Value:
         # The larger, or else the computed one, goes first: the result takes its layout and dtype.

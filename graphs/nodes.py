@@ -15,7 +15,7 @@ from tuner.graphs.arguments import choice
 from tuner.graphs.errors import InputError
 from tuner.graphs.norm import Norm, norm_problem
 from tuner.graphs.pooling import Window
-from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
+from tuner.graphs.problem import ACTIVATIONS, Bounds, Conv, Problem, Step
 from tuner.graphs.tensor import Shape, Tensor, layout_of, packed
 
 FORMAT = "cudnn-tuner-graph"
@@ -117,9 +117,10 @@ class Unary(_Record, frozen=True, tag_field="op", tag="pointwise"):
     operands: tuple[Source]
     function: str
     value: float | None = None
+    bounds: Bounds | None = None  # of `clamp`
 
     def step(self, operands: Sequence[Tensor]) -> Step:
-        return Step(choice("function", self.function, ("scale", *ACTIVATIONS)), value=self.value)
+        return Step(choice("function", self.function, ("scale", *ACTIVATIONS)), None, self.value, self.bounds)
 
     def infer(self, operands: Sequence[Tensor]) -> Tensor:
         self.step(operands)

@@ -123,8 +123,22 @@ def with_epilogue(
 
 
 def activation_step(name: str) -> Step:
+    """From its name. A clamp's has the bounds too, as in "clamp:-1:1" or "clamp:0:"."""
+    if isinstance(name, str) and name.partition(":")[0] == "clamp":
+        try:
+            low, high = (float(bound) if bound else None for bound in name.split(":")[1:])
+        except ValueError:
+            raise InputError(
+                f"activation {name!r} needs its two bounds, as in 'clamp:-1:1'; one may be left empty"
+            ) from None
+        return Step("clamp", bounds=(low, high))
     kind = choice("activation", name, ACTIVATIONS)
     return Step(kind, value=DEFAULT_SLOPE if kind == "leaky_relu" else None)
+
+
+def activation_name(step: Step) -> str:
+    """As `activation_step` reads it. A slope is no part of it."""
+    return ":".join([step.kind, *("" if bound is None else repr(bound) for bound in step.bounds or ())])
 
 
 def bias_axis(problem: Problem) -> int:

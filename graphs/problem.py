@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC
 from collections.abc import Mapping
-from math import isfinite, prod
+from math import inf, isfinite, prod
 from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
 import msgspec
@@ -17,9 +17,13 @@ Op = Literal["conv_fprop", "conv_dgrad", "conv_wgrad", "matmul"]
 PRODUCT_OPS: tuple[str, ...] = get_args(Op)
 CONV_OPS = ("conv_fprop", "conv_dgrad", "conv_wgrad")
 
-ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+# Stored files that hold one of these get a version which the first release refuses by name.
+LATER_ACTIVATIONS = ("relu6", "hardswish", "hardsigmoid", "clamp")
+ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *LATER_ACTIVATIONS)
 _WITH_OPERAND = ("add", "mul")
 _WITH_VALUE = ("scale", "leaky_relu")
+
+Bounds = tuple[float | None, float | None]
 
 _Entry = TypeVar("_Entry")
 _Kind = TypeVar("_Kind", bound=type)
@@ -99,12 +103,14 @@ class Step(Struct, frozen=True, omit_defaults=True):
     """One pointwise step of an epilogue.
 
     `add` and `mul` take an `operand` of the result's rank, whose size-1 axes broadcast. `scale`
-    multiplies by `value`, and `leaky_relu` has it as its slope.
+    multiplies by `value`, and `leaky_relu` has it as its slope. `clamp` has `bounds`, the least and the
+    greatest result, of which one may be None.
     """
 
     kind: str
     operand: Tensor | None = None
     value: float | None = None
+    bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
         kinds = (*_WITH_OPERAND, "scale", *ACTIVATIONS)
@@ -118,6 +124,23 @@ class Step(Struct, frozen=True, omit_defaults=True):
             if not isfinite(self.value):
                 raise InputError(f"the value of {self.kind} must be finite, not {self.value}")
             force_setattr(self, "value", float(self.value))
+        if (self.bounds is not None) != (self.kind == "clamp"):
+            raise InputError("only clamp takes bounds, and it needs them")
+        if self.bounds is not None:
+            given = [bound for bound in self.bounds if bound is not None]
+            if not given or not all(map(isfinite, given)) or given != sorted(given):
+                raise InputError(
+                    f"clamp needs one finite bound, or two with the lower one first, not {self.bounds}"
+                )
+            force_setattr(self, "bounds", tuple(b if b is None else float(b) for b in self.bounds))
+
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        """Its value or its bounds, as arguments of its function. A bound that it lacks is infinite."""
+        if self.bounds is None:
+            return () if self.value is None else (self.value,)
+        low, high = self.bounds
+        return -inf if low is None else low, inf if high is None else high
 
 
 class Problem(Struct, frozen=True, omit_defaults=True):

@@ -46,6 +46,10 @@ def apply_epilogue(x, epilogue, operands):
                     x = 1 / (1 + np.exp(-x))
                 case "tanh":
                     x = np.tanh(x)
+                case "clamp" | "relu6":
+                    x = np.clip(x, *(step.bounds or (0, 6)))
+                case "hardsigmoid" | "hardswish":
+                    x = np.clip(x + 3, 0, 6) / 6 * (x if step.kind == "hardswish" else 1)
                 case _:
                     raise ValueError(f"unknown step {step.kind!r}")
     return x

@@ -13,6 +13,10 @@ _ACTIVATIONS = {
     "silu": lambda v: v * np.exp(-np.logaddexp(0, -v)),
     "sigmoid": lambda v: np.exp(-np.logaddexp(0, -v)),
     "tanh": np.tanh,
+    "relu6": lambda v: np.clip(v, 0, 6),
+    "hardsigmoid": lambda v: np.clip(v / 6 + 0.5, 0, 1),
+    "hardswish": lambda v: v * np.clip(v / 6 + 0.5, 0, 1),
+    "clamp": np.clip,
 }
 
 
@@ -69,7 +73,7 @@ def _stepped(result, steps, operands):
         elif step.kind == "leaky_relu":
             result = np.where(result > 0, result, result * step.value)
         else:
-            result = _ACTIVATIONS[step.kind](result)
+            result = _ACTIVATIONS[step.kind](result, *step.numbers)
     return result
 
 

@@ -48,6 +48,11 @@ def test_convolutions_and_their_gradients(rank, groups):
         (Step("silu"), functional.silu),
         (Step("sigmoid"), torch.sigmoid),
         (Step("tanh"), torch.tanh),
+        (Step("relu6"), functional.relu6),
+        (Step("hardswish"), functional.hardswish),
+        (Step("hardsigmoid"), functional.hardsigmoid),
+        (Step("clamp", bounds=(-1, 0.5)), lambda v: v.clamp(-1, 0.5)),
+        (Step("clamp", bounds=(None, 0.5)), lambda v: v.clamp(max=0.5)),
         (Step("scale", value=-3), lambda v: v * -3),
     ],
 )

@@ -34,6 +34,10 @@ _ACTIVATIONS = {
     "silu": functional.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "relu6": functional.relu6,
+    "hardswish": functional.hardswish,
+    "hardsigmoid": functional.hardsigmoid,
+    "clamp:-0.5:1": lambda x: x.clamp(-0.5, 1),
 }
 
 

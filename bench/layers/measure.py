@@ -39,6 +39,10 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "silu": torch.nn.functional.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "relu6": torch.nn.functional.relu6,
+    "hardswish": torch.nn.functional.hardswish,
+    "hardsigmoid": torch.nn.functional.hardsigmoid,
+    "clamp": torch.clamp,
 }
 
 
@@ -219,6 +223,6 @@ def _in_pytorch(problem: Problem, tensors: Sequence[Any]) -> Any:
         else:
             result = backward(b, a, out, None, *geometry, [False, True, False])[1]
     for step in problem.epilogue:
-        extra = [operands.pop(0)] if step.operand else [] if step.value is None else [step.value]
+        extra = [operands.pop(0)] if step.operand else list(step.numbers)
         result = _STEPS[step.kind](result, *extra)
     return result

@@ -49,7 +49,7 @@ _TAGS = {
     **dict.fromkeys(("axb", "acb", "acdb", "acdeb", "nwc", "nhwc", "ndhwc", "owi", "ohwi", "odhwi"), "nhwc"),
 }
 _ACTIVATIONS = {"relu": "relu", "tanh": "tanh", "logistic": "sigmoid", "swish:1": "silu"}
-_ACTIVATIONS |= {"gelu_erf": "gelu", "gelu_tanh": "gelu_tanh"}
+_ACTIVATIONS |= {"gelu_erf": "gelu", "gelu_tanh": "gelu_tanh", "clip:0:6": "relu6", "clip_v2:0:6": "relu6"}
 _OPTIONS = ("dt", "dir", "mb", "stag", "wtag", "dtag", "strides", "bia-dt", "attr-post-ops")
 _OTHER_SPELLINGS = {"cfg": "dt", "bia_dt": "bia-dt"}
 _DRIVERS = {"conv", "matmul", "deconv", "ip", "pool", "bnorm", "lnorm", "gnorm", "lrn", "softmax", "eltwise"}

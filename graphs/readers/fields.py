@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from tuner.graphs.arguments import choice, per_axis
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import InputError
-from tuner.graphs.operations import DEFAULT_SLOPE, bias_axis, same_padding
-from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
+from tuner.graphs.operations import DEFAULT_SLOPE, activation_step, bias_axis, same_padding
+from tuner.graphs.problem import Conv, Problem, Step
 from tuner.graphs.readers import shapes, spellings
 from tuner.graphs.readers.reading import MAX_AXES, Reading, check_axes
 from tuner.graphs.readers.spellings import (
@@ -37,6 +37,8 @@ _OWN_FIELDS = {
     for axes in _CONV
 }
 _ACTIVATIONS = {"swish": "silu", "leakyrelu": "leaky_relu", "none": None, "identity": None, "linear": None}
+_ACTIVATIONS |= {"hard_swish": "hardswish", "hswish": "hardswish", "hardtanh": "clamp:-1:1"}
+_ACTIVATIONS |= {"hard_sigmoid": "hardsigmoid", "hsigmoid": "hardsigmoid"}
 # What differs from line to line of a long list. All the other fields make up a layer's form.
 _SIZES = frozenset(("m", "n", "k", "c", *TAPS, "lda", "ldb", "ldc", *(f"out_{axis}" for axis in TAPS)))
 
@@ -262,15 +264,15 @@ def _sides(name: str, text: str) -> tuple[int, int]:
 
 
 def activation_of(fields: Fields) -> Step | None:
-    word = fields.get("activation", "none")[:40].lower()
+    word = fields.get("activation", "none")[:60].lower()
     named = _ACTIVATIONS.get(word, word)
-    kind = choice("activation", named, ACTIVATIONS) if named else None
-    if kind != "leaky_relu":
+    step = activation_step(named) if named else None
+    if step is None or step.kind != "leaky_relu":
         if "slope" in fields:
             raise InputError("slope applies only to activation=leaky_relu; leave it out")
-        return Step(kind) if kind else None
+        return step
     try:
         slope = float(fields["slope"].replace(",", ".")) if "slope" in fields else DEFAULT_SLOPE
     except ValueError:
         raise InputError(f"slope is {fields['slope'][:40]!r}; write a number such as 0.1") from None
-    return Step(kind, value=slope)
+    return replace(step, value=slope)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from math import isclose, prod, sqrt
+from math import inf, isclose, isfinite, nan, prod, sqrt
 from typing import Any
 
 from msgspec.structs import replace
@@ -31,7 +31,7 @@ _HOLDERS = (
     "FusedGemm",
     "FusedMatMul",
 )
-_ACTIVATIONS = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+_ACTIVATIONS = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "HardSwish": "hardswish"}
 # By their numbers in TensorProto.DataType.
 _DTYPES = {row.onnx_code: name for name, row in DTYPES.items() if row.onnx_code}
 _OTHER_DTYPES = {2: "uint8", 3: "int8", 6: "int32", 7: "int64", 11: "float64"}
@@ -57,6 +57,13 @@ def _attributes(node: Any) -> Attributes:
                 list(value) if field == "ints" else value.decode(errors="replace") if field == "s" else value
             )
     return values
+
+
+def _is_hardsigmoid(node: Any) -> bool:
+    """With PyTorch's slope, which is not ONNX's default."""
+    given = _attributes(node)
+    alpha, beta = onnx_products.number(given, "alpha", 0.2), onnx_products.number(given, "beta", 0.5)
+    return isclose(alpha, 1 / 6, rel_tol=1e-3) and beta == 0.5
 
 
 class Nodes:
@@ -198,9 +205,11 @@ class Nodes:
         """The activation that alone uses `value`, and the nodes that make it up."""
         followers = self._followers(value)
         places = list(followers.values())
-        if followers.keys() == {"Sigmoid", "Mul"}:
-            gate = self._nodes[followers["Sigmoid"]].output[0]
-            return Step("silu") if self._followers(gate) == {"Mul": followers["Mul"]} else None, places
+        for gate, name in (("Sigmoid", "silu"), ("HardSigmoid", "hardswish")):
+            if followers.keys() == {gate, "Mul"}:
+                node = self._nodes[followers[gate]]
+                gated = self._followers(node.output[0]) == {"Mul": followers["Mul"]}
+                return Step(name) if gated and (gate == "Sigmoid" or _is_hardsigmoid(node)) else None, places
         if followers.keys() == {"Div", "Mul"}:
             return self._written_out_gelu(value, followers["Div"], followers["Mul"])
         if len(followers) != 1:
@@ -208,9 +217,26 @@ class Nodes:
         kind, attributes = next(iter(followers)), _attributes(self._nodes[places[0]])
         if kind == "LeakyRelu":
             return Step("leaky_relu", value=onnx_products.number(attributes, "alpha", 0.01)), places
+        if kind == "HardSigmoid":
+            return Step("hardsigmoid") if _is_hardsigmoid(self._nodes[places[0]]) else None, places
+        if kind == "Clip":
+            return self._clip(self._nodes[places[0]], attributes), places
         if kind == "Gelu":
             return Step("gelu_tanh" if attributes.get("approximate") == "tanh" else "gelu"), places
         return Step(_ACTIVATIONS[kind]) if kind in _ACTIVATIONS else None, places
+
+    def _clip(self, node: Any, attributes: Attributes) -> Step | None:
+        """Its bounds are attributes below opset 11, and from then on inputs, which must be constants."""
+        names = [*node.input[1:], "", ""]
+        low, high = (
+            self._scalar(name) if name else onnx_products.number(attributes, side, absent)
+            for name, side, absent in zip(names, ("min", "max"), (-inf, inf), strict=False)
+        )
+        if (low, high) == (0, 6):
+            return Step("relu6")
+        if not low <= high or not (isfinite(low) or isfinite(high)):
+            return None
+        return Step("clamp", bounds=(low if isfinite(low) else None, high if isfinite(high) else None))
 
     def _written_out_gelu(self, value: str, divide: int, multiply: int) -> tuple[Step | None, list[int]]:
         """x * (erf(x / sqrt(2)) + 1) * 0.5, as PyTorch exports it below opset 20."""
@@ -227,13 +253,17 @@ class Nodes:
         return Step("gelu") if matches and places[3] == multiply else None, places
 
     def _is_scalar(self, name: str, number: float) -> bool:
+        return isclose(self._scalar(name), number, rel_tol=0.01)
+
+    def _scalar(self, name: str) -> float:
+        """NaN unless it is a stored number."""
         from onnx.numpy_helper import to_array
 
         tensor = self._stored.get(name)
         # Data in another file is never opened.
         if tensor is None or tensor.data_location or tensor.data_type not in _DTYPES:
-            return False
+            return nan
         try:
-            return isclose(float(to_array(tensor).item()), number, rel_tol=0.01)
+            return float(to_array(tensor).item())
         except (ValueError, TypeError):
-            return False
+            return nan

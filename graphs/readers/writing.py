@@ -13,6 +13,7 @@ import msgspec
 from tuner.graphs.arguments import choice
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import InputError
+from tuner.graphs.operations import activation_name
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem
 from tuner.graphs.readers.documents import FORMAT, VERSION
 from tuner.graphs.readers.fields import items_from_fields
@@ -130,7 +131,9 @@ def _epilogue(problem: Problem) -> _Row:
     row: _Row = {}
     for step in problem.epilogue:
         if step.kind in ACTIVATIONS:
-            row |= {"activation": step.kind} | ({} if step.value is None else {"slope": step.value})
+            row |= {"activation": activation_name(step)} | (
+                {} if step.value is None else {"slope": step.value}
+            )
         elif step.operand:
             # In a result of one row, a bias and a residual look alike.
             row["residual" if step.operand.shape == problem.out.shape else "bias"] = 1

@@ -1,6 +1,7 @@
 """Files that the first release wrote must go on opening. Never write these fixtures again: add new ones."""
 
 import gzip
+import io
 import json
 import zipfile
 from pathlib import Path
@@ -8,10 +9,15 @@ from pathlib import Path
 import pytest
 
 import tuner
+from tests.cache.samples import entry, matmul
 from tuner.cache import Cache, Key
 from tuner.cache.bundle import import_bundle
-from tuner.cache.format import VERSION, preamble
+from tuner.cache.format import VERSION, encode, preamble, read_entry
+from tuner.cache.misses import note_paths
+from tuner.cache.misses import read as read_note
 from tuner.errors import CacheWarning, InputError
+from tuner.graphs.operations import with_epilogue
+from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
 from tuner.measure.recording import read_recording
 from tuner.settings import current
@@ -68,6 +74,16 @@ def test_a_newer_entry_is_refused_by_name_and_left_untouched(tmp_path):
     assert first.status == "kept"
     assert f"format version {VERSION + 1}" in first.reason
     assert (tmp_path / PLACE).read_bytes() == NEWER_ENTRY
+
+
+@pytest.mark.parametrize(("activation", "version"), [("relu", 1), ("relu6", 2), ("clamp::1", 2)])
+def test_only_a_step_that_the_first_release_lacks_raises_the_version(tmp_path, activation, version):
+    stored, cache = entry(with_epilogue(matmul(), activation=activation)), Cache(tmp_path)
+    assert encode(stored).startswith(preamble(version))
+    assert read_entry(io.BytesIO(encode(stored))).key == stored.key
+    cache.note_missed(item := Item("layer", stored.key.problem), Limits())
+    (note,) = note_paths(tmp_path)
+    assert (json.loads(note.read_text())["version"], read_note(note)[0]) == (version, item)
 
 
 def newer_json(text):

@@ -50,12 +50,22 @@ def test_a_fused_graph_is_one_problem():
 def test_a_matmul_has_a_bias_for_each_column_and_any_activation(activation):
     g = Graph()
     c = g.matmul(g.input("a", (3, 4, 5), "fp32"), g.input("b", (5, 4), "fp32", layout="column_major"))
-    g.output("c", getattr(g, activation)(g.bias(c, g.input("bias", (4,), "fp32"))))
+    options = {"max": 2} if activation == "clamp" else {}
+    g.output("c", getattr(g, activation)(g.bias(c, g.input("bias", (4,), "fp32")), **options))
     problem = g.problem()
     assert problem.b.strides[1:] == (1, 5)
     assert problem.inputs[2].shape == (1, 1, 4)
     assert problem.epilogue[1].kind == activation
-    assert g.key == problem.key
+    assert g.key == problem.key == Graph.from_problem(problem).key
+    assert Graph.from_json(g.to_json()).problem() == problem
+
+
+@pytest.mark.parametrize("bounds", [(None, None), (2, 1), (0, float("nan")), ("0", 1)])
+def test_a_clamp_needs_bounds_in_order(bounds):
+    g = Graph()
+    c = g.matmul(g.input("a", (4, 5), "fp32"), g.input("b", (5, 4), "fp32"))
+    with pytest.raises(InputError, match=r"finite bound|min must be a number"):
+        g.clamp(c, *bounds)
 
 
 def test_gradients_and_transposed_convolutions_infer_their_shapes():

@@ -11,7 +11,7 @@ from tests.graphs.formulations.strategies import convolutions, matmuls
 from tests.interpreter import run_stage
 from tests.measure.devices import device, matmul, read, read_bytes, rounded, write, write_bytes  # noqa: F401
 from tests.oracle import evaluate
-from tests.problems import problem
+from tests.problems import problem, step_named
 from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.folds import mixtures
 from tuner.graphs.formulations.layout import as_given
@@ -124,7 +124,7 @@ def test_float32_operands_may_lose_digits_to_tf32_but_not_their_range(data):
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_a_nan_must_come_through_every_activation(kind):
-    given = matmul(5, 7, 8, epilogue=(Step(kind, value=0.1 if kind == "leaky_relu" else None),))
+    given = matmul(5, 7, 8, epilogue=(step_named(kind),))
     assert Data.NAN in hard_data(given)
     verifier = Verifier(given, data=Data.NAN)
     assert judged(verifier, lambda x: evaluate(given, x)) == ""

@@ -115,7 +115,7 @@ def test_an_inaccurate_winner_fails_the_finals_and_is_not_run(name, measurer, pr
     np.testing.assert_allclose(plan(*arrays).double().cpu().numpy(), exact, rtol=1e-2)
 
 
-@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "gelu", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "gelu", "silu", "relu6", "hardswish"])
 def test_a_nan_comes_through_a_fused_activation(activation):
     tuner.configure(budget=0.1)
     x, w = (around(0, 1, *shape, dtype=torch.float16) for shape in ((2, 32, 8, 8), (32, 32, 1, 1)))

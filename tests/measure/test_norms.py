@@ -41,6 +41,8 @@ def exact(verifier):
         RESNET + " direction=bprop",
         GROUPS + " dtype=float32 statistics=1",
         GROUPS + " dtype=bfloat16 direction=bprop",
+        "group_norm n=2 c=6 w=50 groups=2 activation=clamp::0.5 direction=bprop",
+        "batch_norm n=3 c=4 w=35 activation=hardswish direction=bprop",
         "instance_norm n=2 c=3 w=2 weight=0 bias=0 dtype=float32 statistics=1",
     ],
 )

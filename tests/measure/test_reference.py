@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tests.measure.devices import ON_GPU, convolution, device, matmul, read, read_bytes  # noqa: F401
 from tests.oracle import evaluate
+from tests.problems import step_named
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_last, packed, packed_strides
@@ -110,7 +111,7 @@ def test_operands_that_share_elements():
 @pytest.mark.parametrize("scale", [-2, 1000])
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_epilogues(kind, scale):
-    activation = Step(kind, value=0.1 if kind == "leaky_relu" else None)
+    activation = step_named(kind)
     gain, bias = packed((9, 1), "bfloat16"), packed((1, 7), "float16")
     steps = (Step("mul", gain), Step("scale", value=scale), Step("add", bias), activation)
     assert_right(matmul(9, 7, 5, epilogue=steps))

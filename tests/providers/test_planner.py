@@ -42,6 +42,14 @@ def test_the_catalogue_and_the_frontend_describe_the_same_graph(planner, words):
         assert planner.screen(problem(words), config) == planner.build(problem(words), config).workspace_bytes
 
 
+@pytest.mark.parametrize("activation", ["relu6", "hardswish", "hardsigmoid", "clamp:-1:2", "clamp::2"])
+def test_activations_that_are_put_together_have_engines(planner, activation):
+    fused = problem(f"{LAYER} bias=1 activation={activation}")
+    space = planner.space(fused)
+    assert space.engine_count == frontend_graph(lower(fused), **planner._target).get_engine_count()
+    assert any(engine.runtime_compiled for engine in space.engines)
+
+
 def test_notes_are_read(planner):
     engines = planner.space(problem(f"{LAYER} direction=wgrad")).engines
     assert any("NONDETERMINISTIC" in engine.numerical_notes for engine in engines)

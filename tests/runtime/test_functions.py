@@ -19,6 +19,10 @@ ACTIVATIONS = {
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "relu6": F.relu6,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "clamp:-0.5:1": lambda x: x.clamp(-0.5, 1),
 }
 
 

@@ -176,6 +176,29 @@ def test_a_norm_is_folded_before_a_squeeze_and_excitation():
     assert found == ["conv+norm+bias+silu"]
 
 
+@pytest.mark.parametrize(
+    ("activation", "steps"),
+    [
+        (nn.ReLU6(inplace=True), "+relu6"),
+        (functional.relu6, "+relu6"),
+        (nn.Hardswish(inplace=True), "+hardswish"),
+        (nn.Hardsigmoid(), "+hardsigmoid"),
+        (nn.Hardtanh(), "+clamp"),
+        (lambda y: y.clamp_(max=0.5), "+clamp"),
+        (lambda y: torch.clip(y, -math.inf, 2), "+clamp"),
+        (lambda y: y.clamp_min(-1), "+clamp"),
+        (lambda y: y.clamp(2, 1), ""),
+        (lambda y: y.clamp(torch.zeros(())), ""),
+    ],
+)
+def test_piecewise_activations(activation, steps, monkeypatch):
+    log, layer, x = use_oracle(monkeypatch), nn.Linear(4, 8), 8 * torch.randn(5, 4)
+    compiled, found = rewritten(lambda x: activation(layer(x)))
+    with torch.no_grad():
+        assert_same([compiled(x)], [activation(layer(x))])
+    assert (found, log) == ([f"matmul+bias{steps}"], ["fprop"])
+
+
 class Block(nn.Module):
     """A transformer's, with each way to write a product."""
 

@@ -41,7 +41,9 @@ def test_first_and_second_derivatives_match_finite_differences(geometry):
     assert torch.autograd.gradgradcheck(layer, operands(geometry, torch.float64), fast_mode=True)
 
 
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize(
+    "activation", [None, *sorted({*ACTIVATIONS} - {"clamp"}), "clamp:-0.5:1", "clamp::1"]
+)
 @pytest.mark.parametrize("geometry", SHAPES)
 def test_the_problems_compute_what_pytorch_does(geometry, activation, monkeypatch):
     log, tensors = use_oracle(monkeypatch), operands(geometry)

@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 from tuner.cache.entry import Entry, Summary
 from tuner.errors import TunerError
 from tuner.graphs.decoding import problem_hook
+from tuner.graphs.problem import LATER_ACTIVATIONS, AnyProblem
 from tuner.graphs.stages import CudnnStage, Depthwise, Gather
 from tuner.knob_spaces.trials import Trial
 from tuner.program import CompiledKernel, Program, SerializedPlan
@@ -79,6 +80,11 @@ def preamble(version: int = VERSION) -> bytes:
     return _PREAMBLE.pack(_MAGIC, version, zlib.crc32(_MAGIC + version.to_bytes(4, "little")))
 
 
+def has_first_steps(problem: AnyProblem) -> bool:
+    """Whether a reader of version 1 knows every step, and so would not take the problem for damage."""
+    return all(step.kind not in LATER_ACTIVATIONS for step in problem.epilogue)
+
+
 def encode(entry: Entry) -> bytes:
     trials = entry.trials
     # A name that came from a file's name may hold surrogates, which JSON cannot.
@@ -89,7 +95,7 @@ def encode(entry: Entry) -> bytes:
         trials.packed if isinstance(trials, _History) else zlib.compress(msgspec.msgpack.encode(trials)),
     )
     kinds = set(map(type, (*entry.program.formulation.stages, *entry.program.binaries)))
-    start = preamble(1 if kinds <= _FIRST_KINDS else VERSION)
+    start = preamble(1 if kinds <= _FIRST_KINDS and has_first_steps(entry.key.problem) else VERSION)
     return start + b"".join(_SECTION.pack(len(data), zlib.crc32(data)) + data for data in sections)
 
 

@@ -108,7 +108,7 @@ def _run(
     (items, channels, *_), step, absent = problem.x.shape, problem.activation, pack_layout((), (), ())
     job = pack(int(which), items, channels, problem.pixels, problem.groups, int(problem.over_batch), _RUN)
     job += pack(problem.eps, float(problem.group_elements))
-    job += pack(STEP_KINDS.index(step.kind), step.value or 0.0) if step else pack(-1, 0.0)
+    job += pack(STEP_KINDS.index(step.kind), *(*step.numbers, 0.0, 0.0)[:2]) if step else pack(-1, 0.0, 0.0)
     for name in _INPUTS:
         if tensor := problem.named_inputs.get(name):
             job += pack(inputs[name], dtype_code(tensor.dtype))

@@ -30,7 +30,18 @@ _MAX_AXES = 6
 _SPATIAL = 3
 _FIELDS = 3 + _SPATIAL
 _IN_A, _IN_B, _IN_C = range(3)
-STEP_KINDS = ("add", "mul", "scale", "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+STEP_KINDS: tuple[str, ...] = (
+    "add",
+    "mul",
+    "scale",
+    "relu",
+    "leaky_relu",
+    "clamp",
+    "relu6",
+    "hardsigmoid",
+    "hardswish",
+)
+STEP_KINDS += ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 
 _ENOUGH_TASKS = 2048  # with fewer tiles than this, blocks share a tile's sum
 _MAX_BLOCKS = 2**20
@@ -96,7 +107,7 @@ class ProductReference:
         out, pointers = self._problem.out, iter(operands)
         for position, step in enumerate(self._problem.epilogue):
             job = pack(self.values, self.scales, out.elements, 0.0 if position else unit, bound)
-            job += pack(STEP_KINDS.index(step.kind), step.value or 0.0)
+            job += pack(STEP_KINDS.index(step.kind), *(*step.numbers, 0.0, 0.0)[:2])
             if step.operand:
                 job += pack(next(pointers), dtype_code(step.operand.dtype))
                 job += pack_layout(out.shape, _broadcast(step.operand.shape, step.operand.strides), out.order)

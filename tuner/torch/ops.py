@@ -13,7 +13,14 @@ from torch.nn import functional
 from tuner import torch_compat as compat
 from tuner.graphs import dtypes
 from tuner.graphs.errors import InputError
-from tuner.graphs.operations import bias_axis, conv_problem, conv_transpose_problem, matmul_problem, with_rank
+from tuner.graphs.operations import (
+    activation_step,
+    bias_axis,
+    conv_problem,
+    conv_transpose_problem,
+    matmul_problem,
+    with_rank,
+)
 from tuner.graphs.problem import Problem, Step
 from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
 from tuner.graphs.workload import gradient
@@ -29,9 +36,26 @@ ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "silu": functional.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "relu6": functional.relu6,
+    "hardswish": functional.hardswish,
+    "hardsigmoid": functional.hardsigmoid,
+    "clamp": torch.clamp,
 }
 
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
+
+
+def step_of(activation: str, slope: float) -> Step:
+    return Step(activation, value=slope) if activation == "leaky_relu" else activation_step(activation)
+
+
+def activated(y: torch.Tensor, activation: str | None, slope: float) -> torch.Tensor:
+    if activation is None:
+        return y
+    if activation in ACTIVATIONS and activation != "leaky_relu":  # making a step takes as long as the call
+        return ACTIVATIONS[activation](y)
+    step = step_of(activation, slope)
+    return ACTIVATIONS[step.kind](y, *(step.bounds or step.numbers))
 
 
 class Geometry(NamedTuple):
@@ -203,7 +227,7 @@ class LayerOp(NamedTuple):
         operands = ((self.bias, "add", vector), (self.scale, "mul", vector), (self.residual, "add", y))
         steps = [Step(kind, operand) for present, kind, operand in operands if present]
         if self.activation:
-            steps.append(Step(self.activation, value=self.slope if self.activation == "leaky_relu" else None))
+            steps.append(step_of(self.activation, self.slope))
         return replace(forward, epilogue=tuple(steps), constants=self.constants)
 
     def problems(self) -> list[Problem]:
@@ -255,9 +279,7 @@ class LayerOp(NamedTuple):
         return even.in_pytorch([functional.pad(inputs[0], amounts), *inputs[1:]])
 
     def activated(self, y: torch.Tensor) -> torch.Tensor:
-        if self.activation == "leaky_relu":
-            return functional.leaky_relu(y, self.slope)
-        return ACTIVATIONS[self.activation](y) if self.activation else y
+        return activated(y, self.activation, self.slope)
 
     def empty_inputs(self, device: torch.device) -> list[torch.Tensor]:
         return [

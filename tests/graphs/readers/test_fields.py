@@ -28,6 +28,8 @@ TABLE = """n,c,h,w,k,r,s,pad_h,pad_w,stride_h,stride_w
             f"{CONV} bias=1 residual=yes activation=silu",
             "conv 2x4x8x9 k6 3x3 fp16 nhwc +bias +residual +silu",
         ),
+        (f"{CONV} activation=Hard_Swish", "conv 2x4x8x9 k6 3x3 fp16 nhwc +hardswish"),
+        (f"{CONV} activation=clamp:-1.5:", "conv 2x4x8x9 k6 3x3 fp16 nhwc +clamp"),
         (f"{CONV} direction=wgrad", "wgrad 2x4x8x9 k6 3x3 fp16 nhwc"),
         (CONV.replace("conv", "conv_dgrad"), "dgrad 2x4x8x9 k6 3x3 fp16 nhwc"),
         (f"{CONV} transposed=1 stride=2 output_padding=1x0", "dgrad 2x6x18x19 k4 3x3 s2 fp16 nhwc"),

@@ -50,6 +50,21 @@ ATTENTION = model(
             "y = Conv(x, w) z = BatchNormalization(y, b, b, b, b) out = LeakyRelu<alpha=0.1>(z)",
             "conv 2x4x8x9 k6 3x3 fp16 nhwc +bias +leaky_relu",
         ),
+        *(
+            (IMAGE, f"y = Conv(x, w) {rest}", f"conv 2x4x8x9 k6 3x3 fp16 nhwc{step}")
+            for rest, step in [
+                ("out = HardSwish(y)", " +hardswish"),
+                ("g = HardSigmoid<alpha=0.1666667>(y) out = Mul(y, g)", " +hardswish"),
+                ("out = HardSigmoid<alpha=0.1666667>(y)", " +hardsigmoid"),
+                ("out = HardSigmoid(y)", ""),
+                (
+                    "l = Constant<value = float {0}>() h = Constant<value = float {6}>() out = Clip(y, l, h)",
+                    " +relu6",
+                ),
+                ("l = Constant<value = float {-1}>() out = Clip(y, l)", " +clamp"),
+                ("out = Clip(y, b)", ""),
+            ]
+        ),
         (IMAGE, "y = Conv(x, w) z = Relu(y) out = Add(y, z)", "conv 2x4x8x9 k6 3x3 fp16 nhwc"),
         (
             "float[2,4,8] x, float[4,3,3] w",

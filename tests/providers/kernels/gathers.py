@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tests.interpreter import run_gather, view
+from tests.problems import step_named
 from tuner.graphs.problem import ACTIVATIONS, Step
 from tuner.graphs.stages import Axis, Coordinate, Gather, Ref
 from tuner.graphs.tensor import Tensor, packed
@@ -83,7 +84,7 @@ def flipped_filter(k, c, r):
 
 
 def activation(kind):
-    steps = (Step("scale", value=3), Step(kind, value=0.1 if kind == "leaky_relu" else None))
+    steps = (Step("scale", value=3), step_named(kind))
     return relayout((203,), None, None, "float32", steps)
 
 
@@ -114,6 +115,7 @@ CASES = {
     "one_element": resize(1, 1, 1),
 }
 ACTIVATION_CASES = {kind: activation(kind) for kind in ACTIVATIONS}
+ACTIVATION_CASES["at_most"] = relayout((203,), None, None, "float32", [Step("clamp", bounds=(None, 0.5))])
 
 
 def configs_of(space):

@@ -49,7 +49,10 @@ def test_every_output_is_right(monkeypatch, words, engine, knobs):
     assert_outputs(given, arrays, emulated(monkeypatch, given, arrays, engine, **knobs))
 
 
-@pytest.mark.parametrize("activation", ["leaky_relu", "gelu_tanh", "sigmoid", "tanh"])
+@pytest.mark.parametrize(
+    "activation",
+    ["leaky_relu", "gelu_tanh", "sigmoid", "tanh", "relu6", "hardswish", "hardsigmoid", "clamp::0.5"],
+)
 def test_each_other_derivative(monkeypatch, activation):
     given = problem(f"batch_norm n=37 c=6 dtype=float32 weight=0 activation={activation}" + BACKWARD)
     arrays = random_arrays(given)

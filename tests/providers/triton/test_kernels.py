@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.graphs.formulations.strategies import convolutions, matmuls
 from tests.interpreter import apply_epilogue, view
-from tests.problems import problem
+from tests.problems import problem, step_named
 from tests.providers.kernels.depthwises import assert_output, expected_output, random_buffers
 from tests.providers.triton.cases import CASES, H100, large_config, random_configs
 from tests.providers.triton.interpreting import interpret, interpreter_process
@@ -71,7 +71,7 @@ def test_random_problems(run, given, seed):
 def test_activations_from_tiny_to_huge_and_on_nan(run, kind):
     sizes = np.geomspace(1e-20, 1e30, 151)
     values = np.array([*sizes, *-sizes, *np.linspace(-6, 6, 97), np.nan], np.float32)
-    step = Step(kind, value=0.3 if kind == "leaky_relu" else None)
+    step = Step(kind, bounds=(None, 1.5)) if kind == "clamp" else step_named(kind)
     given = replace(problem(f"matmul m={len(values)} n=1 k=1 dtype=float32"), epilogue=(step,))
     buffers = random_buffers(given, NO_SCRATCH)
     view(buffers, Ref(0), given.a).flat, view(buffers, Ref(1), given.b).flat = values, 1

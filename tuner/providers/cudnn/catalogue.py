@@ -43,6 +43,7 @@ _MODES = {
     "swish": 106,
     "gelu_approx_tanh": 107,
 }
+_OPTIONS = {"lower_clip": 3, "upper_clip": 4, "negative_slope": 5}
 # The kind of operation, then the attributes for its geometry, a, b and the product.
 _CONTRACTIONS = {
     "conv_fprop": (Kind.OPERATION_FPROP, 702, 704, 703, 705),
@@ -175,12 +176,11 @@ class Catalogue:
         return Descriptor(kind, *operands, (geometry, Type.DESCRIPTOR, convolution), alpha, beta)
 
     def _pointwise(self, source: Operand, step: Pointwise) -> Descriptor:
-        slope: list[Attribute] = [] if step.slope is None else [(5, Type.DOUBLE, step.slope)]
         mode = Descriptor(
             Kind.POINTWISE,
             (0, Type.POINTWISE_MODE, _MODES[step.method]),
             (1, Type.DATA_TYPE, _COMPUTE_TYPE),
-            *slope,
+            *((_OPTIONS[name], Type.DOUBLE, value) for name, value in step.options.items()),
         )
         second = [self._tensor(752, step.operand)] if step.operand else []
         operands = self._tensor(751, source), *second, self._tensor(753, step.result)

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.views import simplified
 from tuner.graphs.norm import NORM_OPS, Norm
-from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem
+from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_first, channels_last, packed
 from tuner.providers.cudnn.library import calling, frontend
 
-_METHODS = {"scale": "mul", "silu": "swish", "gelu_tanh": "gelu_approx_tanh"}
+_METHODS = {"silu": "swish", "gelu_tanh": "gelu_approx_tanh"}
+_LARGEST = DTYPES["float32"].largest
 
 
 class Operand(NamedTuple):
@@ -24,11 +25,14 @@ class Operand(NamedTuple):
 
 
 class Pointwise(NamedTuple):
-    """An operation on the result so far. `method` is the frontend's name for it."""
+    """An operation on the result so far. `method` is the frontend's name for it.
+
+    A virtual `operand` is an earlier result.
+    """
 
     method: str
     operand: Operand | None
-    slope: float | None
+    options: dict[str, float]  # the method's keyword arguments
     result: Operand
 
 
@@ -38,6 +42,18 @@ class Gate(NamedTuple):
     inputs: dict[str, Operand]  # x, mean, rstd, weight and bias
     z: Operand
     dy: Operand
+
+
+class _Earlier(NamedTuple):
+    """The result as it was this many operations ago."""
+
+    operations: int
+
+
+# A method, its second operand and its options. A number is an operand that is passed by value.
+_Operation = tuple[str, Operand | _Earlier | float | None, dict[str, float]]
+_RELU6: _Operation = ("relu", None, {"lower_clip": 0.0, "upper_clip": 6.0})
+_HARDSIGMOID: list[_Operation] = [("add", 3.0, {}), _RELU6, ("mul", 1 / 6, {})]
 
 
 class Lowered(NamedTuple):
@@ -66,32 +82,48 @@ def lower(problem: AnyProblem) -> Lowered:
 def _lower_product(problem: Problem) -> Lowered:
     problem = simplified(problem)
     a, b, *rest, out = (Operand(uid, tensor) for uid, tensor in enumerate(problem.tensors, 1))
-    scalars = tuple(step.value or 0.0 for step in problem.epilogue if step.kind == "scale")
-    scalar = packed((1,) * out.tensor.rank, "float32")
     given = iter(rest)
-    by_value = (Operand(out.uid + 1 + number, scalar, by_value=True) for number in range(len(scalars)))
-    steps = [
-        (step, next(given) if step.operand else next(by_value) if step.kind == "scale" else None)
-        for step in problem.epilogue
-    ]
+    steps = [(step, next(given) if step.operand else None) for step in problem.epilogue]
     # The precompiled fused engines match only a residual that is added before the bias.
     if [step.kind for step, _ in steps[:2]] == ["add", "add"]:
         steps[:2] = sorted(steps[:2], key=lambda pair: -pair[1].tensor.elements if pair[1] else 0)
+    operations = [each for pair in steps for each in _operations(*pair)]
+    scalars = tuple(second for _, second, _ in operations if isinstance(second, float))
+    scalar = packed((1,) * out.tensor.rank, "float32")
+    by_value = (Operand(out.uid + 1 + number, scalar, by_value=True) for number in range(len(scalars)))
 
     between = Tensor(out.tensor.shape, out.tensor.strides, "float32")
     first_uid = out.uid + len(scalars) + 1
-    product, *results = *(Operand(first_uid + n, between, virtual=True) for n in range(len(steps))), out
-    pointwise = tuple(
-        Pointwise(_METHODS.get(step.kind, step.kind), operand, None if operand else step.value, result)
-        for (step, operand), result in zip(steps, results, strict=True)
-    )
+    results = [*(Operand(first_uid + n, between, virtual=True) for n in range(len(operations))), out]
+    pointwise = []
+    for n, (method, second, options) in enumerate(operations):
+        if isinstance(second, float | _Earlier):
+            second = results[n - second.operations] if isinstance(second, _Earlier) else next(by_value)
+        pointwise.append(Pointwise(method, second, options, results[n + 1]))
     names = ("pre_padding", "post_padding", "stride", "dilation") if problem.conv else ()
     geometry = {name: getattr(problem.conv, name) for name in names}
-    return Lowered(problem, problem.op, geometry, (a, b), (product,), pointwise, scalars)
+    return Lowered(problem, problem.op, geometry, (a, b), (results[0],), tuple(pointwise), scalars)
+
+
+def _operations(step: Step, operand: Operand | None) -> list[_Operation]:
+    match step.kind, step.numbers:
+        case "scale", (factor,):
+            return [("mul", factor, {})]
+        case "leaky_relu", (slope,):
+            return [("leaky_relu", None, {"negative_slope": slope})]
+        case "clamp", (low, high):
+            return [("relu", None, {"lower_clip": max(low, -_LARGEST), "upper_clip": min(high, _LARGEST)})]
+        case "relu6", _:
+            return [_RELU6]
+        case "hardsigmoid", _:
+            return _HARDSIGMOID
+        case "hardswish", _:
+            return [*_HARDSIGMOID, ("mul", _Earlier(len(_HARDSIGMOID)), {})]
+    return [(_METHODS.get(step.kind, step.kind), operand, {})]
 
 
 def _lower_norm(problem: Norm) -> Lowered:
-    """A packed batch or instance norm with a weight and a bias."""
+    """A packed batch or instance norm with a weight and a bias, and no activation but ReLU."""
     rank = max(problem.x.rank, 4)
     order = channels_last(rank) if problem.is_channels_last else channels_first(rank)
 
@@ -126,12 +158,7 @@ def _lower_norm(problem: Norm) -> Lowered:
     virtual = (Operand(len(named) + 1 + n, between, virtual=True) for n in range(len(problem.epilogue)))
     named["y"], *after = *virtual, named["y"]
     pointwise = tuple(
-        Pointwise(
-            _METHODS.get(step.kind, step.kind),
-            named["residual"] if step.operand else None,
-            step.value,
-            result,
-        )
+        Pointwise(step.kind, named["residual"] if step.operand else None, {}, result)
         for step, result in zip(problem.epilogue, after, strict=True)
     )
     given = ("x", "weight", "bias", *["old_mean", "old_variance"] * runs, *scalars)
@@ -190,10 +217,13 @@ def frontend_graph(lowered: Lowered, **target: Any) -> Any:
             inputs[3:] = None, None, inputs[3], None  # no running averages
         values = getattr(graph, lowered.method)(*inputs, **lowered.attributes)
         pairs = zip(values if len(lowered.results) > 1 else [values], lowered.results, strict=False)
-        value, *_ = [made(*pair) for pair in pairs]
+        results = {operand.uid: made(value, operand) for value, operand in pairs}
+        value = results[lowered.results[0].uid]
         for step in lowered.pointwise:
-            extra = [given(step.operand)] if step.operand else [] if step.slope is None else [step.slope]
-            value = made(getattr(graph, step.method)(value, *extra), step.result)
+            other = step.operand
+            extra = [results[other.uid] if other.virtual else given(other)] if other else []
+            value = made(getattr(graph, step.method)(value, *extra, **step.options), step.result)
+            results[step.result.uid] = value
         graph.validate()
         graph.build_operation_graph()
     return graph

@@ -7,6 +7,11 @@
 DEVICE float back_relu(float dy, float z) { return z <= 0.0f ? 0.0f : dy; }
 DEVICE float back_leaky_relu(float dy, float z, float slope) { return z > 0.0f ? dy : dy * slope; }
 
+DEVICE float back_clamp(float dy, float z, float low, float high) { return z >= low && z <= high ? dy : 0.0f; }
+DEVICE float back_relu6(float dy, float z) { return z <= 0.0f || z >= 6.0f ? 0.0f : dy; }
+DEVICE float back_hardsigmoid(float dy, float z) { return z > -3.0f && z < 3.0f ? dy * (1.0f / 6.0f) : 0.0f; }
+DEVICE float back_hardswish(float dy, float z) { return z <= -3.0f ? 0.0f : z < 3.0f ? dy * fmaf(z, 1.0f / 3.0f, 0.5f) : dy; }
+
 DEVICE float back_sigmoid(float dy, float z) {
     const float s = step_sigmoid(z);
     return dy * s * (1.0f - s);

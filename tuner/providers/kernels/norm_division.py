@@ -12,7 +12,7 @@ from tuner.knob_spaces.platform import Device
 from tuner.program import NULL, WORKSPACE, Argument
 from tuner.providers.kernels.compiler import KernelSource, read_code
 from tuner.providers.kernels.indexing import VECTOR_BYTES
-from tuner.providers.kernels.prelude import epilogue_expression
+from tuner.providers.kernels.prelude import epilogue_expression, float_literal
 
 TWO_PASSES, ONE_BLOCK = 0, 1  # the engines: many blocks share a group, or each is within one block
 
@@ -179,8 +179,8 @@ class Division:
         yield f"constexpr float EPS = {problem.eps!r};"
         yield f"#define ONE_BLOCK {int(self.one_block)}\n#define REPORTS_LATER {int(self.reports_later)}"
         yield f"DEVICE float activate(float x) {{ return {epilogue_expression([step] if step else [], 0)}; }}"
-        slope = f", float({step.value!r})" if step and step.value is not None else ""
-        yield f"#define BACK(dy, z) {f'back_{step.kind}(dy, z{slope})' if step else 'dy'}"
+        numbers = "".join(f", {float_literal(number)}" for number in (step.numbers if step else ()))
+        yield f"#define BACK(dy, z) {f'back_{step.kind}(dy, z{numbers})' if step else 'dy'}"
 
 
 def configs(problem: Norm) -> Iterator[EngineConfig]:

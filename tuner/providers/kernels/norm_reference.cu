@@ -25,7 +25,7 @@ struct NormJob {
     i64 items, channels, pixels, groups, over_batch, run;  // a thread takes a run of one channel's pixels
     double eps, count;
     i64 activation;  // a Kind, or -1
-    double slope;
+    double value, upper;  // the slope, or the bounds
     Input x, dy, mean, rstd, weight, bias, residual;
     u64 seed;
     double centre, size;  // of the data that SPREAD makes
@@ -40,8 +40,15 @@ static __device__ __attribute__((noinline)) double read(const Input& input, i64 
     return input.array.data ? load_operand(input.array, place(input.layout, index)) : absent;
 }
 
-static __device__ __attribute__((noinline)) double activated(i64 kind, double z, double slope) {
-    return kind < 0 ? z : apply(Kind(kind), z, slope);
+static __device__ __attribute__((noinline)) double activated(i64 kind, double z, double value, double upper) {
+    return kind < 0 ? z : apply(Kind(kind), z, value, upper);
+}
+
+// How far z is from the nearest place where the activation's slope may jump.
+DEVICE double to_kink(const NormJob& job, double z) {
+    if (job.activation == CLAMP) return fmin(fabs(z - job.value), fabs(z - job.upper));
+    if (job.activation == HARDSIGMOID || job.activation == HARDSWISH) return fabs(fabs(z) - 3);
+    return job.activation == RELU6 ? fmin(fabs(z), fabs(z - 6)) : fabs(z);
 }
 
 // `moved` is how far the value would move if the mean were off by its whole size.
@@ -83,7 +90,8 @@ extern "C" __global__ void norm_pass(const __grid_constant__ NormJob job) {
         const double mean = read(job.mean, group, is_summed ? sums->mean : 0);
         const double rstd = job.pass == FORWARD ? 1 / sqrt(sums->variance + job.eps) : read(job.rstd, group);
         const double weight = read(job.weight, channel, 1), bias = read(job.bias, channel);
-        const double offset = fabs(mean) * rstd, steepest = fmax(fabs(job.slope), 1);
+        const double offset = fabs(mean) * rstd;
+        const double steepest = job.activation == LEAKY_RELU ? fmax(fabs(job.value), 1) : job.activation == HARDSWISH ? 1.5 : 1;
         double total = 0, scaled = 0, size = 0, scaled_size = 0;
 #pragma unroll 1
         for (i64 index = first + start; index < end; ++index) {
@@ -96,14 +104,15 @@ extern "C" __global__ void norm_pass(const __grid_constant__ NormJob job) {
             const double residual = read(job.residual, index), z = h * weight + bias + residual;
             if (job.pass == CLEAR_KINKS) {
                 // Rounding decides which slope such an element gets, so it must not matter.
-                if (fabs(z) < KINK) store_operand(job.dy.array, place(job.dy.layout, index), 0);
+                if (to_kink(job, z) < KINK) store_operand(job.dy.array, place(job.dy.layout, index), 0);
             } else if (job.pass == FORWARD) {
                 const double terms = fmax(fabs(weight) * reach, fmax(fabs(bias), fabs(residual)));
                 const double least = job.activation >= SIGMOID ? 0.5 : 0;  // as in apply_step
-                expect(job.out, index, activated(job.activation, z, job.slope), fmax(terms * steepest, least),
+                expect(job.out, index, activated(job.activation, z, job.value, job.upper), fmax(terms * steepest, least),
                        fabs(weight) * reach * steepest * offset);
             } else {
-                const double rise = activated(job.activation, z + STEP, job.slope) - activated(job.activation, z - STEP, job.slope);
+                const double rise = activated(job.activation, z + STEP, job.value, job.upper) -
+                                    activated(job.activation, z - STEP, job.value, job.upper);
                 const double dy = read(job.dy, index), dz = dy * rise / (2 * STEP);
                 const double dz_size = fabs(dy) * steepest;
                 total += dz, scaled += dz * h, size += dz_size, scaled_size += dz_size * reach;

@@ -1,7 +1,7 @@
 """The generated part of a gather kernel: its constants, its index functions and its epilogue."""
 
 from collections.abc import Mapping, Sequence
-from math import gcd
+from math import gcd, isinf
 
 from tuner.graphs.problem import Step
 from tuner.providers.kernels.compiler import read_code
@@ -49,10 +49,15 @@ def epilogue_expression(epilogue: Sequence[Step], first_operand: int) -> str:
         if step.operand:
             arguments.append(f"OPERAND({number})")
             number += 1
-        if step.value is not None:
-            arguments.append(f"float({step.value!r})")
+        arguments += map(float_literal, step.numbers)
         expression = f"step_{step.kind}({', '.join(arguments)})"
     return expression
+
+
+def float_literal(number: float) -> str:
+    if isinf(number):
+        return f"{'-' * (number < 0)}__uint_as_float(0x7f800000u)"
+    return f"float({number!r})"
 
 
 def place_function(name: str, nest: Nest, loops: Sequence[Loop], vector: int = 1) -> str:

@@ -163,16 +163,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) contract_thin(const Contra
     }
 }
 
-enum Kind : i64 { ADD, MUL, SCALE, RELU, LEAKY_RELU, GELU, GELU_TANH, SILU, SIGMOID, TANH };
+enum Kind : i64 { ADD, MUL, SCALE, RELU, LEAKY_RELU, CLAMP, RELU6, HARDSIGMOID, HARDSWISH,
+                  GELU, GELU_TANH, SILU, SIGMOID, TANH };
 
-// `factor` is the step's operand or value.
-DEVICE double apply(Kind kind, double x, double factor) {
+DEVICE double clamped(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
+
+// `factor` is the step's operand, value or lower bound.
+DEVICE double apply(Kind kind, double x, double factor, double upper = 0) {
     switch (kind) {
         case ADD: return x + factor;
         case MUL:
         case SCALE: return x * factor;
         case RELU: return x < 0 ? 0 : x;
         case LEAKY_RELU: return x > 0 ? x : x * factor;
+        case CLAMP: return clamped(x, factor, upper);
+        case RELU6: return clamped(x, 0, 6);
+        case HARDSIGMOID: return clamped(x + 3, 0, 6) / 6;
+        case HARDSWISH: return x * (clamped(x + 3, 0, 6) / 6);
         case GELU: return x / 2 * (1 + erf(x * 0.7071067811865476));
         default: break;
     }
@@ -191,7 +198,7 @@ struct Step {
     double unit;  // the scale of every element before the first step; 0 afterwards
     double bound;
     Kind kind;
-    double value;
+    double value, upper;
     Array operand;
     Layout layout;
 };
@@ -206,7 +213,7 @@ extern "C" __global__ void apply_step(const Step job) {
         double y = 0, moved = 0;
 #pragma unroll 1
         for (int probe = 0; probe < 3; ++probe) {
-            const double near = apply(job.kind, probe == 0 ? x : probe == 1 ? x - slack : x + slack, factor);
+            const double near = apply(job.kind, probe == 0 ? x : probe == 1 ? x - slack : x + slack, factor, job.upper);
             if (probe == 0) y = near;
             moved = fmax(moved, fabs(near - y));
         }

@@ -22,6 +22,10 @@ _STEPS = {
     "scale": "x * {0}",
     "relu": "tl.where(x < 0, 0.0, x)",
     "leaky_relu": "tl.where(x > 0, x, x * {0})",
+    "clamp": "tl.where(x < {0}, {0}, tl.where(x > {1}, {1}, x))",
+    "relu6": "tl.where(x < 0, 0.0, tl.where(x > 6, 6.0, x))",
+    "hardsigmoid": "tl.where(x < -3, 0.0, tl.where(x > 3, 1.0, (x + 3) * (1 / 6)))",
+    "hardswish": "x * tl.where(x < -3, 0.0, tl.where(x > 3, 1.0, (x + 3) * (1 / 6)))",
     "sigmoid": "1 / (1 + tl.exp(-x))",
     "silu": "x / (1 + tl.exp(-x))",
     "gelu": "0.5 * x * (1 + tl.erf(x * 0.7071067811865476))",
@@ -84,10 +88,10 @@ class _Kernel:
         operands = zip(self.operands, self.product.accesses[2:-1], strict=True)
         for step in self.epilogue:
             if step.operand:
-                argument = self.load(*next(operands), axes, whole=False) + ".to(tl.float32)"
+                arguments = [self.load(*next(operands), axes, whole=False) + ".to(tl.float32)"]
             else:
-                argument = f"tl.full((), {step.value!r}, tl.float32)"
-            self.lines.append(f"x = {_STEPS[step.kind].format(argument)}")
+                arguments = [f"tl.full((), float('{number!r}'), tl.float32)" for number in step.numbers]
+            self.lines.append(f"x = {_STEPS[step.kind].format(*arguments)}")
         self.store("out", self.product.accesses[-1], axes)
 
     def results(self) -> Digits:

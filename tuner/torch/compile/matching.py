@@ -7,8 +7,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from tuner.errors import InputError
+from tuner.torch.compile.activations import ACTIVATION_NAMES, read_activation
 from tuner.torch.compile.nodes import (
-    arguments,
     fixed_float,
     fixed_inputs,
     hints,
@@ -22,11 +22,11 @@ from tuner.torch.compile.nodes import (
     value_of,
 )
 from tuner.torch.compile.products import is_product, read_product
-from tuner.torch.ops import ACTIVATIONS, Geometry, LayerOp
+from tuner.torch.ops import Geometry, LayerOp
 
 # Inductor generates these itself, and would fuse a pointwise step before them into their kernels.
 _ABSORBERS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "adaptive_avg_pool2d", "mean", "softmax"}
-_ABSORBERS |= {"add", "iadd", "sub", "mul", "imul", "hardswish", "hardtanh", "relu6", *ACTIVATIONS}
+_ABSORBERS |= {"add", "iadd", "sub", "mul", "imul", *ACTIVATION_NAMES}
 _VIEWS = {"permute", "transpose", "view", "reshape", "flatten", "contiguous", "getitem"}
 
 
@@ -145,16 +145,11 @@ def _take(pattern: Pattern, node: Node, last: Node, fixed: set[Node]) -> bool:
         return False
     if is_inference_norm(node):
         return _take_norm(pattern, node, fixed)
-    if name in ACTIVATIONS:
+    if activation := read_activation(node, last):
         # In training, other activations would need the product to be computed again.
-        if name != "relu" and value_of(node).requires_grad:
+        if activation[0] != "relu" and value_of(node).requires_grad:
             return False
-        if name == "leaky_relu":
-            slope = arguments(node, "input negative_slope", negative_slope=0.01)["negative_slope"]
-            if (slope := fixed_float(slope)) is None:
-                return False
-            pattern.slope = slope
-        pattern.activation = "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else name
+        pattern.activation, pattern.slope = activation
         return True
     if name not in ("add", "iadd", "mul", "imul") or len(node.args) != 2 or node.kwargs or pattern.residual:
         return False

@@ -12,7 +12,7 @@ import torch
 
 from tuner import torch_compat as compat
 from tuner.torch.compile import direct, kernels
-from tuner.torch.ops import Geometry, LayerOp
+from tuner.torch.ops import Geometry, LayerOp, activated
 
 _GEOMETRY = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, "
@@ -94,6 +94,12 @@ def _through_activation(dy: torch.Tensor, z: torch.Tensor, activation: str, slop
         return aten.tanh_backward(dy, z.tanh())
     if activation == "sigmoid":
         return aten.sigmoid_backward(dy, z.sigmoid())
+    if activation == "relu6":
+        return aten.hardtanh_backward(dy, z, 0, 6)
+    if activation in ("hardswish", "hardsigmoid"):
+        return getattr(aten, f"{activation}_backward")(dy, z)
+    if activation.startswith("clamp"):
+        return torch.where(activated(z, activation, slope) == z, dy, 0)
     if activation == "silu":
         gate = z.sigmoid()
         return dy * gate * (1 + z * (1 - gate))
