@@ -37,6 +37,10 @@ class Comparison(Struct, frozen=True):
     def plan_wins(self) -> bool:
         return self.gain_us(self.pytorch) > 0
 
+    def ties(self, rival: Cost) -> bool:
+        """On the GPU."""
+        return self.gain_us(rival) <= 0 and _MARGIN * self.plan.gpu_us <= rival.gpu_us
+
     def may_serve(self, host_counts: bool) -> bool:
         """In an eager layer a tie goes to the plan, which shares its launch with the rest of its pass."""
         slack_us = _HOST_WORTH * self.pytorch.host_us if host_counts else 0.0

@@ -6,6 +6,7 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tuner import torch_compat as compat
@@ -17,7 +18,8 @@ from tuner.torch.decisions import OpDecision
 from tuner.torch.eager.modules import KINDS, POLICIES, Tuned, check_module, why_not_routed
 from tuner.torch.eager.policies import LayerPolicy
 
-_MOST_COMPILED = 64  # for each weight
+_MOST_COMPILED = 1024  # for each weight; one of them also holds the rows of the calls that have none
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 class Row(Struct, frozen=True):
@@ -87,10 +89,12 @@ def row_of(decision: OpDecision, planned: bool, rival: Cost | None, rival_name: 
         times = (ours.gpu_us, ours.host_us, rival.gpu_us, rival.host_us)
         if planned:
             runs, reason = "tuned plan", f"the layer measured faster than with {rival_name}"
-        elif decision.plan and ours.gpu_us < rival.gpu_us:
-            reason = "the plan is faster on the GPU, but by less than it costs to use"
+        elif decision.comparison.ties(rival):
+            reason = f"the plan ties with {rival_name} on the GPU"
+        elif ours.gpu_us < rival.gpu_us:
+            reason = "the plan is faster on the GPU, but the layer as a whole gains nothing"
         else:
-            reason = f"{rival_name} measured as fast or faster"
+            reason = f"{rival_name} measured faster"
     elif planned:
         runs, reason = "untuned plan", "it missed the cache; run `cudnn-tuner tune --missed`"
     op = decision.op
@@ -102,10 +106,13 @@ _times = WeakIdKeyDictionary()
 
 
 def note_compiled(weight: torch.Tensor, rows: Sequence[Row], time: GraphTime | None = None) -> None:
-    """Dynamo's graphs do not hold the modules, so a layer is known by its weight."""
+    """Dynamo's graphs do not hold the modules, so a layer is known by its weight.
+
+    A row that has a layer's name already is of a call that has no weight.
+    """
     noted = _compiled.setdefault(weight, Memo(_MOST_COMPILED))
     for row in rows:
-        noted.keep((row.direction, row.problem), row)
+        noted.keep((row.layer, row.direction, row.problem), row)
     if time:
         _times.setdefault(weight, Memo(_MOST_COMPILED)).keep(time.conditions, time)
 
@@ -115,8 +122,12 @@ def summary(model: nn.Module) -> Summary:
     check_module(model)
     model = compat.uncompiled(model)
     rows: list[Row] = []
+    placed = {id(w) for module in model.modules() for w in _weights(module)}
     for name, module in model.named_modules():
-        found = [row for w in module.parameters(recurse=False) for row in _compiled.get(w, {}).values()]
+        # A table that is also a layer's weight runs no product. If it is no layer's, its parent ran one.
+        tables = [each.weight for each in module.children() if isinstance(each, _TABLES)]
+        weights = [*_weights(module), *(w for w in tables if id(w) not in placed)]
+        found = [row for w in weights for row in _compiled.get(w, {}).values() if not row.layer]
         if isinstance(module, Tuned) and (table := module.__dict__.get(POLICIES)) is not None:
             for policy in [*table.last_expired, *table.values()]:
                 found += _eager_rows(policy)
@@ -125,11 +136,24 @@ def summary(model: nn.Module) -> Summary:
             reason = idle if isinstance(module, Tuned) else why_not_routed(module) or "it is not optimized"
             found = [Row("", "PyTorch", reason)]
         rows += [replace(row, layer=name or type(module).__name__) for row in dict.fromkeys(found)]
+    rows += dict.fromkeys(
+        row for w in model.parameters() for row in _compiled.get(w, {}).values() if row.layer
+    )
     result = Summary(rows)
     result.graphs = tuple(
         dict.fromkeys(time for w in model.parameters() for time in _times.get(w, {}).values())
     )
     return result
+
+
+def _weights(module: nn.Module) -> list[torch.Tensor]:
+    """Its own parameters, with those that it computes its weight from, unless it only looks rows up."""
+    if isinstance(module, (*_TABLES, parametrize.ParametrizationList)):
+        return []
+    sources = (
+        module.get_submodule("parametrizations").parameters() if parametrize.is_parametrized(module) else ()
+    )
+    return [*module.parameters(recurse=False), *sources]
 
 
 def _eager_rows(policy: LayerPolicy | str) -> Iterator[Row]:
@@ -139,15 +163,16 @@ def _eager_rows(policy: LayerPolicy | str) -> Iterator[Row]:
     for decision in policy.decisions:
         direction, rival = decision.op.direction, decision.comparison.pytorch if decision.comparison else None
         planned = direction in policy.eager_directions
-        row = row_of(decision, planned, rival, "PyTorch's kernel", _eager_reason(policy, direction))
+        row = row_of(decision, planned, rival, "PyTorch's kernel", _eager_reason(policy, decision))
         if (layer_times := policy.comparison) and rival:
             ours = layer_times.plan if policy.abandoned else layer_times.replayed or layer_times.plan
             row = replace(row, plan_host_us=ours.host_us, pytorch_host_us=layer_times.pytorch.host_us)
         yield row
 
 
-def _eager_reason(policy: LayerPolicy, direction: str) -> str:
+def _eager_reason(policy: LayerPolicy, decision: OpDecision) -> str:
     """Where the direction's own times do not explain what runs it."""
+    direction, comparison = decision.op.direction, decision.comparison
     if policy.trouble:
         return f"the layer could not be set up or compared: {policy.trouble}"
     if policy.abandoned and direction in policy.abandoned.plans:
@@ -161,6 +186,10 @@ def _eager_reason(policy: LayerPolicy, direction: str) -> str:
         )
     if direction not in policy.captured_directions - policy.eager_directions:
         return ""
+    if comparison and comparison.ties(comparison.pytorch):
+        return (
+            "the plan ties with PyTorch's kernel on the GPU, and the layer gains nothing; CUDA graphs use it"
+        )
     if policy.comparison and policy.comparison.replayed is None:
         return f"the plan does not pay without replays (see {REPLAY_VARIABLE}); CUDA graphs use it"
     return "the layer measured faster in PyTorch, host time counted; CUDA graphs use the plan"

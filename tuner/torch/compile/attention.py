@@ -22,6 +22,10 @@ _EXTRAS = (
 )
 
 
+def is_attention(node: Node) -> bool:
+    return node.target is compat.native_attention or node.target is functional.multi_head_attention_forward
+
+
 def open_attention(graph: Graph, node: Node) -> None:
     """Spell out plain self-attention on a batch-first input. Any other node is left as it is."""
     is_native = node.target is compat.native_attention

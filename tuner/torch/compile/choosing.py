@@ -24,6 +24,7 @@ from tuner.torch.compile.effects import can_be_captured, why_not_run, writes_a_m
 from tuner.torch.compile.estimates import Estimate, judge, wanted_op
 from tuner.torch.compile.matching import Pattern, find_patterns
 from tuner.torch.compile.nodes import hints, name_of, value_of
+from tuner.torch.compile.reporting import Reporter
 from tuner.torch.compile.respelling import respell
 from tuner.torch.compile.rewriting import Replacement, rewrite
 from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
@@ -31,7 +32,7 @@ from tuner.torch.compile.trials import Trial, copied, real_values, unseen
 from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, search
 from tuner.torch.flags import read_flags
 from tuner.torch.measuring import Work
-from tuner.torch.summaries import GraphTime, note_compiled
+from tuner.torch.summaries import GraphTime
 
 # These change a fake tensor's shape or storage after the nodes that gave it were traced.
 _RESHAPING = {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "resize_", "as_strided_", "set_"}
@@ -52,11 +53,14 @@ class Setting(NamedTuple):
 
 def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Setting) -> None:
     """Rewrite the module, as far as that makes it faster."""
-    nodes = module.graph.nodes
+    if not compat.CAN_REWRITE:
+        return
     # Dual tensors look like plain ones in a graph, and our operators would drop their tangents.
-    if not compat.CAN_REWRITE or any(
-        name_of(node) in _RESHAPING or compat.starts_forward_mode(node.target) for node in nodes
+    if any(
+        name_of(node) in _RESHAPING or compat.starts_forward_mode(node.target) for node in module.graph.nodes
     ):
+        reason = "the graph reshapes a tensor in place, or takes forward-mode gradients"
+        Reporter(module.graph, real_values(module, inputs)).note_all_left(reason)
         return
     # A checkpoint counts the tensors that are saved, fake ones too.
     unhooked = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda kept: kept)
@@ -103,11 +107,12 @@ class _Graph:
                 choice, why_left = Choice(), f"the whole graph was not timed: {verdict}"
             else:
                 choice, time = verdict.plan, self._time(verdict)
-        real, replaced = real_values(self._copy, self._inputs), self._replaced(choice)
-        estimates = self._in_layout(choice.own_layout)
+        reporter = Reporter(self._copy.graph, real_values(self._copy, self._inputs))
+        replaced, estimates = self._replaced(choice), self._in_layout(choice.own_layout)
         for number, (pattern, estimate) in enumerate(zip(self._patterns, estimates, strict=True)):
-            if pattern.w in real:
-                note_compiled(real[pattern.w], estimate.rows("" if number in replaced else why_left), time)
+            rows = estimate.rows("" if number in replaced else why_left)
+            reporter.note(pattern.nodes[0], [pattern.w], rows, time)
+        reporter.note_unmatched(self._patterns)
         self._apply(self._module, choice)
 
     def _replaced(self, choice: Choice) -> list[int]:
