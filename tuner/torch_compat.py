@@ -5,6 +5,7 @@ because the public way takes as long as the rest of a call.
 """
 
 import pkgutil
+import re
 import sys
 import threading
 import warnings
@@ -160,6 +161,12 @@ def starts_forward_mode(target: Any) -> bool:
 
 
 MODULE_STACK = "nn_module_stack"  # in a node's `meta`
+
+
+def module_path(node: Any) -> str:
+    """Of the module that made a call. Dynamo writes it as code: "L['self']._modules['layers'][0]"."""
+    code, _ = next(reversed(node.meta.get(MODULE_STACK, {}).values()), ("", None))
+    return ".".join([word for word in re.findall(r"\w+", code) if word not in ("getattr", "_modules")][2:])
 
 
 def is_pure_operator(target: Any) -> bool:

@@ -3,10 +3,11 @@
 import numpy
 import torch
 
-from tests.oracle import evaluate
+from tests.oracle import evaluate, evaluate_norm
 from tuner.torch.comparisons import Comparison, Cost, LayerComparison
 from tuner.torch.decisions import OpDecision
 from tuner.torch.launches import LaunchSequence, single
+from tuner.torch.norms import NormOp
 
 
 class OraclePlan:
@@ -27,6 +28,8 @@ class OraclePlan:
             self.apply(x, own, *rest)
 
     def apply(self, *tensors):
+        if isinstance(self.op, NormOp):
+            return self._normalise(tensors)
         *inputs, out = tensors
         problem, views = self.op.problem(), self.op.tensors()
         for view, each in zip(views, [*inputs[:: -1 if self.op.swapped else 1], out], strict=True):
@@ -36,7 +39,18 @@ class OraclePlan:
         arrays = [each.detach().as_strided(t.shape, t.strides).double().numpy() for each, t in pairs]
         values = torch.from_numpy(numpy.ascontiguousarray(evaluate(problem, arrays)))
         out.as_strided(problem.out.shape, problem.out.strides).copy_(values)
-        self.log.append(self.op.direction)
+        return self.log.append(self.op.direction)
+
+    def _normalise(self, tensors):
+        problem = self.op.problem()
+        for view, each in zip(problem.tensors, tensors, strict=True):
+            assert view.shape == each.shape and view.has_strides(each.stride())
+            assert each.dtype is getattr(torch, view.dtype)
+        inputs, outputs = tensors[: -self.op.results], tensors[-self.op.results :]
+        results = evaluate_norm(problem, [each.detach().double().numpy() for each in inputs])
+        for out, values in zip(outputs, results.values(), strict=True):
+            out.copy_(torch.from_numpy(values))
+        self.log.append(problem.op)
 
 
 class OracleConversion:
@@ -70,7 +84,7 @@ def comparison(plan=(10, 10), pytorch=(100, 10), product=None, compiled=None):
 
 def use_oracle(
     monkeypatch,
-    directions=("fprop", "dgrad", "wgrad"),
+    directions=("fprop", "dgrad", "wgrad", "bprop"),
     layer=((10, 10), (100, 10)),
     direct=None,
     winner="",
@@ -85,7 +99,13 @@ def use_oracle(
             return OpDecision(op, plan, comparison(**costs), winner, alone=single(op, plan))
         return OpDecision(op, None, comparison(plan=(200, 10)))
 
-    for module in ("eager.modules", "compile.kernels", "compile.estimates"):
+    for module in (
+        "eager.modules",
+        "eager.norm_layers",
+        "compile.kernels",
+        "compile.norm_operators",
+        "compile.estimates",
+    ):
         monkeypatch.setattr(f"tuner.torch.{module}.decide", decide)
     replayed, pytorch = layer
     measured = LayerComparison(Cost(*(direct or replayed)), Cost(*pytorch), replayed and Cost(*replayed))

@@ -4,17 +4,19 @@ import torch
 
 from tuner.graphs.describe import describe
 from tuner.torch.compile.matching import find_patterns
+from tuner.torch.compile.norms import find_norms
 from tuner.torch.compile.respelling import respell
 from tuner.torch.compile.rewriting import rewrite
 
 
-def rewritten(function, seen=None, **options):
+def rewritten(function, seen=None, norms=False, **options):
     """The function with every pattern replaced, and the list that gets their steps. `seen` gets their ops."""
     found = []
 
     def backend(module, inputs):
         respell(module.graph)
         patterns = find_patterns(module.graph)
+        patterns += find_norms(module.graph, patterns) if norms else []
         if seen is not None:
             seen.extend(pattern.op for pattern in patterns)
         for pattern in patterns:

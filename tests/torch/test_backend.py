@@ -53,7 +53,7 @@ def test_inference_patterns(make, channels_last, dynamic, expected, monkeypatch)
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (Residual, ["conv", "conv", "conv"]),
+        (Residual, ["conv+bias", "conv", "conv"]),
         (Inverted, ["conv", "matmul+bias", "matmul+bias"]),
         (Encoder, ["matmul+bias", "matmul+bias+residual", "matmul+bias+residual"]),
     ],
@@ -153,7 +153,7 @@ ONES = torch.ones(4)
         (two_products_added, ["matmul", "matmul+residual"]),
         (statistics_changed_first, ["matmul"]),
         (weight_changed_first, ["matmul"]),
-        (result_changed_before_the_next_layer, ["matmul+relu", "conv+relu", "conv"]),
+        (result_changed_before_the_next_layer, ["matmul", "conv+relu", "conv"]),
     ],
 )
 def test_no_step_is_fused_across_a_change(function, expected):

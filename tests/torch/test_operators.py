@@ -8,10 +8,11 @@ import torch
 
 from tests.torch.models import assert_same
 from tests.torch.oracle_plans import use_oracle
+from tuner.torch.activations import ACTIVATIONS
 from tuner.torch.compile import kernels
 from tuner.torch.compile.operators import dgrad, fprop, wgrad
 from tuner.torch.launches import single
-from tuner.torch.ops import ACTIVATIONS, LINEAR, LayerOp, conv_geometry
+from tuner.torch.ops import LINEAR, LayerOp, conv_geometry
 
 CONV = conv_geometry((3, 3), 2, 1, 1, 2)._replace(channels_last=True)
 TRANSPOSED = conv_geometry((2,), 2, 0, 1, 1, True, 1)

@@ -12,7 +12,7 @@ import torch
 
 from tests.torch.oracle_plans import use_oracle
 from tuner.torch import optimize, undo
-from tuner.torch.eager.modules import KINDS, POLICIES
+from tuner.torch.eager.modules import POLICIES, PRODUCT_KINDS
 
 
 def test_a_model_stored_by_the_first_release_loads_runs_its_plans_and_is_undone(monkeypatch):
@@ -20,12 +20,12 @@ def test_a_model_stored_by_the_first_release_loads_runs_its_plans_and_is_undone(
     stored = torch.load(Path(__file__).parent / "fixtures" / "optimized-v1.pt", weights_only=False)
     model, x, y = stored["model"], stored["x"], stored["y"]
     torch.testing.assert_close(model(x), y)
-    assert log == ["fprop"] * len(KINDS)
+    assert log == ["fprop"] * len(PRODUCT_KINDS)
 
     log.clear()
     torch.testing.assert_close(undo(model)(x), y)
     assert not log
-    assert {type(layer) for layer in model} > set(KINDS)
+    assert {type(layer) for layer in model} > set(PRODUCT_KINDS)
     assert not any(POLICIES in vars(layer) for layer in model)
 
 

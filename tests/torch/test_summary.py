@@ -70,7 +70,7 @@ def test_what_was_not_matched_is_listed_with_its_reason():
     rows = rows_of(model, torch.randn(3, 2, 4))
     expected = [
         ("norm", "batch_norm of 3x2x4 and 2", "a layer right before it"),
-        ("conv", "conv 3x2x6 k2 1 fp32 ncw", "on cpu"),
+        ("conv", "conv 3x2x6 k2 1 fp32", "on cpu"),
         ("attention", "multi_head_attention_forward of", "only batch-first self-attention"),
         ("attention.out_proj", "multi_head_attention_forward of", "only batch-first self-attention"),
         ("kept", "", "as a checkpoint"),
@@ -84,7 +84,8 @@ def test_what_was_not_matched_is_listed_with_its_reason():
         assert row.problem.startswith(problem) and reason in row.reason
 
 
-def test_merged_layers_each_show_the_one_product():
+@pytest.mark.parametrize("frozen", [False, True])
+def test_merged_layers_each_show_the_one_product(frozen):
     class Gated(nn.Module):
         def __init__(self):
             super().__init__()
@@ -93,7 +94,8 @@ def test_merged_layers_each_show_the_one_product():
         def forward(self, x):
             return functional.silu(self.gate(x)) * self.up(x)
 
-    rows = rows_of(Gated(), torch.randn(16, 2))
+    with torch._inductor.config.patch(freezing=frozen):
+        rows = rows_of(Gated(), torch.randn(16, 2))
     assert [(row.layer, row.problem) for row in rows] == [
         (n, "matmul m16 n6 k2 nt fp32") for n in ("gate", "up")
     ]

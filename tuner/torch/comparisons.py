@@ -12,7 +12,8 @@ from msgspec import Struct
 from tuner.cache import Cache, Entry, Key
 from tuner.cache.files import publish, warn
 from tuner.cache.store import COMPARISONS
-from tuner.torch.ops import LayerOp, Signature
+from tuner.torch.norms import AnyOp
+from tuner.torch.ops import Signature
 
 # GPU times within this share of each other are a tie.
 _MARGIN = 0.98
@@ -87,7 +88,7 @@ class LayerComparison(Struct, frozen=True):
 Kind = TypeVar("Kind", bound=Struct)
 
 
-def file_name(entry: Entry, op: LayerOp, benchmark: bool) -> str:
+def file_name(entry: Entry, op: AnyOp, benchmark: bool) -> str:
     """It changes with the winner, so tuning a problem again has it compared again."""
     rival = (str(torch.__version__), op.direction, op.geometry.transposed, benchmark)
     return _name(entry.key, (entry.winner.candidate, rival))
@@ -95,7 +96,7 @@ def file_name(entry: Entry, op: LayerOp, benchmark: bool) -> str:
 
 def layer_file_name(key: Key, names: Sequence[str], signature: Signature, replays: bool) -> str:
     """`names` are the files of the directions that take a plan, and `key` is the first one's."""
-    return _name(key, (names, signature.op.bias, signature.wide, signature.needs, replays))
+    return _name(key, (names, bool(signature.op.bias), signature.wide, signature.needs, replays))
 
 
 def _name(key: Key, rest: object) -> str:

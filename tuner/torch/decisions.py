@@ -14,7 +14,7 @@ from tuner.errors import CacheMissError, InputError, NoCandidateError, Unavailab
 from tuner.execution.executable import Executable
 from tuner.graphs.describe import describe
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
 from tuner.measure.worker import WorkerStartError
 from tuner.providers.platform import live_platform
@@ -22,14 +22,14 @@ from tuner.torch.comparisons import Comparison, Kind, file_name, read_comparison
 from tuner.torch.flags import Flags, read_flags
 from tuner.torch.launches import LaunchSequence, single
 from tuner.torch.measuring import compare
-from tuner.torch.ops import LayerOp
+from tuner.torch.norms import AnyOp, NormOp
 from tuner.tuning.lookup import find
 
 
 class OpDecision(NamedTuple):
     """A plan without a comparison is untuned. With neither, `reason` says why."""
 
-    op: LayerOp
+    op: AnyOp
     plan: Executable | None = None
     comparison: Comparison | None = None
     winner: str = ""
@@ -43,7 +43,7 @@ _decisions = memo.Memo(1024)
 _unsearchable = memo.Memo(1024)  # by ordinal, why no worker starts there
 
 
-def decide(op: LayerOp, device: torch.device, benchmark: bool) -> OpDecision:
+def decide(op: AnyOp, device: torch.device, benchmark: bool) -> OpDecision:
     """`benchmark` is whether PyTorch, as the rival, may search for its kernel."""
     if device.type != "cuda" or torch.version.cuda is None:
         return OpDecision(op, reason=f"its tensors are on {device.type}, not on an NVIDIA GPU")
@@ -55,6 +55,11 @@ def decide(op: LayerOp, device: torch.device, benchmark: bool) -> OpDecision:
         since = memo.now()
         try:
             decision = _decided(op, device.index, benchmark and is_conv, Flags(*flags))
+        except CacheMissError as error:
+            # A cache that was made complete for a model before its norms were tuned must still serve it.
+            if not isinstance(op, NormOp):
+                raise
+            decision = OpDecision(op, reason=str(error))
         except (InputError, NoCandidateError) as error:
             decision = OpDecision(op, reason=str(error))
         except (UnavailableError, WorkerError, MemoryError, torch.OutOfMemoryError) as error:
@@ -73,7 +78,7 @@ def cached(cache: Cache, key: Key) -> Entry | None:
     return entry
 
 
-def _decided(op: LayerOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDecision:
+def _decided(op: AnyOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDecision:
     if not flags.enabled:
         return OpDecision(op, reason="torch.backends.cudnn.enabled is False")
     problem = op.problem()
@@ -104,7 +109,7 @@ def _decided(op: LayerOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDeci
     return decision._replace(alone=alone) if comparison.plan_wins() else decision
 
 
-def _found(problem: Problem, in_force: settings.Settings, ordinal: int) -> tuple[Entry, Executable] | str:
+def _found(problem: AnyProblem, in_force: settings.Settings, ordinal: int) -> tuple[Entry, Executable] | str:
     """Or why no search can be made. A start takes seconds to fail, so after one only the cache is asked."""
     if in_force.on_miss == "error":
         return find(problem, in_force, ordinal)

@@ -14,7 +14,7 @@ from tuner.graphs.tensor import Tensor, packed
 from tuner.runtime.arrays import torch_library
 from tuner.runtime.captures import capture_on
 from tuner.runtime.launcher import Launcher
-from tuner.torch.ops import LayerOp
+from tuner.torch.norms import AnyOp
 
 # A larger workspace is not kept between runs, since `torch.cuda.empty_cache` could not free it.
 MOST_KEPT_WORKSPACE_BYTES = 256 << 20
@@ -53,8 +53,8 @@ class Step(NamedTuple):
     slots: Sequence[int]
 
 
-def plan_step(op: LayerOp, plan: Executable, inputs: Sequence[int], out: int) -> Step:
-    return Step(plan, (*inputs[:: -1 if op.swapped else 1], out))
+def plan_step(op: AnyOp, plan: Executable, inputs: Sequence[int], *outputs: int) -> Step:
+    return Step(plan, (*inputs[:: -1 if op.swapped else 1], *outputs))
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,25 +64,26 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def single(
-    op: LayerOp, plan: Executable, given_repacked: bool = False, given_output: bool = False
+    op: AnyOp, plan: Executable, given_repacked: bool = False, given_output: bool = False
 ) -> "LaunchSequence":
     """For an operator. Each run makes its workspace, as Inductor allows no lasting block in its pools.
 
     After the op's inputs it takes what `repacked` gave, and then the output, if they are to be given.
     """
-    *inputs, out = op.tensors()
+    tensors = op.tensors()
     repacks = bool(plan.constant_bytes) and not given_repacked
     made = _blocks(plan.constant_bytes * repacks, plan.workspace_bytes)
-    count = len(inputs)
-    first_made = count + given_repacked + given_output
+    count = len(tensors) - op.results
+    first_made = count + given_repacked + given_output * op.results
     memory = [count] * given_repacked + list(range(first_made, first_made + len(made)))
-    step = plan_step(op, plan, range(count), first_made - 1 if given_output else first_made + len(made))
+    first_out = count + given_repacked if given_output else first_made + len(made)
+    step = plan_step(op, plan, range(count), *range(first_out, first_out + op.results))
     if memory:
         step = Step(_MemoryLast(plan, repacks), (*step.slots, *memory))
-    return LaunchSequence([step], made if given_output else [*made, out], plan.ordinal)
+    return LaunchSequence([step], made if given_output else made + tensors[count:], plan.ordinal)
 
 
-def repacked(op: LayerOp, plan: Executable, constants: Sequence[torch.Tensor]) -> torch.Tensor:
+def repacked(op: AnyOp, plan: Executable, constants: Sequence[torch.Tensor]) -> torch.Tensor:
     """The op's constant inputs in the plan's own form, as bytes."""
     count, made = len(constants), _blocks(plan.constant_bytes, plan.workspace_bytes)
     # No other tensor is touched, so any pointer will do for those.

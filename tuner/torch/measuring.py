@@ -16,7 +16,7 @@ from tuner.thread_pool import ThreadPool
 from tuner.torch.comparisons import Comparison, Cost
 from tuner.torch.flags import benchmarking
 from tuner.torch.launches import repacked, single
-from tuner.torch.ops import LayerOp
+from tuner.torch.norms import AnyOp, NormOp
 
 _ROUNDS = 4
 _MOST_REPEATS = 8
@@ -25,7 +25,7 @@ _SAMPLE_US = 1000.0
 Work = Callable[[], object]
 
 
-def compare(op: LayerOp, plan: Executable, benchmark: bool) -> Comparison:
+def compare(op: AnyOp, plan: Executable, benchmark: bool) -> Comparison:
     def works(device: torch.device) -> dict[str, Work]:
         inputs = random_filled(op.empty_inputs(device))
         blocks: list[list[torch.Tensor]] = [[]]
@@ -42,8 +42,10 @@ def compare(op: LayerOp, plan: Executable, benchmark: bool) -> Comparison:
     return Comparison(costs["plan"], pytorch, costs.get("product", pytorch), costs.get("compiled", pytorch))
 
 
-def rivals(op: LayerOp, inputs: list[torch.Tensor]) -> dict[str, Work]:
+def rivals(op: AnyOp, inputs: list[torch.Tensor]) -> dict[str, Work]:
     """PyTorch's ways to run an op, under the names of Comparison's fields. Repeats are left out."""
+    if isinstance(op, NormOp):
+        return {"pytorch": op.rival(inputs)}
     works: dict[str, Work] = {"pytorch": lambda: op.in_pytorch(inputs)}
     # cuBLAS adds a bias for nothing.
     bare = op.bare(op.direction)._replace(bias=op.bias and not op.geometry.stride, constants=op.constants)
@@ -63,7 +65,7 @@ def rivals(op: LayerOp, inputs: list[torch.Tensor]) -> dict[str, Work]:
     return works | {"product": product, "compiled": compiled}
 
 
-def cold_input(op: LayerOp, ordinal: int) -> ColdWeights | None:
+def cold_input(op: AnyOp, ordinal: int) -> ColdWeights | None:
     """The input that the search times cold, by its place among the op's own."""
     cold = cold_weights(op.problem(), live_platform(ordinal).device)
     return cold._replace(position=1 - cold.position) if cold and op.swapped else cold

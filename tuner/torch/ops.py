@@ -1,7 +1,6 @@
 """An op is one direction of a layer at given shapes. It maps to a problem, and PyTorch can run it too."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from math import prod
 from operator import add
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from tuner import torch_compat as compat
 from tuner.graphs import dtypes
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import (
-    activation_step,
     bias_axis,
     conv_problem,
     conv_transpose_problem,
@@ -24,38 +22,12 @@ from tuner.graphs.operations import (
 from tuner.graphs.problem import Problem, Step
 from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
 from tuner.graphs.workload import gradient
+from tuner.torch.activations import activated, step_of
 from tuner.torch.flags import makes_gradients
 
 DTYPES = {getattr(torch, name): name for name in dtypes.DTYPES}
 
-ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
-    "relu": torch.relu,
-    "leaky_relu": functional.leaky_relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "relu6": functional.relu6,
-    "hardswish": functional.hardswish,
-    "hardsigmoid": functional.hardsigmoid,
-    "clamp": torch.clamp,
-}
-
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
-
-
-def step_of(activation: str, slope: float) -> Step:
-    return Step(activation, value=slope) if activation == "leaky_relu" else activation_step(activation)
-
-
-def activated(y: torch.Tensor, activation: str | None, slope: float) -> torch.Tensor:
-    if activation is None:
-        return y
-    if activation in ACTIVATIONS and activation != "leaky_relu":  # making a step takes as long as the call
-        return ACTIVATIONS[activation](y)
-    step = step_of(activation, slope)
-    return ACTIVATIONS[step.kind](y, *(step.bounds or step.numbers))
 
 
 class Geometry(NamedTuple):
@@ -198,6 +170,10 @@ class LayerOp(NamedTuple):
             return [y, w, x] if self.direction == "dgrad" else [x, y, w]
         vector = packed((y.shape[1 if self.geometry.stride else -1],), y.dtype)
         return [x, w, *[vector] * (self.bias + self.scale), *[y] * self.residual, y]
+
+    @property
+    def results(self) -> int:
+        return 1
 
     @property
     def swapped(self) -> bool:

@@ -14,15 +14,16 @@ from tuner import torch_compat as compat
 from tuner.errors import InputError, UnavailableError
 from tuner.graphs.describe import describe
 from tuner.graphs.operations import matmul_problem, with_epilogue
-from tuner.graphs.problem import Problem
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.readers import write_workload
 from tuner.graphs.tensor import Tensor, packed
 from tuner.graphs.workload import Item
+from tuner.torch.norms import AnyOp
 from tuner.torch.ops import DTYPES, LayerOp, conv_geometry
 
 _aten: Any = torch.ops.aten
 _lock = threading.Lock()
-_counts: dict[object, Counter[Problem]] = {}  # for each recording in progress
+_counts: dict[object, Counter[AnyProblem]] = {}  # for each recording in progress
 
 
 def is_active() -> bool:
@@ -58,12 +59,12 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     write_workload([Item(describe(problem), problem, count) for problem, count in counts.items()], file)
 
 
-def note_op(op: LayerOp) -> None:
+def note_op(op: AnyOp) -> None:
     with suppress(InputError):
         _note(op.problem())
 
 
-def _note(problem: Problem) -> None:
+def _note(problem: AnyProblem) -> None:
     with _lock:
         for counts in _counts.values():
             counts[problem] += 1

@@ -15,7 +15,7 @@ from tuner.memo import Memo
 from tuner.runtime.cached_graphs import REPLAY_VARIABLE
 from tuner.torch.comparisons import Cost
 from tuner.torch.decisions import OpDecision
-from tuner.torch.eager.modules import KINDS, POLICIES, Tuned, check_module, why_not_routed
+from tuner.torch.eager.modules import POLICIES, PRODUCT_KINDS, Tuned, check_module, why_not_routed
 from tuner.torch.eager.policies import LayerPolicy
 
 _MOST_COMPILED = 1024  # for each weight; one of them also holds the rows of the calls that have none
@@ -131,7 +131,7 @@ def summary(model: nn.Module) -> Summary:
         if isinstance(module, Tuned) and (table := module.__dict__.get(POLICIES)) is not None:
             for policy in [*table.last_expired, *table.values()]:
                 found += _eager_rows(policy)
-        if not found and isinstance(module, KINDS):
+        if not found and isinstance(module, PRODUCT_KINDS):
             idle = "no call has reached it that a plan could serve"
             reason = idle if isinstance(module, Tuned) else why_not_routed(module) or "it is not optimized"
             found = [Row("", "PyTorch", reason)]

@@ -7,8 +7,8 @@ from torch.fx import Node
 from tuner.errors import InputError
 from tuner.graphs.operations import activation_name
 from tuner.graphs.problem import Step
+from tuner.torch.activations import ACTIVATIONS
 from tuner.torch.compile.nodes import arguments, fixed_float, name_of
-from tuner.torch.ops import ACTIVATIONS
 
 _CLAMPS = {
     "clamp": "input min max",

@@ -24,6 +24,7 @@ from tuner.torch.compile.effects import can_be_captured, why_not_run, writes_a_m
 from tuner.torch.compile.estimates import Estimate, judge, wanted_op
 from tuner.torch.compile.matching import Pattern, find_patterns
 from tuner.torch.compile.nodes import hints, name_of, value_of
+from tuner.torch.compile.norms import find_norms
 from tuner.torch.compile.reporting import Reporter
 from tuner.torch.compile.respelling import respell
 from tuner.torch.compile.rewriting import Replacement, rewrite
@@ -77,7 +78,8 @@ def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Settin
 def _patterns(module: GraphModule, frozen: bool) -> list[Pattern]:
     """The same, in the same order, for every copy of a graph."""
     respell(module.graph, frozen)
-    return find_patterns(module.graph)
+    products = find_patterns(module.graph)
+    return [*products, *find_norms(module.graph, products)]
 
 
 class _Graph:
@@ -126,7 +128,7 @@ class _Graph:
         if replaced := self._replaced(choice):
             patterns, estimates = _patterns(module, self._frozen), self._in_layout(choice.own_layout)
             chosen = {patterns[number]: estimates[number].replacement() for number in replaced}
-            ranks = {len(each.op.w_shape) for each in chosen.values() if each.op.geometry.channels_last}
+            ranks = {len(each.op.x_shape) for each in chosen.values() if each.op.geometry.channels_last}
             left = [patterns[number] for number in choice.layers if number not in replaced]
             carried = [
                 node
@@ -174,7 +176,7 @@ class _Graph:
 
     def _measured(self, device: torch.device) -> Verdict:
         layers = [
-            Layer(f"{len(pattern.geometry.stride)} axes", each.gain_us if each.wins else 0.0)
+            Layer(pattern.kind, each.gain_us if each.wins else 0.0)
             for pattern, each in zip(self._patterns, self._estimates, strict=True)
         ]
         two_layouts = settings.current().on_miss == "tune" and any(

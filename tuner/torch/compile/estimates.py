@@ -14,7 +14,7 @@ from tuner.torch.compile.matching import Pattern
 from tuner.torch.compile.nodes import value_of
 from tuner.torch.compile.rewriting import Replacement
 from tuner.torch.decisions import OpDecision, decide
-from tuner.torch.ops import LayerOp
+from tuner.torch.norms import AnyOp, NormOp
 from tuner.torch.summaries import Row, row_of
 
 
@@ -82,12 +82,15 @@ def judge(patterns: Sequence[Pattern], frozen: bool, own_layout: bool) -> list[E
     return [found[pattern] for pattern in patterns]
 
 
-def wanted_op(pattern: Pattern, frozen: bool, own_layout: bool = False) -> LayerOp:
+def wanted_op(pattern: Pattern, frozen: bool, own_layout: bool = False) -> AnyOp:
     """A convolution is channels-last, as tensor cores want it, unless it is to keep the model's own layout.
 
     Under freezing its weight and bias are constants, unless its sizes change, and its plans with them.
     """
     op, fixed = pattern.op, all(isinstance(size, int) for size in value_of(pattern.x).shape)
+    if isinstance(op, NormOp):  # which follows the convolutions round it
+        x = value_of(pattern.x)
+        return op._replace(geometry=op.geometry.laid_out_for(x, x)) if own_layout else op
     if op.geometry.stride:
         own = op.geometry.laid_out_for(value_of(pattern.x), value_of(pattern.w))
         op = op._replace(geometry=own if own_layout else own._replace(channels_last=True))
@@ -107,10 +110,10 @@ def _is_constant(node: Node) -> bool:
     return not pending
 
 
-def _estimate(pattern: Pattern, op: LayerOp) -> Estimate:
+def _estimate(pattern: Pattern, op: AnyOp) -> Estimate:
     device = value_of(pattern.nodes[0]).device
 
-    def decided(forward: LayerOp) -> list[OpDecision]:
+    def decided(forward: AnyOp) -> list[OpDecision]:
         ops = [forward, *(forward.bare(each.direction) for each in pattern.gradients)]
         return [decide(op, device, torch.backends.cudnn.benchmark) for op in ops]
 

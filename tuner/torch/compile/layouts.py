@@ -12,8 +12,8 @@ import torch
 from torch.fx import Graph, Node
 
 from tuner.graphs.tensor import channels_last, packed_strides
+from tuner.torch.activations import ACTIVATIONS
 from tuner.torch.compile.nodes import emit, hints, inverse, name_of, value_of, written
-from tuner.torch.ops import ACTIVATIONS
 
 ANY_LAYOUT = "cudnn_tuner_any_layout"  # in the `meta` of a node that we added, if it reads any strides
 

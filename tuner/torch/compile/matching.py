@@ -14,6 +14,7 @@ from tuner.torch.compile.nodes import (
     hints,
     is_identity,
     is_inference_norm,
+    is_measuring_norm,
     name_of,
     norm_arguments,
     permutation_of,
@@ -25,7 +26,7 @@ from tuner.torch.compile.products import is_product, read_product
 from tuner.torch.ops import Geometry, LayerOp
 
 # Inductor generates these itself, and would fuse a pointwise step before them into their kernels.
-_ABSORBERS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "adaptive_avg_pool2d", "mean", "softmax"}
+_ABSORBERS = {"layer_norm", "rms_norm", "batch_norm", "adaptive_avg_pool2d", "mean", "softmax"}
 _ABSORBERS |= {"add", "iadd", "sub", "mul", "imul", *ACTIVATION_NAMES}
 _VIEWS = {"permute", "transpose", "view", "reshape", "flatten", "contiguous", "getitem"}
 
@@ -57,6 +58,11 @@ class Pattern:
         self.scale = self.activation = None
         self.slope = 0.0
         self.bias_apart = bool(self.bias and self.geometry.stride)
+
+    @property
+    def kind(self) -> str:
+        """Layers of one kind tend to win or lose together."""
+        return f"{len(self.geometry.stride)} axes"
 
     @property
     def channel_axis(self) -> int:
@@ -206,6 +212,6 @@ def _is_absorbed(node: Node) -> bool:
     def absorbs(user: Node) -> bool:
         if name_of(user) in _VIEWS or is_identity(user):
             return _is_absorbed(user)
-        return name_of(user).removesuffix("_") in _ABSORBERS
+        return name_of(user).removesuffix("_") in _ABSORBERS and not is_measuring_norm(user)
 
     return bool(node.users) and all(map(absorbs, node.users))

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
 
 from tuner import torch_compat as compat
 
 _OWN_MODULES = {"torch", "torch.functional", "torch.nn.functional", "_operator"}
-_OWN_MODULES.add(torch.nn.functional.linear.__module__)
+_OWN_MODULES.add(functional.linear.__module__)
 _AUGMENTED = {
     "iadd",
     "isub",
@@ -65,8 +66,11 @@ def written(node: Node) -> set[torch.UntypedStorage]:
         return set()
     if not name or "out" in node.kwargs or (name.startswith("_") and name.endswith("_")):
         return storages(node.all_input_nodes)
+    if node.target in (functional.batch_norm, functional.instance_norm):
+        given = norm_arguments(node)
+        return storages([given["running_mean"], given["running_var"]] * is_measuring_norm(node))
     if name in ("batch_norm", "instance_norm"):
-        return set() if is_inference_norm(node) else storages(node.all_input_nodes[1:])
+        return storages(node.all_input_nodes[1:])
     # An `inplace` flag may come by position, but then the result is the very tensor that went in.
     same = node.args and value_of(node) is not None and value_of(node) is value_of(node.args[0])
     flagged = same and node.op == "call_function" and not is_identity(node)
@@ -113,16 +117,28 @@ def permutation_of(node: Node) -> list[int] | None:
 
 
 def norm_arguments(node: Node) -> dict[str, Any]:
-    return arguments(node, "input running_mean running_var weight bias training momentum eps", eps=1e-5)
+    if node.target is functional.group_norm:
+        return arguments(node, "input num_groups weight bias eps", eps=1e-5)
+    names = "input running_mean running_var weight bias {} momentum eps"
+    if node.target is functional.instance_norm:
+        return arguments(node, names.format("use_input_stats"), use_input_stats=True, momentum=0.1, eps=1e-5)
+    return arguments(node, names.format("training"), momentum=0.1, eps=1e-5)
 
 
 def is_inference_norm(node: Node) -> bool:
-    return node.target is torch.nn.functional.batch_norm and not norm_arguments(node)["training"]
+    return node.target is functional.batch_norm and not norm_arguments(node)["training"]
+
+
+def is_measuring_norm(node: Node) -> bool:
+    """Whether it is a group, instance or batch norm that takes its statistics from its input."""
+    if node.target is functional.instance_norm:
+        return bool(norm_arguments(node)["use_input_stats"])
+    return node.target in (functional.group_norm, functional.batch_norm) and not is_inference_norm(node)
 
 
 def is_identity(node: Node) -> bool:
     """Whether it gives its input's values back."""
-    if node.target is torch.nn.functional.dropout:
+    if node.target is functional.dropout:
         given = arguments(node, "input p training inplace", p=0.5, training=True)
         return given["training"] is False or given["p"] == 0
     return name_of(node) == "contiguous"

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from tuner import torch_compat as compat
+from tuner.torch.activations import through_activation
 from tuner.torch.compile import direct, kernels
-from tuner.torch.ops import Geometry, LayerOp, activated
+from tuner.torch.ops import Geometry, LayerOp
 
 _GEOMETRY = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, "
@@ -62,7 +63,7 @@ def _fprop_backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
     if ctx.activation:
         if y is None:
             y = fprop(x, w, bias, scale, residual, None, 0.0, *geometry)
-        dy = _through_activation(dy, y, ctx.activation, ctx.slope)
+        dy = through_activation(dy, y, ctx.activation, ctx.slope)
     d_residual, d_scale = dy if needs[4] else None, None
     if scale is not None:
         if needs[3]:
@@ -82,28 +83,6 @@ def _fprop_backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
     dx = gradient("dgrad", dgrad, dy, w, x) if needs[0] else None
     dw = gradient("wgrad", wgrad, x, dy, w) if needs[1] else None
     return dx, dw, d_bias, d_scale, d_residual, None, None, *_NO_GRADIENTS
-
-
-def _through_activation(dy: torch.Tensor, z: torch.Tensor, activation: str, slope: float) -> torch.Tensor:
-    aten = torch.ops.aten
-    if activation == "relu":
-        return aten.threshold_backward(dy, z, 0)
-    if activation == "leaky_relu":
-        return aten.leaky_relu_backward(dy, z, slope, False)
-    if activation == "tanh":
-        return aten.tanh_backward(dy, z.tanh())
-    if activation == "sigmoid":
-        return aten.sigmoid_backward(dy, z.sigmoid())
-    if activation == "relu6":
-        return aten.hardtanh_backward(dy, z, 0, 6)
-    if activation in ("hardswish", "hardsigmoid"):
-        return getattr(aten, f"{activation}_backward")(dy, z)
-    if activation.startswith("clamp"):
-        return torch.where(activated(z, activation, slope) == z, dy, 0)
-    if activation == "silu":
-        gate = z.sigmoid()
-        return dy * gate * (1 + z * (1 - gate))
-    return aten.gelu_backward(dy, z, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
 def _save_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

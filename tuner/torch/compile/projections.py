@@ -83,6 +83,11 @@ def _may_be_a_slice(node: Node, sharers: Sequence[Node]) -> bool:
 def _merge(group: Sequence[Pattern]) -> None:
     widths = [value_of(pattern.nodes[0]).shape[-1] for pattern in group]
     transposed = group[0].geometry.transposed
+    for weight in [each for pattern in group for each in (pattern.w, pattern.bias) if each]:
+        if (
+            weight.op == "get_attr" and weight > group[0].nodes[0]
+        ):  # under freezing, it comes where it is used
+            group[0].nodes[0].prepend(weight)
     with standing_for(group[0].nodes[0]) as add:
         w = add(torch.cat, [pattern.w for pattern in group], int(transposed))
         bias = next((pattern.bias for pattern in group if pattern.bias), None)

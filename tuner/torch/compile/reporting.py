@@ -1,6 +1,5 @@
 """Telling `summary` what became of a graph's layers, and which were not matched."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,15 @@ from tuner import torch_compat as compat
 from tuner.errors import InputError
 from tuner.torch.compile.attention import is_attention
 from tuner.torch.compile.matching import Pattern, bare_pattern
-from tuner.torch.compile.nodes import hints, is_inference_norm, name_of, norm_arguments, value_of
+from tuner.torch.compile.nodes import (
+    hints,
+    is_inference_norm,
+    is_measuring_norm,
+    name_of,
+    norm_arguments,
+    value_of,
+)
+from tuner.torch.compile.norms import bare_norm
 from tuner.torch.compile.products import is_product
 from tuner.torch.compile.upsampling import foldable_factors, upsampled_convolution
 from tuner.torch.summaries import GraphTime, Row, note_compiled
@@ -40,7 +47,7 @@ class Reporter:
         owned = [w for each in weights for w in self._sources.get(each, ())]
         if not owned:
             owned = list(self._parameters.values())[:1]
-            rows = [replace(row, layer=_module_path(node)) for row in rows]
+            rows = [replace(row, layer=compat.module_path(node) or "(top level)") for row in rows]
         for w in owned:
             note_compiled(w, rows, time)
 
@@ -68,6 +75,8 @@ def _why_unmatched(node: Node) -> str:
     try:
         if is_product(node):
             bare_pattern(node)
+        elif is_measuring_norm(node):
+            bare_norm(node)
     except InputError as error:
         return str(error)
     if is_attention(node):
@@ -101,10 +110,3 @@ def _inner_nodes(node: Node) -> Iterator[Node]:
         inner = each.op == "get_attr" and getattr(node.graph.owning_module, str(each.target), None)
         if isinstance(inner, GraphModule):
             yield from inner.graph.nodes
-
-
-def _module_path(node: Node) -> str:
-    """Dynamo writes it as code, such as "L['self']._modules['layers'][0]", from the compiled function on."""
-    code, _ = next(reversed(node.meta.get(compat.MODULE_STACK, {}).values()), ("", None))
-    words = [word for word in re.findall(r"\w+", code) if word not in ("getattr", "_modules")]
-    return ".".join(words[2:]) or "(top level)"

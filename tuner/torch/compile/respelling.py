@@ -76,7 +76,7 @@ def _spells(argument: Any, formula: Any, inputs: list[Node], steps: list[Node]) 
     (inputs if formula == "x" else steps).append(argument)
     if formula == "x":
         return True
-    name, *operands = formula
+    name, operands = formula[0], formula[1:]
     if name_of(argument) != name or argument.kwargs or len(argument.args) != len(operands):
         return False
     return all(_spells(*pair, inputs, steps) for pair in zip(argument.args, operands, strict=True))

@@ -19,14 +19,15 @@ from tuner.torch.compile.nodes import (
     norm_arguments,
     value_of,
 )
+from tuner.torch.compile.norms import NormPattern
 from tuner.torch.compile.operators import ALL, fprop, frozen_fprop, repack
-from tuner.torch.ops import LINEAR, Geometry, LayerOp
+from tuner.torch.ops import LINEAR, Geometry
 
 
 class Replacement(NamedTuple):
     """What is known of the plans that will run a pattern."""
 
-    op: LayerOp
+    op: Any  # a LayerOp, or a norm's NormOp
     planned: str = ALL
     winner: str = ""  # of the forward direction
     constant_bytes: int = 0
@@ -84,6 +85,8 @@ class _Rewriter:
 
     def _call(self, pattern: Pattern, w: Node, bias: Node | None) -> Node:
         op, planned, winner, constant_bytes = self._known[pattern]
+        if isinstance(pattern, NormPattern):
+            return pattern.call(op, self._add, self._operand)
         geometry, add = op.geometry, self._add
         x, w = (self._operand(node, op.dtype, geometry) for node in (pattern.x, w))
         bias = bias and self._operand(bias, op.dtype)

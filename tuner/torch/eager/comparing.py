@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,10 +13,16 @@ from tuner.runtime.cached_graphs import will_replay
 from tuner.torch.comparisons import LayerComparison, layer_file_name, read_comparison
 from tuner.torch.decisions import OpDecision, measured_once
 from tuner.torch.eager.autograd import TunedAutograd
+from tuner.torch.eager.norms import NormAutograd, norm_rivals
 from tuner.torch.measuring import Work, cold_input, measured, random_filled, rotated
+from tuner.torch.norms import NormOp
 from tuner.torch.ops import Signature
 
 _layers = memo.Memo(1024)  # for a cache that cannot be written
+
+
+def autograd_class(signature: Signature) -> Any:
+    return NormAutograd if isinstance(signature.op, NormOp) else TunedAutograd
 
 
 def compare_layer(signature: Signature, decisions: Sequence[OpDecision]) -> LayerComparison | None:
@@ -29,7 +36,9 @@ def compare_layer(signature: Signature, decisions: Sequence[OpDecision]) -> Laye
     plans = {decision.op.direction: decision.plan for decision in decisions if decision.plan}
     # Both sides would bring unfit operands into shape in the same way.
     measure = partial(
-        compare_autograd, partial(TunedAutograd, signature._replace(unfit=()), plans, pooled=False), replays
+        compare_autograd,
+        partial(autograd_class(signature), signature._replace(unfit=()), plans, pooled=False),
+        replays,
     )
     ordinal = next(iter(plans.values())).ordinal
     comparison = measured_once(cache, keys[0], name, LayerComparison, ordinal, measure)
@@ -37,13 +46,15 @@ def compare_layer(signature: Signature, decisions: Sequence[OpDecision]) -> Laye
     return comparison
 
 
-def compare_autograd(make_autograd: Callable[[], TunedAutograd], replays: bool) -> LayerComparison:
+def compare_autograd(make_autograd: Callable[[], Any], replays: bool) -> LayerComparison:
     """With `replays`, also at the host cost that it will have once its addresses repeat."""
     autograds = {"plan": make_autograd()} | ({"replayed": make_autograd()} if replays else {})
     for name, autograd in autograds.items():
         for each in autograd.sequences:
             each.start(eager=name == "replayed", replays=name == "replayed")
     ordinal = autograds["plan"].sequences[0].ordinal
+    if isinstance(autograds["plan"], NormAutograd):
+        return LayerComparison(**measured(partial(norm_rivals, autograds), ordinal, benchmark=False))
     cold = cold_input(autograds["plan"].signature.op, ordinal)
     make = partial(layer_rivals, autograds, cold=cold)
     # Each copy of the weights has an address, and so a replay, of its own.

@@ -1,8 +1,8 @@
 """`optimize`: giving a model's layers a forward pass that looks for a tuned plan."""
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +14,13 @@ from tuner import memo
 from tuner.errors import InputError
 from tuner.torch import recording
 from tuner.torch.decisions import decide
-from tuner.torch.eager.policies import LayerPolicy
+from tuner.torch.eager.norm_layers import NORM_KINDS, norm_forward
+from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
 from tuner.torch.flags import makes_gradients, read_flags
 from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
 from tuner.torch_compat import PARAMETERS, intercepted
 
-KINDS = (
+PRODUCT_KINDS = (
     nn.Conv1d,
     nn.Conv2d,
     nn.Conv3d,
@@ -28,16 +29,15 @@ KINDS = (
     nn.ConvTranspose3d,
     nn.Linear,
 )
-POLICIES = "_cudnn_tuner_routes"
+KINDS = (*PRODUCT_KINDS, *NORM_KINDS)
 
 _MOST_SIGNATURES = 64  # for each layer
-_PLAIN = (torch.Tensor, nn.Parameter, type(None))
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def optimize(model: _Model, example_inputs: Any = None) -> _Model:
-    """Route the model's convolutions and linear layers through tuned plans. It is changed in place.
+    """Route the model's convolutions, linear layers and norms through tuned plans, in place.
 
     Args:
         model: Any module. It is returned.
@@ -95,6 +95,16 @@ class Memo(memo.Memo):
         self.last_expired = [*self.last_expired, *expired]
         return expired
 
+    def made(self, key: Hashable, make: Callable[[], LayerPolicy | str]) -> LayerPolicy | str:
+        """A new policy, or why there is none. It is kept if it lasts."""
+        since, self.last_expired = memo.now(), ()
+        policy = make()
+        if isinstance(policy, str):
+            self.keep(key, policy, since)
+        elif policy.lasting:
+            self.keep(key, policy, since, [p for each in policy.decisions for p in each.op.problems()])
+        return policy
+
 
 class Tuned:
     """Comes before a layer's own class. Unlike a patched method, a class survives every way of copying."""
@@ -103,7 +113,7 @@ class Tuned:
 
     def forward(self: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         original = self.original_class.forward
-        if torch.compiler.is_compiling() or args or kwargs or type(input) not in _PLAIN:
+        if torch.compiler.is_compiling() or args or kwargs or type(input) not in PLAIN:
             return original(self, input, *args, **kwargs)
         is_conv = not isinstance(self, nn.Linear)
         if intercepted():
@@ -114,7 +124,7 @@ class Tuned:
             w, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # pruned, parametrized or replicated
             w, bias = self.weight, self.bias
-        if type(w) not in _PLAIN or type(bias) not in _PLAIN:
+        if type(w) not in PLAIN or type(bias) not in PLAIN:
             return original(self, input)
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
         try:
@@ -131,13 +141,7 @@ class Tuned:
             # A nested tensor, a list for a tuple, no tensor, or a new layer made from this one's class.
             return original(self, input)
         if policy is None:
-            since, table = memo.now(), self.__dict__[POLICIES]
-            table.last_expired = ()
-            policy = _policy(self, input, w, bias, dtype)
-            if isinstance(policy, str):
-                table.keep(key, policy, since)
-            elif policy.lasting:
-                table.keep(key, policy, since, [p for each in policy.decisions for p in each.op.problems()])
+            policy = self.__dict__[POLICIES].made(key, partial(_policy, self, input, w, bias, dtype))
         if isinstance(policy, str):
             return original(self, input)
         capturing = (policy.captured or policy.eager) and torch.cuda.is_current_stream_capturing()
@@ -159,7 +163,10 @@ class Tuned:
 @cache
 def _tuned_class(original: type) -> type:
     # Under the original's names it prints as before, and torch.fx still takes it for a leaf.
-    names = {"original_class": original, "__module__": original.__module__}
+    names: dict[str, Any] = {"original_class": original, "__module__": original.__module__}
+    for kind, (function, _) in NORM_KINDS.items():
+        if issubclass(original, kind):
+            names |= {"forward": norm_forward, "norm_function": function}
     return type(original.__name__, (Tuned, original), names)
 
 

@@ -10,9 +10,13 @@ from tuner.errors import UnavailableError
 from tuner.torch.comparisons import LayerComparison
 from tuner.torch.decisions import OpDecision
 from tuner.torch.eager.autograd import TunedAutograd
-from tuner.torch.eager.comparing import compare_layer
+from tuner.torch.eager.comparing import autograd_class, compare_layer
 from tuner.torch.flags import benchmarking
-from tuner.torch.ops import LayerOp, Signature
+from tuner.torch.norms import AnyOp, NormOp
+from tuner.torch.ops import Signature
+
+POLICIES = "_cudnn_tuner_routes"  # in a layer's `__dict__`
+PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 
 REVIEW_CALLS = 256
 _MOST_DIRECT_SHARE = 1 / 3  # about where direct launches cost what the replays save
@@ -55,7 +59,7 @@ class LayerPolicy:
         )
         self._calls = self._direct_launches = self._captures = 0
         self._waits = 0
-        self.unprimed: list[LayerOp] = []
+        self.unprimed: list[AnyOp] = []
         self._unwarmed: set[str] = set()
         self._note_unprimed()
 
@@ -119,7 +123,10 @@ class LayerPolicy:
     def _autograd(self, signature: Signature, host_counts: bool) -> TunedAutograd | None:
         directions = planned(self.decisions, host_counts)
         plans = {c.op.direction: c.plan for c in self.decisions if c.plan and c.op.direction in directions}
-        return TunedAutograd(signature, plans, pooled=not host_counts) if plans else None
+        # PyTorch's own passes of a norm do not trade their statistics with ours.
+        if not plans or (isinstance(signature.op, NormOp) and len(plans) < len(self.decisions)):
+            return None
+        return autograd_class(signature)(signature, plans, pooled=not host_counts)
 
     def _if_faster(self, autograd: TunedAutograd | None) -> TunedAutograd | None:
         """The whole layer is timed both ways, since most of its host time belongs to no one direction."""
