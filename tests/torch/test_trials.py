@@ -13,11 +13,12 @@ from torch import distributed, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import tuner
 from tests.torch.models import assert_same, step
 from tests.torch.oracle_plans import use_oracle, use_timer
 from tuner.cache.pruning import removals
 from tuner.torch import summary
-from tuner.torch.compile import choosing, timing
+from tuner.torch.compile import choosing, estimates, timing
 from tuner.torch.compile.effects import changed_inputs, why_not_run
 
 pytestmark = pytest.mark.filterwarnings("error:a graph is left to Inductor")
@@ -208,3 +209,35 @@ def test_a_graph_is_timed_as_it_will_run(arguments, monkeypatch):
         with pytest.raises(Exception, match="ignore_host_time"):
             compiled(layer, options={"ignore_host_time": "no"})(x)
     assert seen == [None if "mode" in arguments else bool(arguments)]
+
+
+def with_cached(monkeypatch, is_cached):
+    """As under `on_miss="error"`."""
+    log, decide = use_oracle(monkeypatch), estimates.decide
+    use_timer(monkeypatch, lambda op: -100)
+
+    def from_cache(op, *arguments):
+        if not is_cached(op):
+            raise tuner.CacheMissError("no plan is cached")
+        return decide(op, *arguments)
+
+    monkeypatch.setattr(estimates, "decide", from_cache)
+    return log
+
+
+@pytest.mark.parametrize(("later", "runs"), [([nn.Linear(3, 4)], ["fprop"]), ([], [])])
+def test_a_cache_from_before_a_fusion_was_known_still_serves(later, runs, monkeypatch):
+    log = with_cached(monkeypatch, lambda op: op.activation is None)
+    model, x = Chain(nn.Linear(2, 3), nn.ReLU6(), *later), torch.randn(5, 2)
+    with torch.no_grad():
+        with pytest.warns(tuner.CacheWarning, match="left to Inductor: no plan is cached"):
+            (run := compiled(model))(x)
+        log.clear()
+        assert_same([run(x)], [model(x)])
+    assert log == runs
+
+
+def test_a_cache_with_nothing_for_a_graph_is_an_error(monkeypatch):
+    with_cached(monkeypatch, lambda op: False)
+    with pytest.raises(Exception, match="CacheMissError: no plan is cached"):
+        compiled(chain(2, 3, 4))(torch.randn(5, 2))

@@ -1,5 +1,7 @@
 """Which of a graph's layers have plans that win by themselves. Only those are tried in the whole graph."""
 
+import re
+import warnings
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
@@ -7,15 +9,17 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from tuner.errors import CacheMissError
+from tuner.errors import CacheMissError, CacheWarning
 from tuner.providers.platform import live_platform
 from tuner.torch.comparisons import Cost
 from tuner.torch.compile.matching import Pattern
-from tuner.torch.compile.nodes import value_of
+from tuner.torch.compile.nodes import name_of, value_of
 from tuner.torch.compile.rewriting import Replacement
 from tuner.torch.decisions import OpDecision, decide
 from tuner.torch.norms import AnyOp, NormOp
 from tuner.torch.summaries import Row, row_of
+
+_FIRST_ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 
 
 class Estimate(NamedTuple):
@@ -66,20 +70,50 @@ class Estimate(NamedTuple):
 
 def judge(patterns: Sequence[Pattern], frozen: bool, own_layout: bool) -> list[Estimate]:
     """A shortcut is not even tuned unless the layer that adds it wins."""
-    found = {
-        pattern: _estimate(pattern, wanted_op(pattern, frozen, own_layout))
-        for pattern in patterns
-        if not pattern.shortcut_of
-    }
+    misses: dict[Pattern, CacheMissError] = {}
+
+    def estimate(pattern: Pattern) -> Estimate:
+        try:
+            return _estimate(pattern, wanted_op(pattern, frozen, own_layout))
+        except CacheMissError as error:
+            misses[pattern] = error
+            return Estimate([OpDecision(pattern.op, reason=str(error))], [None], 0.0)
+
+    found = {pattern: estimate(pattern) for pattern in patterns if not pattern.shortcut_of}
+    _report(misses, [pattern for pattern in found if not isinstance(pattern.op, NormOp)])
     for pattern in patterns:
         if pattern.shortcut_of is None:
             continue
         if pattern.shortcut_of in found and found[pattern.shortcut_of].wins:
-            found[pattern] = _estimate(pattern, wanted_op(pattern, frozen, own_layout))
+            found[pattern] = estimate(pattern)
         else:
             left = OpDecision(pattern.op, reason="it is the shortcut of a layer that was left to Inductor")
             found[pattern] = Estimate([left], [None], 0.0)
     return [found[pattern] for pattern in patterns]
+
+
+def _report(misses: dict[Pattern, CacheMissError], products: Sequence[Pattern]) -> None:
+    """Releases match and fuse more and more, so a cache that once was complete for a graph must still serve.
+
+    It is an error only that the cache has nothing for a graph with a layer that every release asks for.
+    """
+    plain = [error for pattern, error in misses.items() if _is_plain(pattern)]
+    if plain and len(misses) == len(products):
+        raise plain[0]
+    if misses:
+        first = next(iter(misses.values()))
+        warnings.warn(f"layers with no cached plan are left to Inductor: {first}", CacheWarning, stacklevel=2)
+
+
+def _is_plain(pattern: Pattern) -> bool:
+    node = pattern.nodes[0]
+    return (
+        re.fullmatch(r"linear|conv(_transpose)?\dd", name_of(node)) is not None
+        and (pattern.x, pattern.w) == node.args[:2]
+        and pattern.w.op == "placeholder"
+        and pattern.activation in (None, *_FIRST_ACTIVATIONS)
+        and not (pattern.norm and pattern.absorbed)
+    )
 
 
 def wanted_op(pattern: Pattern, frozen: bool, own_layout: bool = False) -> AnyOp:
