@@ -24,6 +24,7 @@ class CompiledKernel(Struct, frozen=True, tag="kernel"):
     dependent: bool = False
 
 
+DEPENDENT_LAUNCH_SINCE = 90  # the first architecture that has it
 WORKSPACE, NULL = -2, -1
 
 
@@ -37,7 +38,6 @@ class Argument(Struct, frozen=True, array_like=True):
 class Launch(Struct, frozen=True):
     kernel: CompiledKernel
     arguments: tuple[Argument, ...]
-    dependent: bool = False  # it may start early, and itself waits for the kernel before it; from sm_90
 
 
 class KernelSequence(Struct, frozen=True, tag="sequence"):

@@ -60,8 +60,8 @@ def test_an_outdated_import_does_not_replace_a_winner_that_runs(private_cache, t
 
 
 def test_only_an_entry_that_the_first_release_could_not_run_has_the_second_version():
-    kernel = CompiledKernel(b"code", "name", (1, 1, 1), (32, 1, 1))
-    sequence = KernelSequence((Launch(kernel, (Argument(0), Argument(NULL)), dependent=True),), 64)
+    kernel = CompiledKernel(b"code", "name", (1, 1, 1), (32, 1, 1), dependent=True)
+    sequence = KernelSequence((Launch(kernel, (Argument(0), Argument(NULL))),), 64)
     for binary, version in ((kernel, 1), (sequence, 2)):
         program = replace(entry().program, binaries=(binary,))
         data = encode(replace(entry(), program=program))

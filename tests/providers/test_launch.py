@@ -48,12 +48,12 @@ extern "C" __global__ void reduce(const int* parts, int* total) {
 
 def split_sum(architecture):
     split, reduce = (
-        compile_kernel(KernelSource(SPLIT_SUM, name, (1, 1, 1), (threads, 1, 1)), architecture)
-        for name, threads in (("split", 4), ("reduce", 1))
+        compile_kernel(KernelSource(SPLIT_SUM, name, (1, 1, 1), (threads, 1, 1), waits=waits), architecture)
+        for name, threads, waits in (("split", 4, False), ("reduce", 1, True))
     )
     parts = Argument(WORKSPACE, 16)
     first = Launch(split, (Argument(0), parts, Argument(NULL)))
-    return KernelSequence((first, Launch(reduce, (parts, Argument(1)), dependent=architecture >= 90)), 32)
+    return KernelSequence((first, Launch(reduce, (parts, Argument(1)))), 32)
 
 
 def test_a_sequence_hands_the_driver_its_refs_workspace_and_nulls(machine, monkeypatch):

@@ -5,8 +5,6 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
-from msgspec.structs import replace
-
 from tuner.cuda.driver import call, driver, failure, on_device
 from tuner.errors import CudaError
 from tuner.program import Binary, CompiledKernel, KernelSequence
@@ -114,10 +112,10 @@ def load_kernel(kernel: CompiledKernel, count: int, ordinal: int) -> LoadedKerne
 class LoadedSequence:
     def __init__(self, sequence: KernelSequence, ordinal: int) -> None:
         self.workspace_bytes = sequence.workspace_bytes
-        self._steps = []
-        for each in sequence.launches:
-            kernel = replace(each.kernel, dependent=True) if each.dependent else each.kernel
-            self._steps.append((load_kernel(kernel, len(each.arguments), ordinal), each.arguments))
+        self._steps = [
+            (load_kernel(each.kernel, len(each.arguments), ordinal), each.arguments)
+            for each in sequence.launches
+        ]
 
     def launch(self, pointers: list[int], workspace: int, stream: int, handle: object = None) -> None:
         bases = [*pointers, workspace, 0]  # WORKSPACE and NULL count from the end

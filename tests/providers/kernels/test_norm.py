@@ -96,7 +96,7 @@ def test_the_default_compiles(card, words):
     provider = Providers.for_profile(card).provider_for(stage)
     binary = provider.compile(stage, provider.space(stage).heuristics[0])
     assert 1 <= len(binary.launches) <= 2
-    assert {launch.dependent for launch in binary.launches} == {card == "h100"}
+    assert {launch.kernel.dependent for launch in binary.launches} == {card == "h100"}
 
 
 def test_any_packed_norm_has_configs_within_the_cards_limits():

@@ -95,7 +95,7 @@ def test_each_architecture_gets_cubins_that_take_the_arguments_of_their_launch(c
         assert parameter_bytes(launch.kernel.code) == 8 * len(launch.arguments)
         assert launch.kernel.name.encode() in launch.kernel.code
         assert launch.kernel.block == (128, 1, 1)
-        assert launch.dependent == (CARDS[card].architecture >= 90)
+        assert launch.kernel.dependent == (CARDS[card].architecture >= 90)
 
 
 def test_shared_memory_is_checked_again_after_compiling():

@@ -6,9 +6,7 @@ from importlib.resources import files
 from msgspec import Struct
 
 from tuner.errors import CudaError, UnavailableError
-from tuner.program import CompiledKernel
-
-_FIRST_WITH_DEPENDENT_LAUNCH = 90
+from tuner.program import DEPENDENT_LAUNCH_SINCE, CompiledKernel
 
 
 class KernelSource(Struct, frozen=True):
@@ -53,7 +51,7 @@ def compile_cubin(code: str, architecture: int) -> bytes:
 
 def compile_kernel(source: KernelSource, architecture: int) -> CompiledKernel:
     cubin = compile_cubin(source.code, architecture)
-    dependent = source.waits and architecture >= _FIRST_WITH_DEPENDENT_LAUNCH
+    dependent = source.waits and architecture >= DEPENDENT_LAUNCH_SINCE
     return CompiledKernel(
         cubin, source.name, source.grid, source.block, source.shared_memory_bytes, dependent
     )

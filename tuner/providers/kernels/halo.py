@@ -21,7 +21,6 @@ _ENGINE = 0
 _GUESSES = 8
 _KEPT = 256  # of the configs, by their estimated time
 _MMA_SINCE = 80
-_DEPENDENT_LAUNCH_SINCE = 90
 
 
 class HaloProvider(Provider):
@@ -34,7 +33,7 @@ class HaloProvider(Provider):
     def compile(self, stage: Halo, config: EngineConfig) -> Cubin:
         division, architecture = self._division(stage, config), self.platform.device.architecture
         launches = (
-            Launch(compile_kernel(source, architecture), arguments, architecture >= _DEPENDENT_LAUNCH_SINCE)
+            Launch(compile_kernel(source, architecture), arguments)
             for source, arguments in zip(division.sources(), kernel_arguments(stage), strict=True)
         )
         return KernelSequence(tuple(launches), division.workspace_bytes)

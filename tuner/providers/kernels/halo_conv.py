@@ -265,9 +265,8 @@ class ConvDivision:
             self.results.axis,
             self.results.vector,
         )
-        return (
-            KernelSource(code, "halo_conv", (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes),
-        )
+        grid, block = (self.blocks, 1, 1), (self.threads, 1, 1)
+        return (KernelSource(code, "halo_conv", grid, block, self.shared_bytes, waits=True),)
 
     def _filter_fields(self) -> dict[str, int]:
         layer, strides = self.layer, self.layer.filter.strides

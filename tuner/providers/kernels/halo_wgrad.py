@@ -190,7 +190,8 @@ class WgradDivision:
             "JOINED": self.joined,
         }
         code = halo_code(("halo_tile.cuh", "halo_wgrad.cu"), layer.problem, constants)
-        parts = KernelSource(code, "halo_wgrad", (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes)
+        grid, block = (self.blocks, 1, 1), (self.threads, 1, 1)
+        parts = KernelSource(code, "halo_wgrad", grid, block, self.shared_bytes, waits=True)
 
         sharing = min(WARP, ceil_div(self.parts, 16))
         lanes = WARP * max(1, _SUM_THREADS // WARP // sharing)
@@ -198,4 +199,4 @@ class WgradDivision:
             ("halo_sum.cu",), layer.problem, {"PARTS": self.parts, "LANES": lanes, "SHARES": sharing}
         )
         blocks = ceil_div(layer.problem.out.elements, lanes)
-        return parts, KernelSource(code, "halo_sum", (blocks, 1, 1), (lanes, sharing, 1))
+        return parts, KernelSource(code, "halo_sum", (blocks, 1, 1), (lanes, sharing, 1), waits=True)

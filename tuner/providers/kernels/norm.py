@@ -15,7 +15,6 @@ from tuner.providers.protocol import Provider
 
 _GUESSES = 8
 _MOST_SLOWDOWN = 4  # by the cost model; configs beyond it are not offered
-_DEPENDENT_LAUNCH_SINCE = 90
 
 
 class NormProvider(Provider):
@@ -28,8 +27,7 @@ class NormProvider(Provider):
     def compile(self, stage: KernelNorm, config: EngineConfig) -> KernelSequence:
         division, architecture = self.division(stage, config), self.platform.device.architecture
         kernels = (compile_kernel(source, architecture) for source in division.sources())
-        dependent = architecture >= _DEPENDENT_LAUNCH_SINCE
-        launches = tuple(Launch(kernel, division.arguments, dependent) for kernel in kernels)
+        launches = tuple(Launch(kernel, division.arguments) for kernel in kernels)
         return KernelSequence(launches, division.workspace_bytes)
 
     def division(self, stage: KernelNorm, config: EngineConfig) -> Division:

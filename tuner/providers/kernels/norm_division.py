@@ -145,7 +145,8 @@ class Division:
                 read_code("norm.cuh", f"{self.problem.op}.cu"),
             ]
         )
-        return [KernelSource(code, name, (n, 1, 1), (self.threads, 1, 1)) for name, n in self._grids.items()]
+        block = (self.threads, 1, 1)
+        return [KernelSource(code, name, (n, 1, 1), block, waits=True) for name, n in self._grids.items()]
 
     def _prelude(self) -> Iterator[str]:
         problem, step = self.problem, self.problem.activation

@@ -39,7 +39,7 @@ def compile_kernel(source: Source, device: Device) -> CompiledKernel:
     if made.global_scratch_size or made.profile_scratch_size or arguments != len(source.dtypes) + 2:
         raise UnsupportedError(_CALL, "this version of Triton passes arguments that we do not supply")
     grid, block = (source.programs, 1, 1), (made.num_warps * WARP, 1, 1)
-    return CompiledKernel(compiled.asm["cubin"], made.name, grid, block, made.shared)
+    return CompiledKernel(compiled.asm["cubin"], made.name, grid, block, made.shared, source.waits)
 
 
 @contextmanager

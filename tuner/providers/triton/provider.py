@@ -4,14 +4,13 @@ from tuner.errors import UnsupportedError
 from tuner.graphs.stages import TritonStage
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.space import KnobSpace
-from tuner.program import NULL, WORKSPACE, Argument, KernelSequence, Launch
+from tuner.program import DEPENDENT_LAUNCH_SINCE, NULL, WORKSPACE, Argument, KernelSequence, Launch
 from tuner.providers.protocol import Provider
 from tuner.providers.triton.compiler import compile_kernel
 from tuner.providers.triton.shortlist import tiling_for, triton_space
 from tuner.providers.triton.source import sources
 from tuner.providers.triton.tiling import Tiling
 
-_DEPENDENT_LAUNCH_SINCE = 90
 _SCRATCH = (Argument(NULL), Argument(NULL))  # Triton appends these to every kernel, and ours use neither
 
 
@@ -24,15 +23,13 @@ class TritonProvider(Provider):
 
     def compile(self, stage: TritonStage, config: EngineConfig) -> KernelSequence:
         tiling, device = self._tiling(stage, config), self.platform.device
-        dependent = device.architecture >= _DEPENDENT_LAUNCH_SINCE
+        dependent = device.architecture >= DEPENDENT_LAUNCH_SINCE
         parts = Argument(WORKSPACE if tiling.workspace_bytes else NULL)
         arguments = (*map(Argument, range(len(stage.refs))), parts, *_SCRATCH)
         kernels = (
             compile_kernel(each, device) for each in sources(tiling, stage.problem.epilogue, dependent)
         )
-        return KernelSequence(
-            tuple(Launch(each, arguments, dependent) for each in kernels), tiling.workspace_bytes
-        )
+        return KernelSequence(tuple(Launch(each, arguments) for each in kernels), tiling.workspace_bytes)
 
     def _tiling(self, stage: TritonStage, config: EngineConfig) -> Tiling:
         tiling = tiling_for(stage.problem, self.platform.device, config)

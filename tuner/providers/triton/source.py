@@ -49,6 +49,7 @@ class Source(NamedTuple):
     programs: int
     warps: int
     stages: int
+    waits: bool  # for the kernel before it
 
 
 def sources(tiling: Tiling, epilogue: Sequence[Step], dependent_launch: bool) -> list[Source]:
@@ -112,7 +113,7 @@ class _Kernel:
         dtypes = {each: access.dtype for each, access in zip(names, self.product.accesses, strict=True)}
         dtypes["parts"] = "float32"
         code = "\n    ".join([f"def {name}({', '.join(dtypes)}):", *self.lines]) + "\n"
-        return Source(name, code, dtypes, programs, warps, stages)
+        return Source(name, code, dtypes, programs, warps, stages, bool(self.wait))
 
 
 def _product(kernel: _Kernel) -> Source:
