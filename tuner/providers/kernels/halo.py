@@ -3,48 +3,33 @@
 from functools import lru_cache
 from heapq import nsmallest
 
-from tuner.errors import UnsupportedError
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Halo
-from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
+from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.platform import Device
+from tuner.knob_spaces.shortlists import engines_of, varied_guesses
 from tuner.knob_spaces.space import KnobSpace
-from tuner.program import WORKSPACE, Argument, Cubin, KernelSequence, Launch
-from tuner.providers.kernels.compiler import compile_kernel
+from tuner.program import WORKSPACE, Argument
 from tuner.providers.kernels.halo_conv import ConvDivision, ConvLayer
 from tuner.providers.kernels.halo_wgrad import WgradDivision, WgradLayer
-from tuner.providers.protocol import Provider
+from tuner.providers.kernels.sequences import SequenceProvider
 
 Division = ConvDivision | WgradDivision
 
 _ENGINE = 0
-_GUESSES = 8
 _KEPT = 256  # of the configs, by their estimated time
 _MMA_SINCE = 80
 
 
-class HaloProvider(Provider):
+class HaloProvider(SequenceProvider):
     def space(self, stage: Halo, leaders: int | None = None) -> KnobSpace:
         return _space(stage.problem, self.platform.device)
 
-    def screen(self, stage: Halo, config: EngineConfig) -> int:
-        return self._division(stage, config).workspace_bytes
+    def ranked(self, stage: Halo) -> dict[EngineConfig, Division]:
+        return divisions(stage.problem, self.platform.device)
 
-    def compile(self, stage: Halo, config: EngineConfig) -> Cubin:
-        division, architecture = self._division(stage, config), self.platform.device.architecture
-        launches = (
-            Launch(compile_kernel(source, architecture), arguments)
-            for source, arguments in zip(division.sources(), kernel_arguments(stage), strict=True)
-        )
-        return KernelSequence(tuple(launches), division.workspace_bytes)
-
-    def _division(self, stage: Halo, config: EngineConfig) -> Division:
-        """A knob that is left out keeps its value in the first guess."""
-        ranked = divisions(stage.problem, self.platform.device)
-        default = next(iter(ranked), config)
-        if division := ranked.get(EngineConfig.of(config.engine, dict(default.knobs + config.knobs))):
-            return division
-        raise UnsupportedError("compiling a kernel", f"{config} does not apply")
+    def arguments(self, stage: Halo, division: Division) -> list[tuple[Argument, ...]]:
+        return kernel_arguments(stage)
 
 
 def kernel_arguments(stage: Halo) -> list[tuple[Argument, ...]]:
@@ -68,18 +53,6 @@ def divisions(problem: Problem, device: Device) -> dict[EngineConfig, Division]:
 @lru_cache(maxsize=32)
 def _space(problem: Problem, device: Device) -> KnobSpace:
     ranked = divisions(problem, device)
-    if not ranked:
-        return KnobSpace(1, ())
-    names = dict(next(iter(ranked)).knobs)
-    offered = {name: sorted({each.knobs[name] for each in ranked.values()}) for name in names}
-    knobs = tuple(Knob(name, values[0], values[-1], 1, tuple(values)) for name, values in offered.items())
-
     cycles = {config: each.cycles for config, each in ranked.items()}
-    guesses: list[EngineConfig] = []
-    while cycles and len(guesses) < _GUESSES:
-        guesses.append(min(cycles, key=cycles.__getitem__))
-        del cycles[guesses[-1]]
-        # The model is rough, so a guess that differs little from an earlier one is worth less.
-        for config in cycles:
-            cycles[config] *= 1 + 0.12 / len(set(config.knobs) - set(guesses[-1].knobs))
-    return KnobSpace(1, (Engine(_ENGINE, knobs, ("TENSOR_CORE",)),), tuple(guesses))
+    guesses = varied_guesses(cycles, lambda _, differing: 1 + 0.12 / differing)
+    return KnobSpace(1, engines_of(ranked, ("TENSOR_CORE",)), guesses)

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product as combinations
+from math import prod
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import ceil_div
 from tuner.graphs.problem import Problem
-from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
+from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.platform import Device
+from tuner.knob_spaces.shortlists import GUESSES, knob_of, varied_guesses
 from tuner.knob_spaces.space import KnobSpace
 from tuner.providers.triton.arrangement import WARP, arranged
 from tuner.providers.triton.contraction import Dimension
@@ -25,7 +27,6 @@ from tuner.providers.triton.tiling import (
 
 _ENGINE_COUNT = 2
 _OLDEST_ARCHITECTURE = 80  # that Triton supports
-_GUESSES = 8  # of each engine
 _LIKENESS_HANDICAPS = (
     (("TILE_BATCH", "TILE_M", "TILE_N"), 1.12),
     (("TILE_BATCH", "TILE_M", "TILE_N", "TILE_K", "SPLIT_K"), 1.1),
@@ -33,35 +34,7 @@ _LIKENESS_HANDICAPS = (
 )
 
 _TILES = (16, 32, 64, 128, 256)
-_SPLITS = (
-    1,
-    2,
-    3,
-    4,
-    5,
-    6,
-    7,
-    8,
-    9,
-    10,
-    12,
-    14,
-    16,
-    18,
-    21,
-    26,
-    32,
-    36,
-    44,
-    52,
-    64,
-    88,
-    128,
-    176,
-    256,
-    384,
-    512,
-)
+_SPLITS = (*range(1, 11), 12, 14, 16, 18, 21, 26, 32, 36, 44, 52, 64, 88, 128, 176, 256, 384, 512)
 _TINY = 8  # products with no size above this would leave the tensor cores' tiles mostly empty
 _SMALL = 32  # products with no more rows or columns than this may share a program
 _MOST_REGISTERS = 240
@@ -72,9 +45,10 @@ _MOST_INDEX = 2**31 - 2**16  # indices are 32 bits wide, and run past the end by
 
 @lru_cache(maxsize=64)
 def triton_space(problem: Problem, device: Device) -> KnobSpace:
-    engines, guesses = [], []
+    engines = []
+    guesses: list[EngineConfig] = []
     for engine, values in _knob_values(problem, device).items():
-        knobs = tuple(Knob(name, each[0], each[-1], 1, each) for name, each in values.items())
+        knobs = tuple(knob_of(name, each) for name, each in values.items())
         notes = ("TENSOR_CORE",) if engine == TENSOR_CORE_ENGINE else ()
         if own := _guesses(problem, device, engine):
             engines.append(Engine(engine, knobs, notes))
@@ -157,23 +131,17 @@ def _knob_values(problem: Problem, device: Device) -> dict[int, dict[str, tuple[
     return engines
 
 
-def _guesses(problem: Problem, device: Device, engine: int) -> list[EngineConfig]:
+def _guesses(problem: Problem, device: Device, engine: int) -> tuple[EngineConfig, ...]:
     arrangement, cycles = arranged(problem), {}
     for knobs in _plausible(problem, device, engine):
         tiling = Tiling(arrangement, engine, knobs)
         if not _misfit(tiling, device):
             cycles[EngineConfig.of(engine, knobs)] = estimated_cycles(problem, tiling, device)
-    cycles = dict(sorted(cycles.items(), key=lambda item: item[1])[: 16 * _GUESSES])
-    guesses: list[EngineConfig] = []
-    while cycles and len(guesses) < _GUESSES:
-        guesses.append(min(cycles, key=cycles.__getitem__))
-        del cycles[guesses[-1]]
-        # The model is rough, so a guess that is much like an earlier one is worth less.
-        for config in cycles:
-            shared = {name for name, _ in set(config.knobs) & set(guesses[-1].knobs)}
-            for names, handicap in _LIKENESS_HANDICAPS:
-                cycles[config] *= handicap if shared.issuperset(names) else 1
-    return guesses
+    return varied_guesses(dict(sorted(cycles.items(), key=lambda item: item[1])[: 16 * GUESSES]), _handicap)
+
+
+def _handicap(same: set[str], differing: int) -> float:
+    return prod(handicap for names, handicap in _LIKENESS_HANDICAPS if same.issuperset(names))
 
 
 def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[str, int]]:
