@@ -1,5 +1,6 @@
 """The provider of the halo kernels, whose configs depend on a device's shared memory and size."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from heapq import nsmallest
 
@@ -44,7 +45,7 @@ def divisions(problem: Problem, device: Device) -> dict[EngineConfig, Division]:
     if device.architecture < _MMA_SINCE:
         return {}
     layer = WgradLayer(problem, device) if problem.op == "conv_wgrad" else ConvLayer(problem, device)
-    fitting: list[Division] = [each for each in layer.divisions() if each.fits]
+    fitting: Iterable[Division] = (each for each in layer.divisions() if each.fits)
     return {
         EngineConfig.of(_ENGINE, each.knobs): each for each in nsmallest(_KEPT, fitting, lambda d: d.cycles)
     }

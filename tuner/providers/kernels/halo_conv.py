@@ -38,6 +38,7 @@ from tuner.providers.kernels.halo_tiling import (
     vector_width,
 )
 
+_NO_WORK = Work()
 _MOST_SUMS = 128
 _MOST_STRAIGHT_MMAS = 300  # longer code compiles slowly
 
@@ -54,6 +55,7 @@ class ConvLayer(Layer):
             each.shape[1] // self.groups for each in (self.source, self.target)
         )
         self.summed, self.made = self.merged * self.group_summed, self.merged * self.group_made
+        self.operands = problem.inputs[2:]
         self.halves = 1 if self.made <= OCTET else 2
         self.along_w = self.halves == 2 and self.target.strides[4] == 1
         self.has_async_filter = vector_width(self.filter, 0, gcd(OCTET, self.group_summed)) == OCTET
@@ -99,6 +101,7 @@ class Results:
 
     def __init__(self, layer: ConvLayer, tile: Tile, channels: int) -> None:
         target, self.axis = layer.target, 4 if layer.along_w else 1
+        self.works: dict[str, Work] = {}  # what is equal for the divisions that share this block
         n, *positions = tile.sizes
         shape = (n, channels, *(size * axis.up for size, axis in zip(positions, layer.axes, strict=True)))
         widest = 16 // target.item_bytes
@@ -165,7 +168,7 @@ class ConvDivision:
         loading = window.turns(self.threads, self.prefetch) * (window.piece_registers + 4)
         loading += 10 * self.filter_turns * (self.streamed and not layer.has_async_filter)
         adding = 12 + 4 * h.taps * self.held
-        storing = 12 + self.sums // 4 * len(layer.problem.inputs[2:])
+        storing = 12 + self.sums // 4 * len(layer.operands)
         beside = max(adding, storing) + loading if self.prefetch else max(adding, storing, loading)
         self.registers = 32 + self.sums + beside
         self.resident = resident_blocks(layer.device, warps, self.registers, self.shared_bytes)
@@ -182,13 +185,17 @@ class ConvDivision:
 
     @cached_property
     def cycles(self) -> float:
-        window, staging = self.window, self._filter_work()
+        window, staging, works = self.window, self._filter_work(), self.results.works
+        if not works:
+            works["sum"] = self._sum_work()
+        if (storing := "staged" if self.staged else "direct") not in works:
+            works[storing] = self._store_work()
         waits = 0 if self.prefetch else window.batches(self.threads, False)
         loading = Work(
             0, window.load_cycles, window.instructions + 60 * self.warps, window.traffic_bytes, waits
         )
-        chunk = total(loading, self._sum_work(), staging if self.streamed else Work())
-        tile = total(chunk.times(self.chunks), self._store_work())
+        chunk = total(loading, works["sum"], staging if self.streamed else _NO_WORK)
+        tile = total(chunk.times(self.chunks), works[storing])
         first_load = Work(traffic_bytes=window.traffic_bytes / 2, waits=1).times(self.prefetch)
         setup = first_load if self.streamed else total(first_load, staging)
         tiles = window.tile.total / self.parts
@@ -212,7 +219,7 @@ class ConvDivision:
     def _store_work(self) -> Work:
         problem, results, values = self.layer.problem, self.results, self.warps * self.sums
         size_bytes, accesses = results.tensor.size_bytes, values / results.vector
-        operands = sum(operand.elements == problem.out.elements for operand in problem.inputs[2:])
+        operands = sum(operand.elements == problem.out.elements for operand in self.layer.operands)
         finishing = Work(
             0,
             8 * accesses * operands,

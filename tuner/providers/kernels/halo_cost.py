@@ -29,7 +29,8 @@ class Work(NamedTuple):
     waits: float = 0  # for memory, with nothing to do meanwhile
 
     def times(self, count: float) -> "Work":
-        return Work(*(count * each for each in self))
+        mmas, loads, instructions, traffic, waits = self
+        return Work(count * mmas, count * loads, count * instructions, count * traffic, count * waits)
 
     def demands(self, schedulers: float) -> tuple[float, ...]:
         computing = (self.mmas * _MMA_CYCLES + self.instructions / 2) / schedulers
@@ -82,4 +83,4 @@ def kernel_cycles(
 
 def _overlapped(*cycles: float) -> float:
     """More than the longest, as the others never hide behind it entirely."""
-    return float(sum(each**3 for each in cycles) ** (1 / 3))
+    return float(sum([each**3 for each in cycles]) ** (1 / 3))

@@ -65,7 +65,7 @@ class Contraction:
     tap_counts: dict[int, Table] = field(default_factory=dict)
 
     def size(self, digits: Iterable[int]) -> int:
-        return prod(self.extents[digit] for digit in digits)
+        return prod(map(self.extents.__getitem__, digits))
 
     def length(self, dimension: Dimension) -> int:
         return self.size(self.digits[dimension])

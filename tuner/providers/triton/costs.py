@@ -33,7 +33,7 @@ _BLOCKS = 32
 _WITHOUT_WARPGROUPS = 0.6  # the share of the peak that the older instructions reach where there are newer
 
 
-def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
+def estimated_cycles(problem: Problem, traffic_bytes: int, tiling: Tiling, device: Device) -> float:
     """What the busiest multiprocessor must do, how long its programs wait, and what memory must deliver."""
     product, hertz = tiling.product, device.clock_khz * 1e3
     taps = prod(
@@ -42,7 +42,7 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     steps = ceil_div(tiling.steps, tiling.parts) * taps
 
     def filled(dimension: Dimension) -> float:
-        return product.length(dimension) / (tiling.counts[dimension] * tiling.tile[dimension])
+        return tiling.lengths[dimension] / (tiling.counts[dimension] * tiling.tile[dimension])
 
     def scattering(walk: Walk) -> float:
         """Memory serves a few long pieces faster than many short ones."""
@@ -50,7 +50,7 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
         return 1 + _REQUEST_BYTES / piece_bytes if piece_bytes < walk.contiguous_bytes else 1
 
     (a, a_elements), (b, b_elements) = tiling.operands
-    terms = product.length("k") / (tiling.steps * tiling.tile["k"])
+    terms = tiling.lengths["k"] / (tiling.steps * tiling.tile["k"])
     loaded = (a_elements * filled("m") * scattering(a) + b_elements * filled("n") * scattering(b)) * terms
     load = a_elements * _load_cycles(a, tiling) + b_elements * _load_cycles(b, tiling)
     multiply = _multiply_cycles(problem, tiling, device)
@@ -61,7 +61,7 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     programs = ceil_div(tiling.programs, device.multiprocessors)
     busy = programs * (steps * work + store + _PROGRAM_DISPATCH + _PROGRAM_ISSUE * tiling.warps)
 
-    latency = _L2_LATENCY if problem.traffic_bytes < device.l2_bytes / 2 else _MEMORY_LATENCY
+    latency = _L2_LATENCY if traffic_bytes < device.l2_bytes / 2 else _MEMORY_LATENCY
     ahead = tiling.stages - 1 if tiling.is_pipelined(a) and tiling.is_pipelined(b) else 0
     # A few warps cannot keep all of a multiprocessor's units busy.
     working = steps * (_STEP_LATENCY + work * max(1, 4 / tiling.warps) ** 0.5)
@@ -73,7 +73,7 @@ def estimated_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     stored_bytes = (tiling.workspace_bytes or problem.out.size_bytes) * scattering(out)
     through_l2 = tiling.programs * steps * loaded * tiling.item_bytes + stored_bytes
     l2_rate = _L2_BYTES_PER_CYCLE * device.multiprocessors
-    from_memory = problem.traffic_bytes * hertz / peak_bandwidth(device)
+    from_memory = traffic_bytes * hertz / peak_bandwidth(device)
     # The limits overlap, but never wholly.
     cycles = sum(limit**3 for limit in (busy, waiting, through_l2 / l2_rate, from_memory)) ** (1 / 3)
     return cycles + (_SECOND_KERNEL + tiling.workspace_bytes / l2_rate if tiling.parts > 1 else 0)

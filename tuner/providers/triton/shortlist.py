@@ -132,11 +132,10 @@ def _knob_values(problem: Problem, device: Device) -> dict[int, dict[str, tuple[
 
 
 def _guesses(problem: Problem, device: Device, engine: int) -> tuple[EngineConfig, ...]:
-    arrangement, cycles = arranged(problem), {}
-    for knobs in _plausible(problem, device, engine):
-        tiling = Tiling(arrangement, engine, knobs)
+    traffic_bytes, cycles = problem.traffic_bytes, {}
+    for knobs, tiling in _plausible(problem, device, engine):
         if not _misfit(tiling, device):
-            cycles[EngineConfig.of(engine, knobs)] = estimated_cycles(problem, tiling, device)
+            cycles[EngineConfig.of(engine, knobs)] = estimated_cycles(problem, traffic_bytes, tiling, device)
     return varied_guesses(dict(sorted(cycles.items(), key=lambda item: item[1])[: 16 * GUESSES]), _handicap)
 
 
@@ -144,7 +143,7 @@ def _handicap(same: set[str], differing: int) -> float:
     return prod(handicap for names, handicap in _LIKENESS_HANDICAPS if same.issuperset(names))
 
 
-def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[str, int]]:
+def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[tuple[dict[str, int], Tiling]]:
     """Every tile, with the warps that suit it, and the splits that fill the device once or a few times."""
     values, arrangement = _knob_values(problem, device)[engine], arranged(problem)
     names = ("TILE_BATCH", "TILE_M", "TILE_N", "TILE_K")
@@ -169,4 +168,5 @@ def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[dict[s
             steps = ceil_div(whole.steps, parts)
             deepest = min(steps + 1, values["STAGES"][-1]) if steps > 1 else 1
             for stages in sorted({min(deepest, stages) for stages in (3, 4, 6)}):
-                yield knobs | {"SPLIT_K": parts, "STAGES": stages}
+                tiling = whole.with_loop(knobs["WARPS"], stages, parts)
+                yield knobs | {"SPLIT_K": parts, "STAGES": stages}, tiling

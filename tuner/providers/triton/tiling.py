@@ -1,6 +1,7 @@
 """How one config divides a contraction among programs, and what that needs of the device."""
 
 from collections.abc import Mapping
+from copy import copy
 from functools import cached_property
 from math import prod
 
@@ -46,7 +47,8 @@ class Tiling:
         # The tile as the tensor cores see it.
         self.rows, self.columns = (self.tile[each] for each in (("n", "m") if self.swapped else ("m", "n")))
         self.item_bytes = DTYPES[self.product.accesses[0].dtype].item_bytes
-        self.counts = {each: ceil_div(self.product.length(each), size) for each, size in self.tile.items()}
+        self.lengths = {each: self.product.length(each) for each in self.tile}
+        self.counts = {each: ceil_div(self.lengths[each], size) for each, size in self.tile.items()}
         self.tiles = prod(count for each, count in self.counts.items() if each != "k")
         self.programs = self.tiles * self.parts
         self.sums = self.tile["batch"] * self.rows * self.columns
@@ -54,6 +56,17 @@ class Tiling:
         self.stepped, self.tiled = self._divided_sum()
         self.inner_steps = ceil_div(self.product.size(self.tiled), self.tile["k"])
         self.steps = self.product.size(self.stepped) * self.inner_steps  # in the phase with most taps
+
+        # For a and b, the walk and the elements of one step.
+        depth = self.tile["batch"] * self.tile["k"]
+        self.operands = (arrangement.a, depth * self.tile["m"]), (arrangement.b, depth * self.tile["n"])
+
+    def with_loop(self, warps: int, stages: int, parts: int) -> "Tiling":
+        """The same tile, at a small share of the cost of making it anew."""
+        other = copy(self)
+        other.warps, other.stages, other.parts, other.programs = warps, stages, parts, self.tiles * parts
+        vars(other).pop("has_constant_digits", None)
+        return other
 
     def _divided_sum(self) -> tuple[Digits, Digits]:
         """The digits of k that the loop steps through, and the inner ones that a tile spans.
@@ -81,14 +94,7 @@ class Tiling:
     @property
     def workspace_bytes(self) -> int:
         """The float32 parts of a split sum."""
-        results = prod(self.product.length(each) for each in self.tile if each != "k")
-        return 4 * self.parts * results if self.parts > 1 else 0
-
-    @property
-    def operands(self) -> tuple[tuple[Walk, int], tuple[Walk, int]]:
-        """For a and b, the walk and the elements of one step."""
-        depth = self.tile["batch"] * self.tile["k"]
-        return (self.arrangement.a, depth * self.tile["m"]), (self.arrangement.b, depth * self.tile["n"])
+        return 4 * self.parts * prod(self.lengths.values()) // self.lengths["k"] if self.parts > 1 else 0
 
     @property
     def loads(self) -> float:
