@@ -1,3 +1,4 @@
+from collections import Counter
 from string import ascii_lowercase
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from tuner.knob_spaces.floor import stage_floor_us
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.search.budget import Budget
+from tuner.search.sampler import _full
 from tuner.search.search import search
 from tuner.search.trial_log import TrialLog
 
@@ -89,40 +91,59 @@ def test_a_hinted_formulation_opens_first():
     assert runner.opened[1] == "last"
 
 
+SHORTLIST = tuple(config(0, VECTOR=number) for number in range(4))
+
+
+class Slow(Depthwise, frozen=True, tag="slow"):
+    traits = Traits("slow", "A slow compiler", "in_process")
+
+
+class WithShortlist(SyntheticRunner):
+    def open(self, problem, limits):
+        return (
+            *super().open(problem, limits),
+            Formulation("slow", (Slow(problem, (Ref(0), Ref(1), Ref(2))),)),
+        )
+
+    def spaces(self, formulation):
+        return (replace(KERNEL_SPACE, heuristics=SHORTLIST),) if formulation == "slow" else (self.space,)
+
+    def _due_s(self, candidate):
+        if candidate.formulation != "slow":
+            return super()._due_s(candidate)
+        return self.compiled_at_s.setdefault(("slow", candidate.configs[0]), self.clock_s + 1.5)
+
+    def _trial(self, candidate, faults, cutoff_us):
+        if candidate.formulation != "slow":
+            return super()._trial(candidate, faults, cutoff_us)
+        return Trial(candidate, Outcome.TIMED, time_us=60.0 - 20 * candidate.configs[0].get("VECTOR"))
+
+
 def test_a_shortlist_that_compiles_slowly_starts_at_once_and_is_not_crowded_out():
-    shortlist = tuple(config(0, VECTOR=number) for number in range(4))
-
-    class Slow(Depthwise, frozen=True, tag="slow"):
-        traits = Traits("slow", "A slow compiler", "in_process")
-
-    class WithShortlist(SyntheticRunner):
-        def open(self, problem, limits):
-            return (
-                *super().open(problem, limits),
-                Formulation("slow", (Slow(problem, (Ref(0), Ref(1), Ref(2))),)),
-            )
-
-        def spaces(self, formulation):
-            return (replace(KERNEL_SPACE, heuristics=shortlist),) if formulation == "slow" else (self.space,)
-
-        def _due_s(self, candidate):
-            if candidate.formulation != "slow":
-                return super()._due_s(candidate)
-            return self.compiled_at_s.setdefault(("slow", candidate.configs[0]), self.clock_s + 1.5)
-
-        def _trial(self, candidate, faults, cutoff_us):
-            if candidate.formulation != "slow":
-                return super()._trial(candidate, faults, cutoff_us)
-            return Trial(candidate, Outcome.TIMED, time_us=60.0 - 20 * candidate.configs[0].get("VECTOR"))
-
     entries = tuple(config(9, KERNEL_CFG=number, SPLIT_K_SLC=-1) for number in range(8))
     runner = WithShortlist(replace(SPACE, heuristics=SPACE.heuristics + entries), plan_compile_s=30)
     winner = search(TrialLog(runner, PROBLEM, Limits()), Budget(2.0)).winner
     started = [at_s - 1.5 for (compiler, _), at_s in runner.compiled_at_s.items() if compiler == "slow"]
     assert max(started[: runner.compile_slots]) < 0.02
-    assert winner.candidate == Candidate("slow", (shortlist[2],))
+    assert winner.candidate == Candidate("slow", (SHORTLIST[2],))
     assert OPTIMUM in runner.ran
     assert runner.blocked_s == 0
+
+
+def test_a_provider_does_not_wait_for_the_slots_of_another_that_compiles_in_processes():
+    entries = tuple(config(9, KERNEL_CFG=number, SPLIT_K_SLC=-1) for number in range(8))
+    runner = WithShortlist(replace(SPACE, heuristics=SPACE.heuristics + entries), plan_compile_s=30)
+    search(TrialLog(runner, PROBLEM, Limits()), Budget(2.0))
+    started = sorted(at_s - 30 for (compiler, _), at_s in runner.compiled_at_s.items() if compiler == "cudnn")
+    assert len(started) == runner.compile_slots
+    assert started[-1] < 0.5  # the other provider's take 1.5 s
+
+
+def test_providers_share_the_slots_beyond_those_that_each_is_sure_of():
+    assert _full(Counter(cudnn=9, triton=2), 12) == set()
+    assert _full(Counter(cudnn=9, triton=4), 12) == {"cudnn"}
+    assert _full(Counter(cudnn=12, triton=6, halo=5), 12) == {"cudnn", "triton"}
+    assert _full(Counter(cudnn=2, triton=1), 2) == {"cudnn"}
 
 
 def test_a_compile_that_ends_just_after_its_draw_frees_its_slot():

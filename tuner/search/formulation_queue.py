@@ -21,8 +21,8 @@ class FormulationQueue:
             stages, memory = log.formulations[name].stages, memory_plan(log.problem, log.formulations[name])
             timed = (stage for stage, once in zip(stages, memory.once, strict=True) if not once)
             self._floors_us[name] = sum(stage_floor_us(stage, device, limits.allow_tf32) for stage in timed)
-            places = (stage.traits.compiles for stage in stages if not stage.traits.precompiled)
-            self._compilers[name] = [place for place in places if place != "nowhere"]
+            ours = (stage.traits for stage in stages if not stage.traits.precompiled)
+            self._compilers[name] = [traits.provider for traits in ours if traits.compiles != "nowhere"]
             most_bytes = inf if limits.max_workspace_bytes is None else limits.max_workspace_bytes
             if name != log.as_given and memory.scratch_bytes + memory.constant_bytes <= most_bytes:
                 self._rivals.append(name)

@@ -22,6 +22,7 @@ LATE_FAILURES = 5  # of the same engines, after which their other candidates are
 FIRST_ENTRIES = 10  # as many as PyTorch times, so that the winner is never slower than its choice
 COMPILES_FIRST = True  # listed compiles start even before those, as one can take most of a budget
 PROBES = 4  # compiles of an engine before it has a time: its configs differ tenfold, and rounds are few
+SURE_SLOTS = 6  # of a provider while others fill the host; above PROBES, so that two formulations can open
 OPENINGS_SHARE = 0.35  # of the budget; the rest is for tuning what has been opened
 OPENING_TRIES = 12  # entries that may fail before a formulation is given up
 OWED_RIVALS, FAR_ABOVE_FLOOR = 2, 3.0  # formulations worth an overrun, if the best is this far above theirs

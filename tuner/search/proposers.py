@@ -55,7 +55,7 @@ class Opening(Proposer):
         for stage in sorted(formulation.stages, key=lambda stage: bool(stage.problem)):
             engines = [config.engine for config in stage.space.heuristics]
             if engines and all(map(stage.compiler, engines)):
-                self.compiler, self.engine_key = stage.traits.compiles, (stage.family, engines[0])
+                self.compiler, self.engine_key = stage.traits.provider, (stage.family, engines[0])
                 self._at_once = policy.PROBES if stage.problem else 1
 
     def patience(self) -> float:

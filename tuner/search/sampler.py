@@ -20,6 +20,12 @@ class NothingToDrawError(Exception):
     """The sampler has no candidate for now."""
 
 
+def _full(used: Counter[str | None], slots: int) -> set[str | None]:
+    """The providers that may start no compile. They share the cores, but none can shut out another."""
+    most = slots if used.total() < slots else min(slots, policy.SURE_SLOTS)
+    return {provider for provider, count in used.items() if count >= most}
+
+
 class PolicySampler(optuna.samplers.BaseSampler):
     """Learns its times from the study's trials, whoever drew them, and draws only what passes the screen."""
 
@@ -76,7 +82,7 @@ class PolicySampler(optuna.samplers.BaseSampler):
         state, log = self._state, self._state.log
         while state.left_s > 0:
             used = Counter(each.compiler for each in self._compiling.values())
-            full = {each for each, count in used.items() if count >= log.runner.compile_slots}
+            full = _full(used, log.runner.compile_slots)
             proposer = self._most_urgent(full)
             yields = not proposer or (self._queue.within_share and not proposer.opens)
             # A formulation that is all compiled opens before other compiles can take its slots.

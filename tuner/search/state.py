@@ -60,9 +60,9 @@ class StageState:
         return EngineConfig.of(config.engine, kept | moved)
 
     def compiler(self, engine: int) -> str | None:
-        """Where the engine's configs compile, if they must. Each place has slots of its own."""
+        """The provider that compiles the engine's configs, if they need it. Each has slots of its own."""
         ready = engine not in self._compiled if self.traits.precompiled else self.traits.compiles == "nowhere"
-        return None if ready else self.traits.compiles
+        return None if ready else self.traits.provider
 
     def note(self, config: EngineConfig, cost_us: float) -> None:
         if config not in self.costs_us:
