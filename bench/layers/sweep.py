@@ -67,18 +67,14 @@ class TimedPool(CompilePool):
         self.slots = len(os.sched_getaffinity(0))
         self.seconds: dict[tuple[Stage, EngineConfig], float] = {}
 
-    def _compile(self, stage: Stage, config: EngineConfig, tally: Any, idle: Any) -> Compiled:
+    def _compile(self, stage: Stage, config: EngineConfig, tally: Any, worker: Any) -> Compiled:
         with suppress(OSError):  # of this thread, whose process inherits it
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
-        worker = idle.get()
-        try:
-            worker.start()
-            start_s = time.perf_counter()
-            compiled = worker.call("compile", stage, config, returns=Compiled, timeout_s=2 * _COMPILES_S)
-            self.seconds[stage_key(stage), config] = time.perf_counter() - start_s
-            return compiled
-        finally:
-            idle.put(worker)
+        worker.start()
+        start_s = time.perf_counter()
+        compiled = worker.call("compile", stage, config, returns=Compiled, timeout_s=2 * _COMPILES_S)
+        self.seconds[stage_key(stage), config] = time.perf_counter() - start_s
+        return compiled
 
 
 class SweepRunner(GpuRunner):

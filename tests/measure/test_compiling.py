@@ -1,5 +1,6 @@
 """Searches whose processes do not start or die. The processes are real, and a recording does the timing."""
 
+import time
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -115,6 +116,28 @@ def test_a_worker_that_is_kept_off_an_exclusive_gpu_is_explained(recorded_gpu, m
     exclusive(monkeypatch)
     with pytest.raises(tuner.UnavailableError, match=r"EXCLUSIVE_PROCESS.*nvidia-smi -c DEFAULT"):
         tune()
+
+
+def test_processes_that_need_no_device_start_ahead_and_take_the_first_jobs(monkeypatch):
+    workers = []
+    monkeypatch.setenv("COMPILER_STARTS", "1")
+    monkeypatch.setattr(compiling, "Worker", lambda *_: workers.append(Worker(COMPILER)) or workers[-1])
+    monkeypatch.setattr(compiling, "_STARTED_AHEAD", 1)
+    pool = compiling.CompilePool(0, RECORDING.platform, 0)
+    pool.slots = 3
+    stages = [s for each in formulations(problem("matmul m=64 n=63 k=64")) for s in each.stages]
+    triton = next(stage for stage in stages if stage.traits.provider == "triton")
+    try:
+        pool.start_ahead(stages)
+        deadline_s = time.monotonic() + 60
+        while not (started := [each.pid for each in workers if each.alive]):
+            assert time.monotonic() < deadline_s
+            time.sleep(0.005)
+        assert pool.submit(triton, EngineConfig(SOUND)).result(120) == "CUDNN_STATUS_NOT_SUPPORTED"
+        assert len(workers) == pool.slots
+        assert [each.pid for each in workers if each.alive] == started
+    finally:
+        pool.stop()
 
 
 def test_the_runner_asks_each_provider_where_its_traits_say(monkeypatch):

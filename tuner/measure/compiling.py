@@ -3,8 +3,11 @@
 import os
 import queue
 import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 
 from tuner.cuda.driver import why_not_shared
 from tuner.errors import CudaError, TunerError
@@ -18,6 +21,8 @@ from tuner.providers.registry import Providers
 _MOST_SLOTS = 12
 _FREE_BYTES_PER_SLOT = 4 << 30  # a context takes about an eighth of this
 _TIMEOUT_S = 60.0
+_STARTED_AHEAD = 4  # processes, for the first compiles of a formulation
+_NICENESS = 5  # where compiles outnumber the cores, the search and the timing go first
 
 Compiled = Binary | str  # or why it does not build
 
@@ -57,6 +62,31 @@ class Compiler:
             return error.status
 
 
+class CompilerProcess(Compiler):
+    def __init__(self, sample: Stage, platform: Platform, ordinal: int | None) -> None:
+        with suppress(OSError):
+            os.nice(_NICENESS)
+        super().__init__(sample, platform, ordinal)
+        if sample.traits.library:
+            with suppress(Exception):  # a broken one is reported by each compile
+                import_module(sample.traits.library)
+
+
+class _Slot:
+    """A compiler process. A job that comes while it is starting waits for it."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.lock = worker, threading.Lock()
+
+    def start(self) -> None:
+        with self.lock, suppress(TunerError, OSError):  # its first job tries again, and reports it
+            self.worker.start()
+
+
+def _in_background(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, name="cudnn-tuner-compile", daemon=True).start()
+
+
 class CompilePool:
     """Each provider has a queue and compilers of its own, so that a quick one never waits for a slow one.
 
@@ -71,6 +101,7 @@ class CompilePool:
         self._tally = _Tally()
         self._workers: list[Worker] = []
         self._queues: dict[str, queue.SimpleQueue[_Job]] = {}
+        self._idle: dict[str, list[_Slot]] = {}  # the last is taken first, as it is likeliest to be running
         self._futures: dict[tuple[Stage, EngineConfig], Future[Compiled]] = {}
 
     def submit(self, stage: Stage, config: EngineConfig) -> "Future[Compiled]":
@@ -79,9 +110,20 @@ class CompilePool:
             self._futures[key] = Future()
             tally = self._tally if stage.traits.needs_device else _Tally()
             tally.asked, _tallies[self._ordinal] = True, self._tally
-            jobs = self._queues.get(stage.traits.provider) or self._new_queue(stage)
-            jobs.put((self._futures[key], stage, config, tally))
+            self._queue(stage).put((self._futures[key], stage, config, tally))
         return self._futures[key]
+
+    def start_ahead(self, stages: Iterable[Stage]) -> None:
+        """Start in the background a few of the processes that these stages are sure to need.
+
+        Those that need the device wait for their first job, as a context takes memory and disturbs timing.
+        """
+        for stage in {each.traits.provider: each for each in stages}.values():
+            if stage.traits.compiles == "in_process" and not stage.traits.needs_device:
+                self._queue(stage)
+                for slot in self._idle[stage.traits.provider][-_STARTED_AHEAD:]:
+                    if not slot.worker.alive:
+                        _in_background(slot.start)
 
     def forget(self) -> None:
         """Drop the results, and whatever has not started."""
@@ -97,24 +139,23 @@ class CompilePool:
         for worker in self._workers:
             worker.kill()
 
-    def _new_queue(self, stage: Stage) -> "queue.SimpleQueue[_Job]":
-        jobs = self._queues[stage.traits.provider] = queue.SimpleQueue()
-        idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # a running process is taken first
-        ordinal = self._ordinal if stage.traits.needs_device else None
-        for _ in range(self.slots):
-            self._workers.append(Worker(f"{__name__}:Compiler", stage, self._platform, ordinal))
-            idle.put(self._workers[-1])
-            threading.Thread(
-                target=self._serve, args=(jobs, idle), name="cudnn-tuner-compile", daemon=True
-            ).start()
-        return jobs
+    def _queue(self, stage: Stage) -> "queue.SimpleQueue[_Job]":
+        if (provider := stage.traits.provider) not in self._queues:
+            jobs = self._queues[provider] = queue.SimpleQueue()
+            idle = self._idle[provider] = []
+            ordinal = self._ordinal if stage.traits.needs_device else None
+            for _ in range(self.slots):
+                self._workers.append(Worker(f"{__name__}:CompilerProcess", stage, self._platform, ordinal))
+                idle.append(_Slot(self._workers[-1]))
+                _in_background(self._serve, jobs, idle)
+        return self._queues[provider]
 
-    def _serve(self, jobs: "queue.SimpleQueue[_Job]", idle: "queue.LifoQueue[Worker]") -> None:
+    def _serve(self, jobs: "queue.SimpleQueue[_Job]", idle: list[_Slot]) -> None:
         while True:
             future, stage, config, tally = jobs.get()
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._compile(stage, config, tally, idle))
+                    future.set_result(self._in_a_slot(stage, config, tally, idle))
                 except TunerError as error:
                     future.set_result(
                         error.status if isinstance(error, CudaError) else f"compiling failed: {error}"
@@ -122,19 +163,22 @@ class CompilePool:
                 except Exception as error:
                     future.set_exception(error)
 
-    def _compile(
-        self, stage: Stage, config: EngineConfig, tally: _Tally, idle: "queue.LifoQueue[Worker]"
-    ) -> Compiled:
+    def _in_a_slot(self, stage: Stage, config: EngineConfig, tally: _Tally, idle: list[_Slot]) -> Compiled:
+        slot = idle.pop()  # there is one for each thread
+        try:
+            with slot.lock:
+                return self._compile(stage, config, tally, slot.worker)
+        finally:
+            idle.append(slot)
+
+    def _compile(self, stage: Stage, config: EngineConfig, tally: _Tally, worker: Worker) -> Compiled:
         if stage.traits.compiles == "in_thread":
             return Compiler(stage, self._platform, None).compile(stage, config)
-        worker = idle.get()
         try:
             compiled: Compiled = worker.call("compile", stage, config, returns=Compiled, timeout_s=_TIMEOUT_S)
         except TunerError as error:
             if not (worker.alive or isinstance(error, WorkerTimeoutError)):  # those are the config's doing
                 tally.loss = str(error)
             raise
-        finally:
-            idle.put(worker)
         tally.answered = True
         return compiled

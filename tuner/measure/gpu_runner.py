@@ -69,6 +69,7 @@ class GpuRunner:
         self._pool.forget()
         self._problem, self._limits = problem, limits
         self._formulations = {each.name: each for each in offered(problem)}
+        self._pool.start_ahead(stage for each in self._formulations.values() for stage in each.stages)
         self._scratch_bytes = cache(lambda name: memory_plan(problem, self._formulations[name]).total_bytes)
         self._answers: dict[tuple[object, ...], Any] = {}
         start_s = time.perf_counter()
