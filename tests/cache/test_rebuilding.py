@@ -14,8 +14,10 @@ from tuner.graphs.stages import AS_GIVEN, CudnnStage
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.space import KnobSpace
 from tuner.program import CompiledKernel
 from tuner.providers.cudnn.planner import Planner
+from tuner.providers.cudnn.provider import CudnnProvider
 from tuner.providers.registry import Providers
 
 LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
@@ -119,6 +121,14 @@ def test_without_a_limit_the_free_memory_bounds_the_workspace(planner):
     roomy, tight = (untuned(words, default_bytes=size).program for size in (2**30, 0))
     assert planner.screen(problem(words), roomy.configs[0]) > 0
     assert tight == untuned(words, Limits(max_workspace_bytes=0)).program
+
+
+def test_what_only_triton_could_run_is_left_to_the_worker(monkeypatch):
+    layer = problem("matmul m=64 n=63 k=64")
+    (triton,) = (each for each in formulations(layer) if each.name == "triton")
+    monkeypatch.setattr("tuner.execution.untuned.offered", lambda _: (triton,))
+    monkeypatch.setattr(CudnnProvider, "space", lambda *_: KnobSpace(0, ()))
+    assert untuned_choice(layer, Limits(), providers(), lambda: 2**30) is None
 
 
 def test_a_shared_memory_limit_is_left_to_the_worker(planner):

@@ -86,6 +86,8 @@ def untuned_choice(
 def _attempts(problem: AnyProblem) -> Iterator[tuple[Formulation, bool]]:
     """Each with whether a slow compiler may run. The first spares most problems the listing of the rest."""
     yield (first := first_formulation(problem)), False
-    ranked = sorted(offered(problem), key=lambda each: not all(s.traits.precompiled for s in each.stages))
+    # An optional library would be imported into the caller's process, and the worker can answer instead.
+    built_in = (each for each in offered(problem) if not any(s.traits.library for s in each.stages))
+    ranked = sorted(built_in, key=lambda each: not all(s.traits.precompiled for s in each.stages))
     yield from ((each, False) for each in ranked if each != first)
     yield from ((each, True) for each in ranked)
