@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
+from importlib.util import find_spec
 
 from msgspec import Struct
 
@@ -38,6 +39,12 @@ def optional_libraries(stages: Iterable[Stage]) -> tuple[tuple[str, str], ...]:
     """Those that the stages use beyond `Libraries`, each with its version here."""
     names = sorted({stage.traits.library for stage in stages if stage.traits.library})
     return tuple((name, version) for name in names if (version := installed_version(name)))
+
+
+def absent_libraries(stages: Iterable[Stage]) -> list[str]:
+    """Those that building the stages needs, and that are not installed."""
+    names = {stage.traits.library for stage in stages}
+    return sorted(name for name in names if name and find_spec(name) is None)
 
 
 @cache

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.cache.samples import PLATFORM, entry
+from tests.cache.samples import PLATFORM, entry, running
 from tests.problems import problem
-from tuner.cache import Cache, explain_miss, stale_items
+from tuner.cache import Cache, explain_miss, missed_items, stale_items
 from tuner.cache.bundle import import_bundle, write_bundle
 from tuner.cache.format import encode, preamble, read_entry
 from tuner.graphs.formulations import formulations
-from tuner.graphs.stages import Depthwise
+from tuner.graphs.stages import Depthwise, TritonStage
 from tuner.knob_spaces.platform import optional_libraries
 from tuner.program import NULL, Argument, CompiledKernel, KernelSequence, Launch
 
@@ -57,6 +57,22 @@ def test_an_outdated_import_does_not_replace_a_winner_that_runs(private_cache, t
     (imported,) = import_bundle(tmp_path / "plans.zip", cache, trust=True)
     assert imported.status == "unusable" and "numpy 0.1" in imported.reason
     assert cache.get(ours.key).winner == ours.winner
+
+
+@pytest.mark.parametrize(("installed", "trust"), [(False, False), (False, True), (True, False)])
+def test_an_import_says_when_its_code_cannot_be_made_again(
+    installed, trust, monkeypatch, private_cache, tmp_path
+):
+    library = "numpy" if installed else "not_installed"
+    monkeypatch.setattr(TritonStage, "traits", replace(TritonStage.traits, library=library))
+    (triton,) = (each for each in formulations(entry().key.problem) if each.name == "triton")
+    cache = Cache(private_cache)
+    write_bundle(tmp_path / "plans.zip", [running(entry(), triton)])
+    (imported,) = import_bundle(tmp_path / "plans.zip", cache, trust=trust)
+    is_stuck = not installed and not trust
+    assert imported.status == "added"
+    assert (f"without {library}" in imported.reason) == is_stuck
+    assert len(missed_items(cache, PLATFORM)) == is_stuck
 
 
 def test_only_an_entry_that_the_first_release_could_not_run_has_the_second_version():

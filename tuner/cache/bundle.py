@@ -20,7 +20,7 @@ from tuner.cache.store import Cache
 from tuner.cache.vetting import UNKNOWN_STAGES, flaws, inaccuracy, is_partial, objection, without_code
 from tuner.errors import InputError, TunerError
 from tuner.graphs.workload import Item
-from tuner.knob_spaces.platform import Device, Libraries
+from tuner.knob_spaces.platform import Device, Libraries, absent_libraries
 
 FORMAT = "cudnn-tuner bundle"
 VERSION = 1
@@ -137,6 +137,12 @@ def _merge(entry: Entry, cache: Cache, trust: bool, replace: bool, for_here: boo
     if for_here and (fault := inaccuracy(entry)):
         cache.note_unbuildable(entry)
         return "added", f"its winner is not run, as {fault}; `cudnn-tuner tune --missed` replaces it"
+    if for_here and entry.needs_rebuild and (absent := absent_libraries(entry.program.formulation.stages)):
+        cache.note_unbuildable(entry)
+        return "added", (
+            f"its code cannot be made again without {' and '.join(absent)}; install that, "
+            "import with --trust, or run `cudnn-tuner tune --missed`"
+        )
     if for_here and is_partial(entry.winner):
         cache.note_unbuildable(entry)
         return "added", "its search was partial; `cudnn-tuner tune --missed` searches again"

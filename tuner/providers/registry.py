@@ -1,7 +1,6 @@
 """Finding the provider of a stage. None is imported before it is needed, which a warm start relies on."""
 
 from functools import cached_property
-from importlib.util import find_spec
 from pkgutil import resolve_name
 
 from tuner.cuda.launch import load_cubin
@@ -10,6 +9,7 @@ from tuner.graphs.formulations import formulations
 from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import Formulation, Stage
 from tuner.knob_spaces.engines import EngineConfig
+from tuner.knob_spaces.platform import absent_libraries
 from tuner.knob_spaces.space import KnobSpace
 from tuner.program import Binary, Cubin
 from tuner.providers.platform import OnDevice
@@ -26,7 +26,7 @@ PROVIDERS = {
 
 
 def is_installed(stage: Stage) -> bool:
-    return stage.traits.library is None or find_spec(stage.traits.library) is not None
+    return not absent_libraries([stage])
 
 
 def offered(problem: AnyProblem) -> tuple[Formulation, ...]:
