@@ -29,6 +29,12 @@ def test_a_missing_frontend_does_not_hide_cudnn(cli):
     assert (found["frontend"]["ok"], found["cuDNN"]["ok"]) == (False, True)
 
 
+def test_it_says_whether_triton_is_there_and_does_not_need_it(cli):
+    assert checks(cli)["Triton"]["detail"] == pytest.importorskip("triton").__version__
+    absent = checks(cli, without=("triton",))["Triton"]
+    assert absent["ok"] and absent["detail"].startswith("not installed")
+
+
 def test_it_notices_a_cache_folder_that_cannot_be_made(cli):
     (cli.folder / "file").touch()
     check = checks(cli, "--cache", "file/cache")["cache folder"]

@@ -61,6 +61,7 @@ def machine_checks() -> tuple[list[Diagnosis], int]:
         _check("CUDA runtime", lambda: _cudart(loaded), f"pip install {cuda('nvidia-cuda-runtime')}"),
         _check("NVRTC", lambda: nvrtc_version(loaded), f"pip install {cuda('nvidia-cuda-nvrtc')}"),
         _check("CUDA headers", _headers, f"pip install {cuda('nvidia-cuda-runtime')}"),
+        triton_check(),
     ]
     if majors:
         checks.append(majors_check(majors, driver_major))
@@ -96,6 +97,15 @@ def majors_check(majors: dict[str, int], driver_major: int | None) -> Diagnosis:
     old = " ".join(packages[name].format(major) for name, major in wrong.items())
     new = " ".join(packages[name].format(wanted) for name in wrong)
     return Diagnosis("CUDA majors", False, detail, f"pip uninstall -y {old} && pip install {new}")
+
+
+def triton_check() -> Diagnosis:
+    """Searches go on without it, so only one that is installed and does not load is a fault."""
+    if _try(lambda: find_spec("triton")) is None:
+        return Diagnosis("Triton", True, "not installed, so searches leave out the Triton kernel")
+    return _check(
+        "Triton", lambda: import_module("triton").__version__, "pip install --force-reinstall triton"
+    )
 
 
 def cache_check(given: str | None) -> Diagnosis:
