@@ -71,7 +71,7 @@ def test_a_comparison_with_pytorch_still_leaves_the_callers_autocast():
         from tuner.torch import measuring
 
         torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
-        measuring._bench = lambda ordinal: (MagicMock(), None)
+        measuring.bench = lambda ordinal: (MagicMock(), None)
         measuring._costs = lambda works: {name: work() for name, work in works.items()}
         works = {"autocast": lambda: torch.is_autocast_enabled("cpu")}
         with torch.autocast("cpu"):
