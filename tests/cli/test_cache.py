@@ -52,6 +52,7 @@ def test_list_warns_of_a_damaged_entry_and_goes_on(cli, stored):
 def test_show_by_the_start_of_an_id(cli, stored):
     text = cli("cache", "show", stored[1].key.digest[:8]).stdout
     assert all(part in text for part in ("engine 7 SPLIT_K_BUF=-1 TILE_SIZE=0", "1 unsupported", "227 KiB"))
+    assert "stage 1        cuDNN computes" in text
 
 
 def test_show_by_name(cli, stored):

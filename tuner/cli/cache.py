@@ -19,6 +19,7 @@ from tuner.graphs.describe import describe
 from tuner.knob_spaces.platform import Libraries
 from tuner.knob_spaces.trials import Trial
 from tuner.report.records import problem_json, trial_json
+from tuner.report.stages import stage_texts
 from tuner.result import time_of
 from tuner.settings import resolve
 from tuner.text import candidate_text, counted, format_bytes, format_time, label, limits_text, noisy_mark
@@ -99,6 +100,8 @@ def show_entry(
         "file": path,
     }.items():
         say(f"{name:<15}{text}")
+    for number, text in enumerate(stage_texts(entry.program.formulation.stages, key.problem), 1):
+        say(f"{f'stage {number}':<15}{text}")
     if entry.winner.noisy:
         say(
             f"{'noisy':<15}other work was using the GPU as it was timed; `cudnn-tuner tune` measures it again"
