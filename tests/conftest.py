@@ -27,6 +27,7 @@ def private_cache(tmp_path_factory, monkeypatch):
     """Every test starts from the default settings and an empty cache, and so do the processes it starts."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("CUDNN_TUNER_CACHE", str(folder))
+    monkeypatch.setenv("CUDNN_TUNER_PROGRESS", "0")  # what a test prints must not depend on the host's speed
     tuner.configure(reset=True)
     return folder
 

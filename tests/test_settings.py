@@ -13,6 +13,7 @@ from tuner.settings import Settings, configure, current, parse_bytes, resolve
 def defaults(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDNN_TUNER_CACHE", str(tmp_path / "default"))
+        patch.delenv("CUDNN_TUNER_PROGRESS")
         configure(reset=True)
         yield patch
     configure(reset=True)
@@ -30,6 +31,8 @@ def test_the_signature_shows_the_defaults(tmp_path):
         ("cold_l2", False),
         ("read_only_caches", None),
         ("shared_cache", False),
+        ("total_budget", None),
+        ("progress", None),
         ("reset", False),
     ]
     assert current() == Settings(tmp_path / "default", "tune", 2.0, Limits())
@@ -52,7 +55,9 @@ def test_reset_forgets_earlier_calls(tmp_path):
     configure(on_miss="error", allow_tf32=True)
     configure(budget=5, reset=True)
     configure(deterministic=True)
-    assert current() == Settings(tmp_path / "default", "tune", 5.0, Limits(deterministic=True))
+    assert current() == Settings(
+        tmp_path / "default", "tune", 5.0, Limits(deterministic=True), budget_chosen=True
+    )
 
 
 def test_identity_shows_a_change():
@@ -88,6 +93,8 @@ def test_the_users_cache_directory_is_the_last_resort(tmp_path, defaults):
         ("max_shared_memory", "96 kilos"),
         ("deterministic", "no"),
         ("allow_tf32", None),
+        *(("total_budget", value) for value in (0, float("inf"), "25")),
+        ("progress", "no"),
         ("reset", "yes"),
     ],
 )

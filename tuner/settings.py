@@ -21,6 +21,7 @@ from tuner.knob_spaces.limits import Limits
 
 CACHE_VARIABLE = "CUDNN_TUNER_CACHE"
 READ_ONLY_CACHES_VARIABLE = "CUDNN_TUNER_READ_ONLY_CACHES"
+PROGRESS_VARIABLE = "CUDNN_TUNER_PROGRESS"
 ON_MISS = ("tune", "heuristic", "error")
 
 _SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*([a-z]*)")
@@ -41,6 +42,9 @@ class Settings(Struct, frozen=True):
     limits: Limits
     read_only_caches: tuple[Path, ...] = ()
     shared_cache: bool = False
+    total_budget_s: float | None = None
+    progress: bool = True
+    budget_chosen: bool = False  # whether `budget_s` is the user's, and not the default
 
 
 _lock = threading.RLock()
@@ -64,8 +68,12 @@ def _remembering(function: Callable[_P, None]) -> Callable[_P, None]:
         with _lock:
             chosen = given if _flag("reset", given.pop("reset", False)) else _chosen | given
             bound = signature.bind(**chosen)
-            function(*bound.args, **bound.kwargs)
-            _chosen = chosen
+            earlier, _chosen = _chosen, chosen
+            try:
+                function(*bound.args, **bound.kwargs)
+            except BaseException:
+                _chosen = earlier
+                raise
 
     return call
 
@@ -83,6 +91,8 @@ def configure(
     cold_l2: bool = False,
     read_only_caches: Sequence[str | os.PathLike[str]] | None = None,
     shared_cache: bool = False,
+    total_budget: float | None = None,
+    progress: bool | None = None,
     reset: bool = False,
 ) -> None:
     """Change this process's settings. An argument that is left out keeps the value it has.
@@ -101,10 +111,13 @@ def configure(
         read_only_caches: Folders to look in after `cache`, which are never written. None means those in
             `CUDNN_TUNER_READ_ONLY_CACHES`, separated as in `PATH`.
         shared_cache: Open the cache to its folder's group: members may read and write what is made there.
+        total_budget: The seconds for all the missing problems of one model together. None means 25, or
+            no limit if `budget` is given.
+        progress: Show long waits on standard error. None means yes, unless `CUDNN_TUNER_PROGRESS` is 0.
         reset: Return every argument that is left out to its default.
     """
     global _current
-    _current = _checked(locals())
+    _current = _checked(locals(), "budget" in _chosen)
     memo.forget()
 
 
@@ -130,11 +143,13 @@ def resolve(**overrides: Any) -> Settings:
         "cold_l2": settings.limits.cold_l2,
         "read_only_caches": settings.read_only_caches,
         "shared_cache": settings.shared_cache,
+        "total_budget": settings.total_budget_s,
+        "progress": settings.progress,
     }
     if unknown := sorted(overrides.keys() - arguments.keys()):
         raise InputError(f"unknown setting {unknown[0]!r}; use one of {', '.join(arguments)}")
     given = {name: value for name, value in overrides.items() if value is not None}
-    return _checked(arguments | given) if given else settings
+    return _checked(arguments | given, settings.budget_chosen or "budget" in given) if given else settings
 
 
 def parse_bytes(size: int | str, name: str = "a size") -> int:
@@ -153,13 +168,13 @@ def parse_bytes(size: int | str, name: str = "a size") -> int:
     return int(count)
 
 
-def _checked(given: Mapping[str, Any]) -> Settings:
+def _checked(given: Mapping[str, Any], budget_chosen: bool) -> Settings:
     """`given` has the arguments of `configure`."""
-    on_miss, budget = given["on_miss"], given["budget"]
+    on_miss = given["on_miss"]
     if not isinstance(on_miss, str) or on_miss not in ON_MISS:
         raise InputError(f"on_miss must be one of {', '.join(map(repr, ON_MISS))}, not {on_miss!r}")
-    if not _is_number(budget) or not 0 < budget < math.inf:
-        raise InputError(f"budget must be a finite number of seconds above 0, not {budget!r}")
+    budget_s = _seconds("budget", given["budget"])
+    total_s = None if given["total_budget"] is None else _seconds("total_budget", given["total_budget"])
     workspace_bytes, shared_memory_bytes = (
         None if given[name] is None else parse_bytes(given[name], name)
         for name in ("max_workspace", "max_shared_memory")
@@ -174,7 +189,22 @@ def _checked(given: Mapping[str, Any]) -> Settings:
     else:
         read_only = _read_only_folders(given["read_only_caches"])
     shared = _flag("shared_cache", given["shared_cache"])
-    return Settings(_folder(cache), on_miss, float(budget), limits, read_only, shared)
+    progress = _progress_variable() if given["progress"] is None else _flag("progress", given["progress"])
+    return Settings(
+        _folder(cache), on_miss, budget_s, limits, read_only, shared, total_s, progress, budget_chosen
+    )
+
+
+def _seconds(name: str, value: Any) -> float:
+    if not _is_number(value) or not 0 < value < math.inf:
+        raise InputError(f"{name} must be a finite number of seconds above 0, not {value!r}")
+    return float(value)
+
+
+def _progress_variable() -> bool:
+    if (text := os.environ.get(PROGRESS_VARIABLE, "")) not in ("", "0", "1"):
+        raise InputError(f"{PROGRESS_VARIABLE} must be 0 or 1, not {text!r}")
+    return text != "0"
 
 
 def _read_only_folders(values: Any, name: str = "read_only_caches") -> tuple[Path, ...]:

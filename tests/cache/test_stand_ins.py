@@ -24,7 +24,7 @@ from tuner.providers.cudnn.planner import Planner
 from tuner.providers.registry import Providers
 from tuner.settings import resolve
 from tuner.tuning import lookup
-from tuner.tuning.searches import cached_result
+from tuner.tuning.workloads import cached_result
 
 LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
 

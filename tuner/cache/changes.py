@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from tuner.cache.entry import Key, Summary, outdated
 from tuner.cache.store import Cache
+from tuner.cache.vetting import is_cut_short
 from tuner.graphs.describe import describe
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
@@ -60,9 +61,10 @@ def stale_items(cache: Cache, platform: Platform) -> list[tuple[Item, Limits]]:
 
 
 def missed_items(cache: Cache, platform: Platform) -> list[tuple[Item, Limits]]:
-    """The problems that were noted, and those whose entry is noisy: no workload need name either."""
-    noisy = (each for each in cache.summaries() if each.winner.noisy and each.key.platform == platform)
-    return cache.missed() + [(Item(s.name, s.key.problem, s.count), s.key.limits) for s in noisy]
+    """The problems that were noted, and those with a noisy or cut-short entry: no workload names them."""
+    here = (each for each in cache.summaries() if each.key.platform == platform)
+    flawed = (each for each in here if each.winner.noisy or is_cut_short(each.winner))
+    return cache.missed() + [(Item(s.name, s.key.problem, s.count), s.key.limits) for s in flawed]
 
 
 def platform_changes(

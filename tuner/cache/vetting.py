@@ -17,6 +17,7 @@ _LATEST_S = 2**35  # about the year 3000; later dates cannot be shown
 _KNOB_VALUES = range(-(2**31), 2**31)
 
 NO_COMPILERS = "no compiler process worked"  # starts the `reason` of such a search's winner
+CUT_SHORT = "its search was cut short by a total budget"  # the `reason` of that winner
 UNKNOWN_STAGES = "its stages are not ones that this release makes for the problem, so they run only on trust"
 
 
@@ -68,12 +69,17 @@ def is_partial(winner: Trial) -> bool:
     return winner.reason.startswith(NO_COMPILERS)
 
 
+def is_cut_short(winner: Trial) -> bool:
+    """Whether a later search should go on from the trials that are stored with it."""
+    return winner.reason == CUT_SHORT
+
+
 def flaws(entry: Entry) -> tuple[bool, ...]:
     """What a new search would mend, the worst first."""
     winner, key = entry.winner, entry.key
     # Only cuDNN can say whether such a winner's engine cuts its operands to 16 bits.
     unchecked = key.limits.allow_tf32 and DTYPES[key.problem.dtype].needs_tf32 and not winner.hard_checked
-    return bool(inaccuracy(entry)), unchecked, is_partial(winner), winner.noisy
+    return bool(inaccuracy(entry)), unchecked, is_partial(winner), is_cut_short(winner), winner.noisy
 
 
 def without_code(entry: Entry) -> Entry:

@@ -69,12 +69,14 @@ class LimitOptions(NamedTuple):
     allow_tf32: AllowTf32 = False
     cold_l2: Annotated[bool, _limit_option("--cold-l2", help="Time each run with L2 emptied first.")] = False
 
-    def settings(self, cache: str | None, budget_s: float | None = None) -> Settings:
+    def settings(
+        self, cache: str | None, budget_s: float | None = None, total_s: float | None = None
+    ) -> Settings:
         given = self._asdict()
         for name in ("max_workspace", "max_shared_memory"):
             if given[name] is not None:  # parsed here, so that an error names the flag
                 given[name] = parse_bytes(given[name], f"--{name.replace('_', '-')}")
-        return resolve(cache=cache, budget=budget_s, **given)
+        return resolve(cache=cache, budget=budget_s, total_budget=total_s, **given)
 
 
 def flattened(command: Callable[..., None]) -> Callable[..., None]:

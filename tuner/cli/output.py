@@ -13,6 +13,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from tuner.errors import TunerError
+from tuner.status import write_line
 from tuner.text import column_widths, plain
 from tuner.text import format_time as format_time
 
@@ -50,23 +51,17 @@ def flush_or_discard(stream: TextIO) -> None:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def _write(stream: TextIO, text: str) -> None:
-    encoding = stream.encoding or "utf-8"
-    lines = "".join(plain(line) + "\n" for line in text.split("\n"))
-    stream.write(lines.encode(encoding, "backslashreplace").decode(encoding))
-    stream.flush()
-
-
 def say(text: str = "") -> None:
-    _write(sys.stdout, text)
+    encoding = sys.stdout.encoding or "utf-8"
+    lines = "".join(plain(line) + "\n" for line in text.split("\n"))
+    sys.stdout.write(lines.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
 
 
 def note(text: str) -> None:
     """The work goes on even if nobody can read this."""
-    try:
-        _write(sys.stderr, text)
-    except OSError:
-        flush_or_discard(sys.stderr)
+    write_line(text)
+    flush_or_discard(sys.stderr)
 
 
 def say_json(value: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from tuner.cache.vetting import is_cut_short
 from tuner.cli.output import say, say_table, screen_width, table_width
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
@@ -42,6 +43,10 @@ class Results(Struct, frozen=True):
         return sum(result.noisy for result in self.tuned)
 
     @property
+    def cut_short(self) -> int:
+        return sum(is_cut_short(result.winner) for result in self.tuned)
+
+    @property
     def trials(self) -> int:
         return sum(len(result.trials) for result in self.tuned)
 
@@ -54,6 +59,7 @@ def results_json(results: Results) -> dict[str, Any]:
         "results": [result_json(result) for result in results.finished],
         "counts": results.counts,
         "noisy": results.noisy,
+        "cut_short": results.cut_short,
         "trials": results.trials,
         **asdict(Totals.of(results.tuned)),
         "elapsed_s": results.elapsed_s,
@@ -80,6 +86,8 @@ def say_results(results: Results) -> None:
     say(f"Problems: {counts or 'none'}; {counted(results.trials, 'trial')} in {results.elapsed_s:.1f} s")
     if results.noisy:
         say(f"Noisy: {results.noisy} timed beside other work on the GPU; tune measures those again")
+    if results.cut_short:
+        say(f"Cut short: {results.cut_short} by the total budget; tune goes on with those")
     say(f"{'Recorded on' if results.replayed else 'Card:'} {platform_text(results.platform)}")
 
 

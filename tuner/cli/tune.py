@@ -59,6 +59,9 @@ def tune(
     budget: Annotated[
         float | None, _search_option(metavar="SECONDS", help="Mean time for each problem. Else 2.")
     ] = None,
+    total_budget: Annotated[
+        float | None, _search_option(metavar="SECONDS", help="Time for all the problems together.")
+    ] = None,
     trials: Annotated[
         int | None, _search_option(min=1, metavar="N", help="Trials for each problem, in place of a time.")
     ] = None,
@@ -104,7 +107,7 @@ def tune(
     json: options.Json = False,
 ) -> None:
     """Search for each problem's fastest candidate, and cache it. Cached problems are skipped."""
-    settings = limit_options.settings(cache, budget)
+    settings = limit_options.settings(cache, budget, total_budget)
     settings = replace(
         settings,
         budget_s=settings.budget_s if trials is None else inf,
@@ -129,6 +132,11 @@ def tune(
     many = devices is not None or ray is not None
     if many and (record or study_storage):
         raise InputError("--record and --study-storage work on one GPU; leave out --devices and --ray")
+    if total_budget is not None and (trials is not None or exhaustive or record or many):
+        raise InputError(
+            "--total-budget shares out one GPU's time, so it cannot go with --trials, --exhaustive, "
+            "--record, --devices or --ray; give --budget instead"
+        )
     if record:
         check_writable(record)
     if report:
@@ -213,8 +221,14 @@ def _here(
 ) -> _Outcomes:
     from tuner.tuning.searches import tune_all
 
+    started_s, waiting = time.perf_counter(), sum(map(len, jobs.values()))
     for limits, alike in jobs.items():
-        for result in tune_all(alike, replace(settings, limits=limits), replay=replay, **search):
+        own = replace(settings, limits=limits)
+        if settings.total_budget_s is not None and len(jobs) > 1:
+            left_s = max(settings.total_budget_s - (time.perf_counter() - started_s), 0.0)
+            own = replace(own, total_budget_s=left_s * len(alike) / waiting)
+        waiting -= len(alike)
+        for result in tune_all(alike, own, replay=replay, **search):
             yield platform, result
 
 

@@ -19,7 +19,7 @@ from tuner.settings import Settings
 from tuner.tuning import live
 from tuner.tuning.hints import hints_for
 from tuner.tuning.pool import BudgetPool
-from tuner.tuning.searches import cached_result
+from tuner.tuning.workloads import cached_result
 
 _CHECK_S = 2.0
 

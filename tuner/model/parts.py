@@ -3,6 +3,7 @@
 import hashlib
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -28,6 +29,7 @@ from tuner.providers.registry import Providers
 from tuner.settings import Settings
 from tuner.thread_pool import ThreadPool
 from tuner.tuning.lookup import find, load_entry
+from tuner.tuning.models import tune_missing
 
 
 class KernelExecutable:
@@ -60,8 +62,12 @@ class Parts:
         self.platform, self.limits = live_platform(ordinal), settings.limits
         self.entries: dict[AnyProblem, Entry] = {}
         self.executables: dict[AnyProblem | Kernel, Executable | KernelExecutable] = {}
-        works = dict.fromkeys(task.work for schedule in schedules for task in schedule.tasks)
+        works = Counter(task.work for schedule in schedules for task in schedule.tasks)
         offered = {entry.key.problem: entry for entry in saved.decoded_entries()} if saved else {}
+        served = {problem for problem, entry in offered.items() if not self._mismatch(entry)}
+        needed = {work: n for work, n in works.items() if isinstance(work, AnyProblem) and work not in served}
+        for failure in tune_missing(needed, settings, ordinal):
+            raise failure.error
         for problem in (work for work in works if isinstance(work, AnyProblem)):
             found = self._plan(problem, offered.get(problem), trust, settings, ordinal)
             self.entries[problem], self.executables[problem] = found

@@ -11,7 +11,7 @@ from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
-from tuner.knob_spaces.trials import Candidate
+from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure.replay import ReplayRunner
 from tuner.measure.runner import Runner
 from tuner.result import Source, TuneResult
@@ -39,6 +39,7 @@ class Request(Struct, frozen=True):
     sampler: "BaseSampler | str | None" = None
     hints: tuple[Candidate, ...] = ()
     allot_s: Callable[[float | None], float] | None = None
+    earlier: tuple[Trial, ...] = ()  # the trials of a search that this one goes on from
 
 
 def run_search(runner: Runner, item: Item, request: Request, source: Source) -> TuneResult:
@@ -52,6 +53,8 @@ def run_search(runner: Runner, item: Item, request: Request, source: Source) -> 
     if request.storage:
         with log.off_the_clock():
             stored = request.storage.restore(log, source == "replayed")
+    for trial in request.earlier:
+        log.restore(trial)
     if request.config:
         finalists = run_config(log, request.config, request.seed)
     elif request.exhaustive:

@@ -18,6 +18,9 @@ from tuner.measure.recording import Recorder, Tape
 from tuner.program import Program
 from tuner.result import TuneResult
 from tuner.search.request import Request, run_search
+from tuner.settings import Settings
+from tuner.text import label
+from tuner.tuning import progress
 from tuner.tuning.hints import hints_for
 
 if TYPE_CHECKING:
@@ -58,6 +61,18 @@ def gpu_runner(ordinal: int) -> Iterator["GpuRunner"]:
         if obstacle:
             raise UnavailableError(f"The worker process did not start: {obstacle}.") from error
         raise
+
+
+@contextmanager
+def claimed(cache: Cache, key: Key, settings: Settings, name: str = "") -> Iterator[None]:
+    """Hold the key's lock, with the wait for it and the work under it shown as progress."""
+    what = label(name, key.problem)
+    with (
+        progress.step(settings, f"waiting for another process or thread to tune {what}"),
+        cache.lock(key),
+        progress.step(settings, what),
+    ):
+        yield
 
 
 def measure(

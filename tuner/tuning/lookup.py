@@ -41,9 +41,9 @@ def find(problem: AnyProblem, settings: Settings, ordinal: int) -> tuple[Entry, 
         entry, executable = _untuned(key, settings, ordinal)
         store.note_missed(Item(entry.name, problem), key.limits)
         return entry, executable
-    from tuner.tuning import searches  # a warm start does without the search
+    from tuner.tuning import live, searches  # a warm start does without the search
 
-    with store.lock(key):
+    with live.claimed(store, key, settings):
         if cached:  # the search would take it for its answer
             settings = replace(settings, read_only_caches=())
             if store.get(key) == cached:

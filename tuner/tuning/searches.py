@@ -1,38 +1,33 @@
 """Tuning graphs and workloads: from the cache, a search on the GPU, or a recording."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from functools import partial
+from collections.abc import Iterable, Iterator
 from math import inf
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from tuner.cache import Cache, Entry, Key, open_cache
-from tuner.cache.vetting import flaws, inaccuracy
-from tuner.errors import InputError, TunerError, UnavailableError
+from tuner.cache import Entry, Key, open_cache
+from tuner.cache.vetting import inaccuracy
+from tuner.errors import InputError
 from tuner.graphs.arguments import integer
 from tuner.graphs.builder import Graph
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
-from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.platform import Platform
 from tuner.knob_spaces.space import KnobSpace
-from tuner.measure.recording import Recording, Tape, read_recording
-from tuner.measure.replay import ReplayRunner
+from tuner.measure.recording import Tape, read_recording
 from tuner.result import TuneFailure, TuneResult, time_of
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
 from tuner.search.importing import import_optuna
-from tuner.search.request import Request, run_search
+from tuner.search.request import Request
 from tuner.search.samplers import checked_sampler
 from tuner.search.trial_log import TrialLog
 from tuner.settings import Settings, resolve
-from tuner.tuning import live
-from tuner.tuning.pool import BudgetPool
+from tuner.tuning import live, progress
+from tuner.tuning.workloads import replay_all, replay_one, search_all
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -115,9 +110,11 @@ def tune(
     problem = graph.problem()
     item = Item(name or describe(problem), problem)
     if replay is not None:
-        return _replay(read_recording(replay), item, request)
+        return replay_one(read_recording(replay), item, settings, request)
     folder = open_cache(settings)
-    result, entry = live.measure(live.ordinal_of(device), item, request, folder)
+    with progress.step(settings, item.name):
+        result, entry = live.measure(live.ordinal_of(device), item, request, folder)
+        progress.count(result)
     if store is None:
         # Noise only ever adds time, so a noisy rival that is faster is truly faster.
         rival = folder.get(entry.key) if space or config else None
@@ -147,10 +144,10 @@ def tune_all(
 ) -> Iterator[TuneResult | TuneFailure]:
     """A result or a failure for each item. Each winner is stored, and `record` saved, before the next begins.
 
-    The problems that are searched pool their time budgets, unless they are recorded or replayed; `trials`
-    holds beside that. Cached problems are skipped, unless they are noisy, partial or did not build, or
-    `force`, `exhaustive`, `record` or `study_storage` asks for their trials. Having no usable GPU is raised,
-    not reported for each item.
+    The problems that are searched pool their time budgets, as `tuner.tuning.workloads` says; `trials`
+    holds beside that. Cached problems are skipped, unless they are noisy, partial, cut short or did not
+    build, or `force`, `exhaustive`, `record` or `study_storage` asks for their trials. Having no usable GPU
+    is raised, not reported for each item.
     """
     if record is not None and replay is not None:
         raise InputError("a replay cannot be recorded; give record or replay, not both")
@@ -164,80 +161,37 @@ def tune_all(
         )
     request = _request(settings, trials, seed, sampler, study_storage, exhaustive=exhaustive)
     if replay is not None:
-        recording = read_recording(replay)
-        return _each(items, lambda item: _replay(recording, item, request))
+        return replay_all(read_recording(replay), list(items), settings, request)
     tape = None if record is None else Tape(record)
-    device = live.ordinal_of(ordinal)
-    platform, cache = live.platform_of(device), open_cache(settings)
-
-    def cached(item: Item) -> TuneResult | None:
-        if force or exhaustive or tape or request.storage:
-            return None
-        return cached_result(cache, item, platform, settings.limits)
-
-    items = list(items)
-    known = {item: result for item in items if (result := cached(item))}
-    pool = BudgetPool(
-        (i for i in items if i not in known), settings.budget_s, platform.device, settings.limits
+    afresh = bool(force or exhaustive or tape or request.storage)
+    return search_all(
+        list(items), settings, request, live.ordinal_of(ordinal), "all" if afresh else "flawed", tape
     )
-
-    def tune_item(item: Item) -> TuneResult:
-        if item in known:
-            return known[item]
-        spent_s = None
-        try:
-            with cache.lock(Key(item.problem, platform, settings.limits)):
-                if result := cached(item):  # another process has tuned it meanwhile
-                    return result
-                pooled = request if tape else replace(request, allot_s=partial(pool.allot_s, item))
-                result, entry = live.measure(device, item, pooled, cache, tape)
-                live.store(cache, entry)
-            spent_s = result.elapsed_s
-            return result
-        finally:
-            pool.settle(item, spent_s)
-
-    return _each(items, tune_item)
 
 
 def tune_problem(problem: AnyProblem, settings: Settings, ordinal: int, name: str = "") -> Entry:
     """Search for a problem that missed the cache at run time, and store the winner."""
     cache, key = open_cache(settings), Key(problem, live.platform_of(ordinal), settings.limits)
-    with cache.lock(key):
+    with live.claimed(cache, key, settings, name):
         # Another thread or process may have tuned the same problem while this one waited for the lock.
         if cached := cache.get(key):
             return cached
         request = Request(settings.limits, Budget(settings.budget_s))
-        _, entry = live.measure(ordinal, Item(name or describe(problem), problem), request, cache)
+        result, entry = live.measure(ordinal, Item(name or describe(problem), problem), request, cache)
         live.store(cache, entry)
+        progress.count(result)
     return entry
 
 
 def heuristic_entry(problem: AnyProblem, settings: Settings, ordinal: int) -> Entry:
     """The heuristics' first candidate that verifies. It is not stored, and optuna is not imported."""
-    with live.gpu_runner(ordinal) as runner:
+    checking = f"checking the heuristics' choice for {describe(problem)}"
+    with progress.step(settings, checking), live.gpu_runner(ordinal) as runner:
         log = TrialLog(runner, problem, settings.limits)
         trial = first_that_verifies(log)
         key, program = Key(problem, runner.platform, settings.limits), runner.program(trial.candidate)
         trials = tuple(log.trials.values())
         return Entry(key, describe(problem), 1, program, trial, trial, trials, log.elapsed_s)
-
-
-def _each(
-    items: Iterable[Item], tune_item: Callable[[Item], TuneResult]
-) -> Iterator[TuneResult | TuneFailure]:
-    for item in items:
-        try:
-            yield tune_item(item)
-        except UnavailableError:
-            raise
-        except TunerError as error:
-            yield TuneFailure(item.name, item.problem, item.count, error)
-
-
-def _replay(recording: Recording, item: Item, request: Request) -> TuneResult:
-    with closing(ReplayRunner(recording)) as runner:
-        return run_search(runner, item, request, "replayed")
 
 
 def _request(
@@ -251,11 +205,3 @@ def _request(
 
         storage = StudyStorage(storage_url)
     return Request(settings.limits, budget, seed, sampler=sampler, storage=storage, **rest)
-
-
-def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:
-    """None if the item is still to be tuned, as one is whose entry is noisy, partial or unfit to run."""
-    entry = cache.get(Key(item.problem, platform, limits))
-    if entry is None or any(flaws(entry)) or cache.is_unbuildable(entry.key):
-        return None
-    return entry.result_for(item)

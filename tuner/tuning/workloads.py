@@ -1,0 +1,154 @@
+"""Searching many problems in turn, from one pool of seconds.
+
+Under a total budget the costliest go first, so that their winners are hints for those that get less.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from math import inf
+from typing import Literal
+
+from msgspec.structs import replace
+
+from tuner.cache import Cache, Entry, Key, open_cache
+from tuner.cache.format import DamagedEntryError
+from tuner.cache.vetting import CUT_SHORT, flaws, is_cut_short
+from tuner.errors import TunerError, UnavailableError
+from tuner.graphs.workload import Item
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Platform
+from tuner.knob_spaces.trials import Outcome, Trial
+from tuner.measure.recording import Recording, Tape
+from tuner.measure.replay import ReplayRunner
+from tuner.result import TuneFailure, TuneResult
+from tuner.search import policy
+from tuner.search.request import Request, run_search
+from tuner.settings import Settings
+from tuner.tuning import live, progress
+from tuner.tuning.pool import BudgetPool
+
+Outcomes = Iterator[TuneResult | TuneFailure]
+
+_LASTING = (Outcome.TIMED, Outcome.WRONG, Outcome.CRASHED, Outcome.TIMED_OUT)  # the rest cost little to redo
+
+
+def search_all(
+    items: list[Item],
+    settings: Settings,
+    request: Request,
+    ordinal: int,
+    which: Literal["missing", "flawed", "all"],
+    tape: Tape | None = None,
+) -> Outcomes:
+    """`which` are searched: those with no entry, those with a flawed one too, or all. Winners are stored."""
+    platform, cache = live.platform_of(ordinal), open_cache(settings)
+
+    def cached(item: Item) -> TuneResult | None:
+        if which == "missing":
+            entry = cache.get(Key(item.problem, platform, settings.limits))
+            return entry.result_for(item) if entry else None
+        return cached_result(cache, item, platform, settings.limits) if which == "flawed" else None
+
+    known = {item: result for item in items if (result := cached(item))}
+    pool = pool_for([item for item in items if item not in known], settings, platform)
+
+    def tune_item(item: Item) -> TuneResult:
+        if item in known:
+            return known[item]
+        key, spent_s = Key(item.problem, platform, settings.limits), None
+        try:
+            with live.claimed(cache, key, settings, item.name):
+                if result := cached(item):  # another process has tuned it meanwhile
+                    return result
+                earlier, earlier_s = _unfinished(cache.get(key) if which == "flawed" else None)
+                pooled = replace(request, allot_s=partial(pool.allot_s, item), earlier=earlier)
+                result, entry = live.measure(ordinal, item, request if tape else pooled, cache, tape)
+                result = _marked(result, pool, settings, earlier_s)
+                live.store(cache, replace(entry, winner=result.winner, elapsed_s=earlier_s + entry.elapsed_s))
+                progress.count(result)
+            spent_s = result.elapsed_s
+            return result
+        finally:
+            pool.settle(item, spent_s)
+
+    return _each(in_order(items, pool, settings), tune_item)
+
+
+def replay_all(recording: Recording, items: list[Item], settings: Settings, request: Request) -> Outcomes:
+    """Only a total budget is pooled. It is kept by the recorded costs."""
+    if settings.total_budget_s is None:
+        return _each(items, lambda item: replay_one(recording, item, settings, request))
+    runner = ReplayRunner(recording)
+    pool = pool_for(items, settings, recording.platform, runner.now_s)
+
+    def replay_item(item: Item) -> TuneResult:
+        spent_s = None
+        try:
+            with progress.step(settings, item.name):
+                pooled = replace(request, allot_s=partial(pool.allot_s, item))
+                result = _marked(run_search(runner, item, pooled, "replayed"), pool, settings)
+                progress.count(result)
+            spent_s = result.elapsed_s
+            return result
+        finally:
+            pool.settle(item, spent_s)
+
+    return _each(in_order(items, pool, settings), replay_item)
+
+
+def replay_one(recording: Recording, item: Item, settings: Settings, request: Request) -> TuneResult:
+    with progress.step(settings, item.name), closing(ReplayRunner(recording)) as runner:
+        progress.count(result := run_search(runner, item, request, "replayed"))
+    return result
+
+
+def cached_result(cache: Cache, item: Item, platform: Platform, limits: Limits) -> TuneResult | None:
+    """None if the item is still to be tuned, as one is whose entry has a flaw or is unfit to run."""
+    entry = cache.get(Key(item.problem, platform, limits))
+    if entry is None or any(flaws(entry)) or cache.is_unbuildable(entry.key):
+        return None
+    return entry.result_for(item)
+
+
+def pool_for(
+    items: list[Item], settings: Settings, platform: Platform, clock: Callable[[], float] = time.perf_counter
+) -> BudgetPool:
+    """A total that was given without a budget for each problem is there to be spent."""
+    budget_s, total_s = settings.budget_s, settings.total_budget_s
+    if total_s is not None and items and not settings.budget_chosen:
+        budget_s = max(budget_s, total_s / len(items))
+    total_s = inf if total_s is None else total_s
+    return BudgetPool(items, budget_s, platform.device, settings.limits, total_s, clock)
+
+
+def in_order(items: list[Item], pool: BudgetPool, settings: Settings) -> list[Item]:
+    return items if settings.total_budget_s is None else sorted(items, key=pool.floor_us, reverse=True)
+
+
+def _marked(result: TuneResult, pool: BudgetPool, settings: Settings, earlier_s: float = 0.0) -> TuneResult:
+    """A search is not cut short if it ended by itself, or has by now had what it would without a total."""
+    short = earlier_s + pool.allotted_s < min(pool.usual_s, settings.budget_s)
+    used_up = result.elapsed_s >= pool.allotted_s * (1 - policy.MOST_FOR_FINALS)
+    if short and used_up and not result.winner.reason:
+        return replace(result, winner=replace(result.winner, reason=CUT_SHORT))
+    return result
+
+
+def _unfinished(entry: Entry | None) -> tuple[tuple[Trial, ...], float]:
+    """The trials to go on from, and the seconds that they took. Only sound ones of our own will do."""
+    if entry and is_cut_short(entry.winner) and sum(flaws(entry)) == 1 and not entry.needs_rebuild:
+        with suppress(DamagedEntryError):
+            return tuple(trial for trial in entry.trials if trial.outcome in _LASTING), entry.elapsed_s
+    return (), 0.0
+
+
+def _each(items: Iterable[Item], tune_item: Callable[[Item], TuneResult]) -> Outcomes:
+    for item in items:
+        try:
+            yield tune_item(item)
+        except UnavailableError:
+            raise
+        except TunerError as error:
+            yield TuneFailure(item.name, item.problem, item.count, error)
