@@ -19,7 +19,7 @@ from tests.torch.oracle_plans import use_oracle, use_timer
 from tuner.cache.pruning import removals
 from tuner.torch import summary
 from tuner.torch.compile import choosing, estimates, timing
-from tuner.torch.compile.effects import changed_inputs, why_not_run
+from tuner.torch.compile.effects import changed_inputs, why_not_run, writes_a_moving_input
 
 pytestmark = pytest.mark.filterwarnings("error:a graph is left to Inductor")
 
@@ -185,6 +185,16 @@ def test_graphs_with_effects_outside_are_not_run(group):
 )
 def test_every_write_to_an_input_is_foreseen(function):
     assert "l_w_" in captured(function, torch.zeros(2, 2), torch.ones(2, 2))[1]
+
+
+def test_only_a_write_to_a_moving_input_rules_out_a_cuda_graph():
+    found, norm = [], nn.BatchNorm1d(2)
+    for function in (lambda x: x + 1, lambda x: norm(x), lambda x: x[0].add_(1)):
+        run = torch.compile(
+            function, backend=lambda module, _: found.append(writes_a_moving_input(module)) or module
+        )
+        run(torch.randn(4, 2)[1:].detach())
+    assert found == [False, False, True]
 
 
 def test_the_timer_pairs_each_work_with_its_own_time(monkeypatch):

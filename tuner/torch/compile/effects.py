@@ -43,9 +43,18 @@ def changed_inputs(module: GraphModule) -> set[Node]:
 
 
 def writes_a_moving_input(module: GraphModule) -> bool:
-    """Inductor then makes no CUDA graph."""
-    tensors = [node for node in module.graph.find_nodes(op="placeholder") if value_of(node) is not None]
-    return any(compat.was_written(value_of(node)) and not compat.has_fixed_address(node) for node in tensors)
+    """Inductor then makes no CUDA graph.
+
+    A fake tensor that was made with an offset counts as written, so some node must be able to write it too.
+    """
+    changed = set().union(*map(written, module.graph.nodes))
+    return any(
+        storages([node]) & changed
+        and compat.was_written(value_of(node))
+        and not compat.has_fixed_address(node)
+        for node in module.graph.find_nodes(op="placeholder")
+        if value_of(node) is not None
+    )
 
 
 def can_be_captured(module: GraphModule) -> bool:
