@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib.metadata import EntryPoint
 from types import SimpleNamespace
@@ -91,6 +91,21 @@ _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", "a lay
 PARAMETERS = "_parameters"  # in a module's `__dict__`
 if PARAMETERS not in vars(torch.nn.Module()):
     _warn(f"torch.nn:Module.{PARAMETERS}", "a slower way is taken")
+
+
+_abandoned: list[torch.cuda.CUDAGraph] = []
+
+
+def abandon_capture(graph: torch.cuda.CUDAGraph, ordinal: int, pool: Any) -> None:
+    """After one that CUDA refused, the allocator takes it to be under way, and never frees memory again."""
+    otherwise = "a failed capture keeps its memory"
+    end = _find("torch:_C._cuda_endAllocateToPool", otherwise)
+    release = _find("torch:_C._cuda_releasePool", otherwise)
+    _abandoned.append(graph)  # the allocator of pinned memory may still point to it
+    if _all_found(end, release):
+        with suppress(RuntimeError):  # PyTorch ended it
+            end(ordinal, pool)
+            release(ordinal, pool)
 
 
 def has_saved_tensor_hooks() -> bool:

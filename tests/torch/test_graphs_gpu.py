@@ -1,6 +1,8 @@
 """The backend's timing, freezing and layouts with real plans."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
@@ -63,3 +65,34 @@ def test_frozen_weights_under_cuda_graphs_in_inference_mode():
             assert_same([compiled(x.normal_())], [model(x)], 1e-2)
     assert [row.runs for row in summary(model)] == ["tuned plan"]
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+CAPTURES = """
+import pytest, torch
+from tuner.torch.compile.timing import paired_times
+from tuner.torch.compile.trials import unseen
+
+x, programs = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+with torch.inference_mode(), torch.cuda.graph(programs):
+    torch.rand_like(x)
+state = torch.cuda.get_rng_state()
+
+def race(work):
+    with unseen(x.device, True, [x.device]):
+        work()
+        return paired_times([work, work], None, x.device, True)
+
+assert race(lambda: torch.rand_like(x))
+with pytest.raises(RuntimeError, match="captur"):
+    race(lambda: x.sum().item())
+assert torch.equal(state, torch.cuda.get_rng_state())
+assert torch.rand_like(x).max() < 1
+torch.empty(1 << 27, dtype=torch.uint8, device="cuda")
+torch.cuda.empty_cache()
+assert torch.cuda.memory_reserved() < 1 << 27
+"""
+
+
+def test_captures_leave_the_generator_and_the_allocator_whole_even_if_they_fail():
+    done = subprocess.run([sys.executable, "-c", CAPTURES], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr

@@ -20,7 +20,7 @@ from tuner.providers.platform import live_platform
 from tuner.runtime.cached_graphs import will_replay
 from tuner.torch import recording
 from tuner.torch.comparisons import read_comparison, write_comparison
-from tuner.torch.compile.effects import can_be_captured, why_not_run, writes_a_moving_input
+from tuner.torch.compile.effects import can_be_captured, devices_of, why_not_run, writes_a_moving_input
 from tuner.torch.compile.estimates import Estimate, judge, wanted_op
 from tuner.torch.compile.matching import Pattern, find_patterns
 from tuner.torch.compile.nodes import hints, name_of, value_of
@@ -196,12 +196,10 @@ class _Graph:
                     works[choice] = trial.work(self._compiler(module, self._options | _FOR_TRIALS))
                     trial.reset()
                     captured = captured and not waits_for_the_gpu(works[choice])
-            # A capture writes to tensors of the random generator's, which may be from inference mode.
-            with torch.inference_mode() if trial.in_inference_mode else nullcontext():
-                reset = trial.reset if trial.writes else None
-                return paired_times([works[each] for each in choices], reset, device, captured)
+            reset = trial.reset if trial.writes else None
+            return paired_times([works[each] for each in choices], reset, device, captured)
 
-        with unseen(device, self._captured):
+        with unseen(device, self._captured, devices_of(self._module)):
             trial = Trial(self._module, self._inputs)
             verdict = search(layers, race, two_layouts)
         own_winners = self._winners(own=True) if verdict.plan.own_layout else ""

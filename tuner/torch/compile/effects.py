@@ -59,13 +59,14 @@ def writes_a_moving_input(module: GraphModule) -> bool:
 
 def can_be_captured(module: GraphModule) -> bool:
     """Whether all of it runs on one GPU, and the host never waits for a value."""
-    devices = set()
-    for node in _nodes(module):
-        if node.meta.get("unbacked_bindings"):
-            return False
-        if (value := value_of(node)) is not None and (value.dim() or value.is_cuda):  # or else a number
-            devices.add(value.device)
-    return [device.type for device in devices] == ["cuda"]
+    waits = any(node.meta.get("unbacked_bindings") for node in _nodes(module))
+    return not waits and [device.type for device in devices_of(module)] == ["cuda"]
+
+
+def devices_of(module: GraphModule) -> set[torch.device]:
+    """A tensor on the CPU that has no axes is only a number."""
+    values = (value for node in _nodes(module) if (value := value_of(node)) is not None)
+    return {value.device for value in values if value.dim() or value.is_cuda}
 
 
 def _nodes(module: GraphModule) -> Iterator[Node]:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
+from tuner import torch_compat as compat
 from tuner.torch.compile.verdicts import Pairs
 from tuner.torch.measuring import Work, bench
 
@@ -49,7 +50,7 @@ def paired_times(works: Sequence[Work], reset: Work | None, device: torch.device
 
 
 def waits_for_the_gpu(work: Work) -> bool:
-    """Such work cannot be captured, and a capture that fails leaves PyTorch's random generator unusable."""
+    """Such work cannot be captured."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
@@ -68,7 +69,11 @@ def _replays(works: Sequence[Work]) -> Iterator[Sequence[Work]]:
     with ExitStack() as stack:
         for graph, work in zip(graphs, works, strict=True):
             stack.callback(graph.reset)
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                work()
+            try:
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                    work()
+            except BaseException:
+                compat.abandon_capture(graph, stream.device.index, pool)
+                raise
         stack.callback(stream.synchronize)
         yield [graph.replay for graph in graphs]

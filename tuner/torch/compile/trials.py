@@ -1,7 +1,7 @@
 """Running compiled forms of a graph in such a way that the program cannot tell."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
@@ -42,12 +42,21 @@ def real_values(module: GraphModule, example_inputs: Sequence[Any]) -> dict[Node
 
 
 @contextmanager
-def unseen(device: torch.device, captured: bool) -> Iterator[None]:
-    """Keeps the random state, the caller's modes, and Dynamo's context out of the trials."""
+def unseen(device: torch.device, captured: bool, drawing: Iterable[torch.device]) -> Iterator[None]:
+    """Keeps the random state, the caller's modes, and Dynamo's context out of the trials.
+
+    The generators of the `drawing` GPUs get a state of their own. Restoring the numbers would not do: a
+    capture that fails leaves a state unusable, and one that inference mode has captured with refuses others.
+    """
     on_gpu = device.type == "cuda"
     with ExitStack() as stack:
         stack.enter_context(compat.apart_from_the_compile())
-        stack.enter_context(torch.random.fork_rng([device.index] if on_gpu else []))
+        stack.enter_context(torch.random.fork_rng([]))
+        for generator in [
+            torch.cuda.default_generators[each.index] for each in drawing if each.type == "cuda"
+        ]:
+            stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if on_gpu:
             stack.enter_context(torch.cuda.device(device))
@@ -66,10 +75,6 @@ class Trial:
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
         self._module = module
         values, changed = real_values(module, example_inputs), changed_inputs(module)
-        tensors = [value for value in values.values() if isinstance(value, torch.Tensor)]
-        self.in_inference_mode = not torch.is_grad_enabled() and any(
-            tensor.is_inference() for tensor in tensors
-        )
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._values = {node: self._stand_in(value, node in changed) for node, value in values.items()}
         self._leaves = [each for each in self._values.values() if getattr(each, "requires_grad", False)]
