@@ -254,6 +254,21 @@ def apart_from_the_compile() -> Iterator[None]:
         vars(context).update(before)
 
 
+@contextmanager
+def unlisted_code() -> Iterator[None]:
+    """Inductor lists the modules that it loads for good. Those with constants now go with their last user."""
+    listed = _find("torch._inductor.codecache:PyCodeCache.modules", "trials keep their frozen weights")
+    count = len(listed or ())
+    try:
+        yield
+    finally:
+        for module in (listed or [])[count:]:
+            if any(isinstance(value, torch.Tensor) for value in vars(module).values()):
+                listed.remove(module)
+                if sys.modules.get(name := module.__name__) is module:
+                    del sys.modules[name]
+
+
 def restarts_tracing(error: BaseException) -> bool:
     """Whether it is Dynamo's own signal to trace the function again, which must reach it."""
     restart = _find("torch._dynamo.exc:RestartAnalysis", "graphs with symbolic floats are not timed")

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -18,7 +19,7 @@ from tests.torch.models import assert_same, step
 from tests.torch.oracle_plans import use_oracle, use_timer
 from tuner.cache.pruning import removals
 from tuner.torch import summary
-from tuner.torch.compile import choosing, estimates, timing
+from tuner.torch.compile import choosing, direct, estimates, timing
 from tuner.torch.compile.effects import changed_inputs, why_not_run, writes_a_moving_input
 
 pytestmark = pytest.mark.filterwarnings("error:a graph is left to Inductor")
@@ -60,6 +61,19 @@ def test_a_losing_layer_is_left_and_the_verdict_is_kept(monkeypatch, private_cac
         use_oracle(monkeypatch, winner="another")
         compiled(model)(x)
     assert len(races) == 8
+
+
+def test_a_trials_frozen_weights_are_freed(monkeypatch):
+    def repacked(*given, real=direct.repacked):
+        blocks.append(weakref.ref((block := real(*given)).untyped_storage()))
+        return block
+
+    blocks, model, x = [], chain(16, 24), torch.randn(5, 16)
+    use_oracle(monkeypatch), use_timer(monkeypatch, lambda op: -100)
+    monkeypatch.setattr(direct, "repacked", repacked)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        assert_same([compiled(model)(x)], [model(x)])
+    assert blocks[0]() is None and sum(block() is not None for block in blocks) == 1
 
 
 class Stateful(nn.Module):

@@ -1,5 +1,6 @@
 """Deciding for a whole graph, by a verdict from the cache or from trials, and rewriting it."""
 
+import gc
 import hashlib
 import warnings
 from collections.abc import Callable, Sequence
@@ -186,14 +187,19 @@ class _Graph:
         works: dict[Choice, Work] = {}
         captured = self._captured
 
+        def keep_only(*choices: Choice) -> None:
+            losers = works.keys() - choices
+            for loser in losers:
+                del works[loser]
+            if losers and self._frozen:  # each holds a copy of the weights, in cycles
+                gc.collect()
+
         def race(*choices: Choice) -> Pairs:
             nonlocal captured
-            for loser in works.keys() - choices:  # it may hold frozen weights
-                del works[loser]
+            keep_only(*choices)
             for choice in choices:
                 if choice not in works:
-                    module = self._apply(trial.module(), choice)
-                    works[choice] = trial.work(self._compiler(module, self._options | _FOR_TRIALS))
+                    works[choice] = self._work(trial, choice)
                     trial.reset()
                     captured = captured and not waits_for_the_gpu(works[choice])
             reset = trial.reset if trial.writes else None
@@ -201,9 +207,17 @@ class _Graph:
 
         with unseen(device, self._captured, devices_of(self._module)):
             trial = Trial(self._module, self._inputs)
-            verdict = search(layers, race, two_layouts)
+            try:
+                verdict = search(layers, race, two_layouts)
+            finally:
+                keep_only()
         own_winners = self._winners(own=True) if verdict.plan.own_layout else ""
         return replace(verdict, captured=captured, own_winners=own_winners)
+
+    def _work(self, trial: Trial, choice: Choice) -> Work:
+        module = self._apply(trial.module(), choice)
+        with compat.unlisted_code():
+            return trial.work(self._compiler(module, self._options | _FOR_TRIALS))
 
     def _digest(self, device: torch.device) -> str:
         graphs = [each for each in self._module.modules() if isinstance(each, GraphModule)]
