@@ -63,6 +63,20 @@ def test_a_losing_layer_is_left_and_the_verdict_is_kept(monkeypatch, private_cac
     assert len(races) == 8
 
 
+@pytest.mark.parametrize(("other_us", "expected"), [(1005, [1, 1, 1, 1]), (3000, [1, 1, 2, 2])])
+def test_a_verdict_that_noise_decided_is_measured_once_more(other_us, expected, monkeypatch):
+    use_oracle(monkeypatch)
+    model, x, races, counts = chain(2, 3), torch.randn(5, 2), [], []
+    pairs = [(1000, other_us), (other_us, 1000)] * 4
+    monkeypatch.setattr(choosing, "paired_times", lambda *_: races.append(pairs) or pairs)
+    for now_s in (0, 60, 1e5, 1e6):
+        monkeypatch.setattr(choosing, "now_s", lambda now_s=now_s: now_s)
+        with torch.no_grad():
+            compiled(model)(x)
+        counts.append(len(races))
+    assert counts == expected
+
+
 def test_a_trials_frozen_weights_are_freed(monkeypatch):
     def repacked(*given, real=direct.repacked):
         blocks.append(weakref.ref((block := real(*given)).untyped_storage()))

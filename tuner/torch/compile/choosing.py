@@ -5,6 +5,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from time import time as now_s
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ from tuner.torch.compile.respelling import respell
 from tuner.torch.compile.rewriting import Replacement, rewrite
 from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
 from tuner.torch.compile.trials import Trial, copied, real_values, unseen
-from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, search
+from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, is_in_doubt, search
 from tuner.torch.flags import read_flags
 from tuner.torch.measuring import Work
 from tuner.torch.summaries import GraphTime
@@ -41,6 +42,7 @@ _RESHAPING = {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "resize
 # A trial captures its own CUDA graphs, so that Inductor's trees know nothing of it.
 _FOR_TRIALS = {"triton.cudagraphs": False, "freezing_discard_parameters": False}
 _CARRIED = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}  # PyTorch has no 1-D channels-last
+_DOUBT_LASTS_S = 3600  # long enough for all the ranks of a job to read one verdict
 _LOST = "the plan wins by itself, but the whole graph measured no faster with it"
 
 
@@ -157,7 +159,10 @@ class _Graph:
                 torch.cuda.synchronize(device)
             with locked(cache.folder, digest, cache.shared):
                 if (verdict := self._stored(cache, name)) is None:
-                    write_comparison(cache, name, verdict := self._measured(device))
+                    verdict = self._measured(device)
+                    if read_comparison(cache, name, Verdict):  # on some hosts every timing is in doubt
+                        verdict = replace(verdict, expires_s=None)
+                    write_comparison(cache, name, verdict)
             return verdict
         except Exception as error:
             if compat.restarts_tracing(error):
@@ -168,6 +173,8 @@ class _Graph:
 
     def _stored(self, cache: Cache, name: str) -> Verdict | None:
         verdict = read_comparison(cache, name, Verdict)
+        if verdict and verdict.expires_s is not None and verdict.expires_s < now_s():
+            return None
         is_stale = verdict and verdict.plan.own_layout and verdict.own_winners != self._winners(own=True)
         return None if is_stale else verdict
 
@@ -185,7 +192,7 @@ class _Graph:
             for pattern in self._patterns
         )
         works: dict[Choice, Work] = {}
-        captured = self._captured
+        captured, in_doubt = self._captured, False
 
         def keep_only(*choices: Choice) -> None:
             losers = works.keys() - choices
@@ -195,7 +202,7 @@ class _Graph:
                 gc.collect()
 
         def race(*choices: Choice) -> Pairs:
-            nonlocal captured
+            nonlocal captured, in_doubt
             keep_only(*choices)
             for choice in choices:
                 if choice not in works:
@@ -203,7 +210,9 @@ class _Graph:
                     trial.reset()
                     captured = captured and not waits_for_the_gpu(works[choice])
             reset = trial.reset if trial.writes else None
-            return paired_times([works[each] for each in choices], reset, device, captured)
+            pairs = paired_times([works[each] for each in choices], reset, device, captured)
+            in_doubt = in_doubt or is_in_doubt(pairs)
+            return pairs
 
         with unseen(device, self._captured, devices_of(self._module)):
             trial = Trial(self._module, self._inputs)
@@ -212,7 +221,8 @@ class _Graph:
             finally:
                 keep_only()
         own_winners = self._winners(own=True) if verdict.plan.own_layout else ""
-        return replace(verdict, captured=captured, own_winners=own_winners)
+        expires_s = now_s() + _DOUBT_LASTS_S if in_doubt else None
+        return replace(verdict, captured=captured, own_winners=own_winners, expires_s=expires_s)
 
     def _work(self, trial: Trial, choice: Choice) -> Work:
         module = self._apply(trial.module(), choice)

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from statistics import median
+from statistics import median, quantiles
 from typing import NamedTuple
 
 from msgspec import Struct
 
 _LEAST_GAIN = 0.01  # a smaller one is a tie
 _LEAST_WON = 0.75  # the share of the pairs of samples that a winner must take
+_WIDEST_SPREAD = 0.1  # of the middle half of a race's ratios
 MOST_FURTHER_COMPILES = 4
 
 
@@ -26,6 +27,7 @@ class Verdict(Struct, frozen=True):
     whole_us: float  # with every layer replaced that wins by itself
     captured: bool = False  # whether these are times of CUDA graphs
     own_winners: str = ""  # with the model's own layout, a digest of its plans
+    expires_s: float | None = None  # since the epoch, if noise may have decided it
 
 
 class Layer(NamedTuple):
@@ -40,6 +42,12 @@ def is_faster(pairs: Pairs) -> bool:
     """Whether the second of each pair of times is less than the first, beyond noise."""
     won = sum(second < first for first, second in pairs)
     return won >= _LEAST_WON * len(pairs) and _ratio(pairs) < 1 - _LEAST_GAIN
+
+
+def is_in_doubt(pairs: Pairs) -> bool:
+    """Whether the pairs disagree widely on the winner, as they do when other work takes turns on the GPU."""
+    low, _, high = quantiles(second / first for first, second in pairs)
+    return low < 1 < high and high - low > _WIDEST_SPREAD
 
 
 def search(
