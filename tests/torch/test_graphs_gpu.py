@@ -18,6 +18,7 @@ from tests.torch.models import assert_same, randomised, step
 from tuner.torch import summary
 from tuner.torch.comparisons import Comparison
 from tuner.torch.compile import verdicts
+from tuner.torch.compile.estimates import Estimate
 
 pytestmark = [
     pytest.mark.gpu,
@@ -40,7 +41,10 @@ def plans_win(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["reduce-overhead", None])
-def test_a_timed_training_step_leaves_no_trace(mode):
+def test_a_timed_training_step_leaves_no_trace(mode, monkeypatch):
+    tuner.configure(on_miss="heuristic")  # the graph is timed all the same, with no wait for five searches
+    monkeypatch.setattr(Estimate, "untuned", False)
+    monkeypatch.setattr(Estimate, "wins", property(lambda estimate: bool(estimate.decisions[0].alone)))
     theirs = nn.Sequential(nn.Conv3d(8, 8, 3, bias=False), nn.BatchNorm3d(8)).cuda().half()
     ours, x = copy.deepcopy(theirs), torch.randn(2, 8, 6, 6, 6).cuda().half()
     compiled, state = torch.compile(ours, backend="cudnn_tuner", mode=mode), torch.cuda.get_rng_state()
@@ -49,7 +53,7 @@ def test_a_timed_training_step_leaves_no_trace(mode):
         assert_same([*step(ours, x, compiled), *ours.buffers()], [*step(theirs, x), *theirs.buffers()], 2e-2)
     assert torch.equal(state, torch.cuda.get_rng_state()) and not counters["inductor"]["cudagraph_skips"]
     (graph,) = summary(ours).graphs
-    assert graph.replaced == 1 and ("as a CUDA graph" in graph.conditions) == bool(mode)
+    assert graph.replaced == 2 and ("as a CUDA graph" in graph.conditions) == bool(mode)
     assert min(graph.before_us, graph.after_us) > 0
 
 
