@@ -204,3 +204,12 @@ def test_the_models_own_layout_is_tried_if_channels_last_loses(monkeypatch):
             torch.compiler.reset()
             assert_same([torch.compile(model, backend="cudnn_tuner")(x)], [model(x)])
     assert races == [(1000, 1100), (1000, 900)] and summary(model).graphs[0].after_us == 900
+
+
+def test_plans_get_packed_tensors_where_inductor_pads_strides(monkeypatch):
+    """It does so by itself only on a GPU. The oracle refuses any other strides."""
+    layers = (nn.Linear(67, 69, bias=False), nn.Softplus(), nn.Linear(69, 3, bias=False))
+    log, model, x = take_everything(monkeypatch), nn.Sequential(*layers), torch.randn(5, 67)
+    with config.patch(disable_padding_cpu=False, padding_stride_threshold=8):
+        assert_same(step(model, x, torch.compile(model, backend="cudnn_tuner")), step(model, x))
+    assert set(log) == {"fprop", "dgrad", "wgrad"}
