@@ -19,11 +19,12 @@ from tests.torch.models import Residual, assert_same, randomised, step
 from tests.torch.oracle_plans import use_oracle, use_timer
 from tuner import memo
 from tuner.torch import summary
-from tuner.torch.compile import choosing
+from tuner.torch.compile import choosing, direct
 from tuner.torch.compile.estimates import wanted_op
 from tuner.torch.compile.matching import find_patterns
 from tuner.torch.compile.rewriting import Replacement, rewrite
 from tuner.torch.compile.verdicts import Choice, Verdict
+from tuner.torch.ops import LINEAR, LayerOp
 
 
 def take_everything(monkeypatch, **plans):
@@ -82,10 +83,20 @@ def test_freezing_folds_and_repacks_once_and_a_new_winner_is_safe(monkeypatch):
         assert log == ["repack", "fprop"] * 3
 
 
+def test_a_winner_that_was_away_at_the_freezing_never_reads_the_empty_block(monkeypatch):
+    monkeypatch.setattr(direct, "_unfilled", set())
+    op = LayerOp("fprop", LINEAR, (2, 3), (4, 3), torch.float32, constants=(1,))
+    site, x, w = direct.site_of(op, "first"), torch.randn(2, 3), torch.randn(4, 3)
+    use_oracle(monkeypatch, winner="another")
+    block = direct.repack([w], site, w.nbytes)
+    use_oracle(monkeypatch, winner="first")
+    assert_same([direct.frozen_fprop([x, w], block, site)], [x @ w.T])
+
+
 SCRIPT = """
 import pytest, torch
 from torch._dynamo.utils import counters
-from tests.torch.oracle_plans import use_oracle, use_timer, use_timer
+from tests.torch.oracle_plans import use_oracle, use_timer
 
 patch = pytest.MonkeyPatch()
 log, races = use_oracle(patch), use_timer(patch, lambda op: -100)

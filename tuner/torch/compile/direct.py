@@ -27,6 +27,7 @@ class _Call(NamedTuple):
 
 
 _calls = memo.Memo(4096)
+_unfilled: set[str] = set()  # sites with a block that was made while their winner was away
 
 
 def site_of(op: LayerOp, winner: str = "") -> str:
@@ -69,7 +70,8 @@ def repack(constants: Sequence[torch.Tensor], site: str, size_bytes: int) -> tor
     decision = kernels.decide(op, constants[0].device, compat.cudnn_benchmark())
     if decision.plan and _takes(decision, winner, size_bytes):
         return repacked(op, decision.plan, [kernels.packed(op, each) for each in constants])
-    return constants[0].new_zeros(size_bytes, dtype=torch.uint8)  # no plan will read it
+    _unfilled.add(site)
+    return constants[0].new_zeros(size_bytes, dtype=torch.uint8)
 
 
 def frozen_fprop(inputs: Sequence[torch.Tensor], block: torch.Tensor | None, site: str) -> torch.Tensor:
@@ -104,7 +106,8 @@ def _call(site: str, tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> _
     decision = kernels.decide(op, first.device, benchmark)
     if decision.alone and decision.plan and kernels.fits(op, tensors[:taken]):
         # A later winner lays its constants out in another way, and repacks them on every run.
-        has_block = len(tensors) > taken and _takes(decision, winner, tensors[taken].numel())
+        is_filled = len(tensors) > taken and site not in _unfilled
+        has_block = is_filled and _takes(decision, winner, tensors[taken].numel())
         call = _Call(op, taken + has_block, single(op, decision.plan, has_block, given_output=True))
     if decision.lasting:
         _calls.keep(key, call, since, op.problems())
