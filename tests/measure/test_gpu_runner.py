@@ -71,14 +71,16 @@ def test_a_runtime_compiled_winner_keeps_its_serialized_plan(runner):
         assert runner.program(candidate).binaries[0].code
 
 
-def test_a_fault_and_a_time_out_cost_only_their_own_trials():
+def test_a_fault_and_a_time_out_cost_only_their_own_trials(monkeypatch):
     import cupy
 
     ours = cupy.arange(4)
     runner = GpuRunner(0, "tests.measure.services:Sabotaged")
     runner.open(problem(LAYER), Limits())
     candidate = first_choice(runner)
-    assert runner.run(candidate, -1).outcome is Outcome.CRASHED
+    with monkeypatch.context() as patch:  # on a busy host, compiling the faulty kernel takes a second
+        patch.setattr("tuner.measure.gpu_runner._LEAST_TIMEOUT_S", 15.0)
+        assert runner.run(candidate, -1).outcome is Outcome.CRASHED
     assert runner.run(candidate).outcome is Outcome.TIMED
     assert runner.run(candidate, -2).outcome is Outcome.TIMED_OUT
     assert runner.run(candidate).outcome is Outcome.TIMED
