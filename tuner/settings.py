@@ -112,7 +112,7 @@ def configure(
             `CUDNN_TUNER_READ_ONLY_CACHES`, separated as in `PATH`.
         shared_cache: Open the cache to its folder's group: members may read and write what is made there.
         total_budget: The seconds for all the missing problems of one model together. None means 25, or
-            no limit if `budget` is given.
+            no limit if `budget` is given. In PyTorch it covers compiled graphs and `example_inputs`.
         progress: Show long waits on standard error. None means yes, unless `CUDNN_TUNER_PROGRESS` is 0.
         reset: Return every argument that is left out to its default.
     """

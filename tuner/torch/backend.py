@@ -11,6 +11,7 @@ from tuner import torch_compat as compat
 from tuner.graphs.arguments import flag
 from tuner.torch.compile import lowering
 from tuner.torch.compile.choosing import Setting, replace_patterns
+from tuner.torch.first_calls import first_call, forget_total
 
 
 class _Backend:
@@ -49,11 +50,13 @@ class _Backend:
         with config.patch(patches):  # which refuses a wrong option before anything is tuned
             frozen = config.freezing and not torch.is_grad_enabled()
         setting = Setting(compiler, patches, own_graph or (None if graphed else False), frozen)
-        replace_patterns(module, example_inputs, setting)
-        return compiler(module, patches)
+        with first_call(is_whole=False):
+            replace_patterns(module, example_inputs, setting)
+            return compiler(module, patches)
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
+        forget_total()
         compat.reset_inductors_graphs()
 
 

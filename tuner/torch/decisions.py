@@ -19,6 +19,7 @@ from tuner.graphs.workload import Item
 from tuner.measure.worker import WorkerStartError
 from tuner.providers.platform import live_platform
 from tuner.torch.comparisons import Comparison, Kind, file_name, read_comparison, write_comparison
+from tuner.torch.first_calls import show_wait
 from tuner.torch.flags import Flags, read_flags
 from tuner.torch.launches import LaunchSequence, single
 from tuner.torch.measuring import compare
@@ -41,6 +42,7 @@ class OpDecision(NamedTuple):
 
 _decisions = memo.Memo(1024)
 _unsearchable = memo.Memo(1024)  # by ordinal, why no worker starts there
+_failures = memo.Memo(1024)  # by cache key, why its search failed
 
 
 def decide(op: AnyOp, device: torch.device, benchmark: bool) -> OpDecision:
@@ -78,6 +80,23 @@ def cached(cache: Cache, key: Key) -> Entry | None:
     return entry
 
 
+def may_search(key: Key, ordinal: int) -> bool:
+    return ordinal not in _unsearchable and key not in _failures
+
+
+def note_failure(key: Key, error: Exception) -> None:
+    """Leave the problem to PyTorch, until it has an entry or the settings change."""
+    _failures.keep(key, str(error), memo.now())
+    if not isinstance(error, InputError | NoCandidateError):
+        warnings.warn(f"a layer is left to PyTorch: {error}", RuntimeWarning, stacklevel=2)
+
+
+def note_no_worker(ordinal: int, error: Exception) -> str:
+    _unsearchable.keep(ordinal, reason := str(error), memo.now())
+    warnings.warn(f"layers with no cached plan are left to PyTorch: {reason}", RuntimeWarning, 2)
+    return reason
+
+
 def _decided(op: AnyOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDecision:
     if not flags.enabled:
         return OpDecision(op, reason="torch.backends.cudnn.enabled is False")
@@ -85,11 +104,14 @@ def _decided(op: AnyOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDecisi
     in_force = replace(settings.current(), limits=flags.applied(settings.current().limits))
     cache = open_cache(in_force)
     comparison = compared = None
-    if entry := cached(cache, Key(problem, live_platform(ordinal), in_force.limits)):
+    key = Key(problem, live_platform(ordinal), in_force.limits)
+    if entry := cached(cache, key):
         in_force = replace(in_force, limits=entry.key.limits)
         comparison = read_comparison(cache, compared := file_name(entry, op, benchmark), Comparison)
         if comparison and not comparison.may_serve(host_counts=True):
             return OpDecision(op, None, comparison, str(entry.winner.candidate))
+    elif (failure := _failures.get(key)) is not None:
+        return OpDecision(op, reason=failure)
     may_raise = entry is None and in_force.on_miss == "error"
     if not may_raise and torch.cuda.is_current_stream_capturing():
         return OpDecision(op, reason="it first ran inside a CUDA graph capture; warm it up", lasting=False)
@@ -117,10 +139,7 @@ def _found(problem: AnyProblem, in_force: settings.Settings, ordinal: int) -> tu
     try:
         return find(problem, replace(in_force, on_miss="error") if reason else in_force, ordinal)
     except (CacheMissError, UnavailableError, WorkerStartError) as error:
-        if reason is None:
-            _unsearchable.keep(ordinal, reason := str(error), memo.now())
-            warnings.warn(f"layers with no cached plan are left to PyTorch: {reason}", RuntimeWarning, 2)
-        return reason
+        return note_no_worker(ordinal, error) if reason is None else reason
 
 
 def measured_once(
@@ -131,5 +150,6 @@ def measured_once(
     torch.cuda.synchronize(ordinal)
     with cache.lock(key):
         if (comparison := read_comparison(cache, name, kind)) is None:
+            show_wait("comparing plans with PyTorch")
             write_comparison(cache, name, comparison := measure())
     return comparison

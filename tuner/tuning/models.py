@@ -15,10 +15,18 @@ from tuner.settings import Settings
 _DEFAULT_TOTAL_S = 25.0
 
 
+def with_default_total(settings: Settings) -> Settings:
+    if settings.total_budget_s is not None or settings.budget_chosen:
+        return settings
+    # The usual budget holds too, so that a small model does not wait for the whole total.
+    return replace(settings, total_budget_s=_DEFAULT_TOTAL_S, budget_chosen=True)
+
+
 def tune_missing(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: int) -> list[TuneFailure]:
     """Store a plan for each problem that has none, so that `find` searches for none but the failures.
 
     `counts` says how often the model runs each. Nothing is done where `on_miss` rules out a search.
+    A worker that cannot start raises its error, as each further try would take seconds to fail.
     """
     if settings.on_miss in ("error", "heuristic") or not counts:
         return []
@@ -31,15 +39,18 @@ def tune_missing(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: 
     if not missing:
         return []
     # A warm start does without these.
+    from tuner.measure.worker import WorkerStartError
     from tuner.search.budget import Budget
     from tuner.search.request import Request
     from tuner.tuning import progress
     from tuner.tuning.workloads import search_all
 
-    if settings.total_budget_s is None and not settings.budget_chosen:
-        # The usual budget holds too, so that a small model does not wait for the whole total.
-        settings = replace(settings, total_budget_s=_DEFAULT_TOTAL_S, budget_chosen=True)
+    settings, failures = with_default_total(settings), []
     request = Request(settings.limits, Budget(settings.budget_s))
     with progress.step(settings, problems=len(missing), last=True):
-        outcomes = search_all(missing, settings, request, ordinal, "missing")
-        return [outcome for outcome in outcomes if isinstance(outcome, TuneFailure)]
+        for outcome in search_all(missing, settings, request, ordinal, "missing"):
+            if isinstance(outcome, TuneFailure):
+                if isinstance(outcome.error, WorkerStartError):
+                    raise outcome.error
+                failures.append(outcome)
+    return failures

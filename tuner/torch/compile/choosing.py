@@ -33,6 +33,7 @@ from tuner.torch.compile.rewriting import Replacement, rewrite
 from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
 from tuner.torch.compile.trials import Trial, copied, real_values, unseen
 from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, is_in_doubt, search
+from tuner.torch.first_calls import show_wait
 from tuner.torch.flags import read_flags
 from tuner.torch.measuring import Work
 from tuner.torch.summaries import GraphTime
@@ -157,6 +158,7 @@ class _Graph:
                     return "it was compiled inside a CUDA graph capture; warm it up"
                 # Not under the lock: queued work may be a collective that needs a rank which waits for it.
                 torch.cuda.synchronize(device)
+            show_wait("timing the whole graph")
             with locked(cache.folder, digest, cache.shared):
                 if (verdict := self._stored(cache, name)) is None:
                     verdict = self._measured(device)

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from tuner.errors import CacheMissError, CacheWarning
 from tuner.providers.platform import live_platform
+from tuner.torch.budgets import Search, searches_for, tune_together
 from tuner.torch.comparisons import Cost
 from tuner.torch.compile.matching import Pattern
 from tuner.torch.compile.nodes import name_of, value_of
@@ -69,7 +70,12 @@ class Estimate(NamedTuple):
 
 
 def judge(patterns: Sequence[Pattern], frozen: bool, own_layout: bool) -> list[Estimate]:
-    """A shortcut is not even tuned unless the layer that adds it wins."""
+    """A shortcut is not even compared unless the layer that adds it wins."""
+    searches: list[Search] = []
+    for pattern in patterns:
+        ops = _directions(pattern, wanted_op(pattern, frozen, own_layout))
+        searches += searches_for(ops, value_of(pattern.nodes[0]).device)
+    tune_together(searches)
     misses: dict[Pattern, CacheMissError] = {}
 
     def estimate(pattern: Pattern) -> Estimate:
@@ -144,12 +150,15 @@ def _is_constant(node: Node) -> bool:
     return not pending
 
 
+def _directions(pattern: Pattern, forward: AnyOp) -> list[AnyOp]:
+    return [forward, *(forward.bare(each.direction) for each in pattern.gradients)]
+
+
 def _estimate(pattern: Pattern, op: AnyOp) -> Estimate:
     device = value_of(pattern.nodes[0]).device
 
     def decided(forward: AnyOp) -> list[OpDecision]:
-        ops = [forward, *(forward.bare(each.direction) for each in pattern.gradients)]
-        return [decide(op, device, torch.backends.cudnn.benchmark) for op in ops]
+        return [decide(op, device, torch.backends.cudnn.benchmark) for op in _directions(pattern, forward)]
 
     try:
         decisions = decided(op)

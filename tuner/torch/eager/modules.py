@@ -14,9 +14,11 @@ from tuner import memo
 from tuner.errors import InputError
 from tuner.torch import recording
 from tuner.torch.decisions import decide
+from tuner.torch.eager import postponing
 from tuner.torch.eager.norm_layers import NORM_KINDS, norm_forward
 from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
-from tuner.torch.flags import makes_gradients, read_flags
+from tuner.torch.eager.postponing import Postponed
+from tuner.torch.flags import benchmarking, makes_gradients, read_flags
 from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
 from tuner.torch_compat import PARAMETERS, intercepted
 
@@ -32,6 +34,7 @@ PRODUCT_KINDS = (
 KINDS = (*PRODUCT_KINDS, *NORM_KINDS)
 
 _MOST_SIGNATURES = 64  # for each layer
+_POSTPONED = "its plans are sought after the example run"
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -42,9 +45,9 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
     Args:
         model: Any module. It is returned.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Anything else, a list
-            too, is the one argument. The model runs once on them, so that its plans are found now, under the
-            autocast and gradient modes in force. Its buffers, its gradients and the random state stay as
-            they were.
+            too, is the one argument. The model runs once on them, so that its plans are found now, within one
+            total budget and under the autocast and gradient modes in force. Its buffers, its gradients and
+            the random state stay as they were.
     """
     check_module(model)
     for module in model.modules():
@@ -54,7 +57,8 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
         if isinstance(module, Tuned):
             module.__dict__.setdefault(POLICIES, Memo(_MOST_SIGNATURES))
     if example_inputs is not None:
-        _rehearse(model, example_inputs)
+        with postponing.tuning_afterwards():
+            _rehearse(model, example_inputs)
     return model
 
 
@@ -95,10 +99,14 @@ class Memo(memo.Memo):
         self.last_expired = [*self.last_expired, *expired]
         return expired
 
-    def made(self, key: Hashable, make: Callable[[], LayerPolicy | str]) -> LayerPolicy | str:
+    def made(self, key: Hashable, make: Callable[[], LayerPolicy | Postponed | str]) -> LayerPolicy | str:
         """A new policy, or why there is none. It is kept if it lasts."""
         since, self.last_expired = memo.now(), ()
         policy = make()
+        if isinstance(policy, Postponed):
+            later = policy.make
+            postponing.note(policy, lambda: key in self or self.made(key, later))
+            return _POSTPONED
         if isinstance(policy, str):
             self.keep(key, policy, since)
         elif policy.lasting:
@@ -142,6 +150,9 @@ class Tuned:
             return original(self, input)
         if policy is None:
             policy = self.__dict__[POLICIES].made(key, partial(_policy, self, input, w, bias, dtype))
+            if policy is _POSTPONED:
+                with benchmarking(False):  # PyTorch keeps its first pick, which will be the plan's rival
+                    return original(self, input)
         if isinstance(policy, str):
             return original(self, input)
         capturing = (policy.captured or policy.eager) and torch.cuda.is_current_stream_capturing()
@@ -207,7 +218,7 @@ def _packed_linear(layer: Any, x: torch.Tensor) -> torch.Tensor:
 
 def _policy(
     layer: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, autocast: torch.dtype | None
-) -> LayerPolicy | str:
+) -> LayerPolicy | Postponed | str:
     """The policy, or why there is none."""
     tensors = [x, w] if bias is None else [x, w, bias]
     dtype = autocast if autocast and x.is_cuda else x.dtype
@@ -234,7 +245,10 @@ def _policy(
         return "its bias does not have one element for each channel"
     signature = Signature.of(op, tensors)
     gradients = [op.bare(name) for n, name in enumerate(("dgrad", "wgrad")) if signature.needs[n]]
-    return LayerPolicy(signature, [decide(each, x.device, benchmark=False) for each in (op, *gradients)])
+    ops, device = (op, *gradients), x.device
+    return postponing.now_or_later(
+        lambda: LayerPolicy(signature, [decide(each, device, benchmark=False) for each in ops]), ops, device
+    )
 
 
 def _rehearse(model: nn.Module, inputs: Any) -> None:

@@ -15,6 +15,7 @@ from tuner.torch import recording
 from tuner.torch.decisions import decide
 from tuner.torch.eager.norms import layout_of_operand, norm_ops
 from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
+from tuner.torch.eager.postponing import Postponed, now_or_later
 from tuner.torch.flags import makes_gradients, read_flags
 from tuner.torch.norms import NormOp, norm_geometry
 from tuner.torch.ops import DTYPES, Signature
@@ -70,12 +71,15 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _policy(layer: Any, x: torch.Tensor, running: Sequence[Any]) -> LayerPolicy | str:
+def _policy(layer: Any, x: torch.Tensor, running: Sequence[Any]) -> LayerPolicy | Postponed | str:
     try:
         signature = _signature(layer, x, running)
     except InputError as error:
         return str(error)
-    return LayerPolicy(signature, [decide(op, x.device, benchmark=False) for op in norm_ops(signature)])
+    ops, device = norm_ops(signature), x.device
+    return now_or_later(
+        lambda: LayerPolicy(signature, [decide(op, device, benchmark=False) for op in ops]), ops, device
+    )
 
 
 def _recorded(layer: Any, x: torch.Tensor, running: Sequence[Any]) -> torch.Tensor:

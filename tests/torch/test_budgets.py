@@ -1,0 +1,162 @@
+"""The real collecting, searching and caching, with a made-up GPU and plans that run on the CPU."""
+
+import warnings
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+import tuner
+from tests.cache.samples import entry, running
+from tests.search.synthetic import PLATFORM, SyntheticRunner, conv_graph
+from tests.torch.oracle_plans import use_oracle
+from tuner.cache import Cache
+from tuner.errors import NoCandidateError, UnavailableError
+from tuner.graphs.workload import Item
+from tuner.measure.worker import WorkerStartError
+from tuner.search.request import run_search
+from tuner.torch import budgets, decisions, first_calls, optimize, summary
+from tuner.torch.compile import estimates
+from tuner.torch.compile.choosing import Setting, replace_patterns
+from tuner.torch.eager import postponing
+from tuner.torch.ops import LINEAR, LayerOp
+from tuner.tuning import live, progress
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Each search takes a second on its clock."""
+    gpu = SimpleNamespace(searched=[], totals_s=[], clock_s=0.0, error=None)
+    tune_missing = budgets.tune_missing
+
+    def search_on(ordinal, item, request, tape):
+        gpu.searched.append(item)
+        gpu.clock_s += 1
+        if gpu.error:
+            raise gpu.error
+        result = run_search(SyntheticRunner(), Item("", conv_graph().problem()), request, "searched")
+        result = replace(result, problem=item.problem, count=item.count)
+        return result, running(entry(), configs=result.winner.candidate.configs).program
+
+    def noted(counts, settings, ordinal):
+        gpu.totals_s.append(settings.total_budget_s)
+        return tune_missing(counts, settings, ordinal)
+
+    def searches_for(ops, device):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.version, "cuda", "13.0")
+            return budgets.searches_for(ops, GPU)
+
+    use_oracle(monkeypatch, directions=())
+    monkeypatch.setattr(live, "search_on", search_on)
+    monkeypatch.setattr(live, "platform_of", lambda ordinal: PLATFORM)
+    monkeypatch.setattr(budgets, "tune_missing", noted)
+    for module in ("torch.budgets", "torch.decisions", "tuning.models", "tuning.lookup"):
+        monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: PLATFORM)
+    for module in (budgets, first_calls):
+        monkeypatch.setattr(module, "now_s", lambda: gpu.clock_s)
+    for module in (estimates, postponing):
+        monkeypatch.setattr(module, "searches_for", searches_for)
+    gpu.searches_for = searches_for
+    return gpu
+
+
+def linear(width):
+    return LayerOp("fprop", LINEAR, (4, width), (2, width), torch.float32)
+
+
+def compile_graph(gpu, *widths):
+    with first_calls.first_call(is_whole=False):
+        budgets.tune_together(gpu.searches_for(map(linear, widths), GPU))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_model_is_tuned_at_once_with_its_gradients_norms_and_counts(gpu, compiled, private_cache):
+    def backend(module, inputs):
+        with first_calls.first_call(is_whole=False):
+            replace_patterns(module, inputs, Setting(None, {}, False, False))
+        return module.forward
+
+    def first_call():
+        torch.compiler.reset()
+        shared = nn.Conv2d(8, 8, 1, bias=False)
+        model = nn.Sequential(shared, nn.Softsign(), shared, nn.Softsign(), nn.GroupNorm(2, 8))
+        model.register_forward_hook(lambda *_: None if compiled else runs.append(1))
+        x = torch.randn(2, 8, 4, 4, requires_grad=True)
+        torch.compile(model, backend=backend)(x) if compiled else optimize(model, x)
+        return [row.direction for row in summary(model)]
+
+    runs = []
+    cold = first_call()
+    assert gpu.totals_s == [25]
+    assert sorted(item.count for item in gpu.searched) == [1, 1, 2, 2, 2]
+    assert len(list(Cache(private_cache).entries())) == 5
+    assert first_call() == cold and set(cold) == {"fprop", "dgrad", "wgrad", "bprop"}
+    assert len(gpu.searched) == 5 and len(runs) == (0 if compiled else 2)
+
+
+def test_graphs_share_a_total_until_a_pause_or_new_settings(gpu):
+    tuner.configure(total_budget=3)
+    compile_graph(gpu, 1, 2)
+    compile_graph(gpu, 3, 4)
+    compile_graph(gpu, 5)
+    gpu.clock_s += 61
+    compile_graph(gpu, 6)
+    tuner.configure()
+    compile_graph(gpu, 7)
+    tuner.configure(total_budget=None, budget=0.1)
+    compile_graph(gpu, 8)
+    assert gpu.totals_s == [3, 1, 0, 3, 3, None] and len(gpu.searched) == 8
+
+
+def test_each_set_of_limits_gets_its_part(gpu, private_cache):
+    with torch.no_grad():
+        optimize(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(4, 4)), torch.randn(1, 2, 4))
+    assert gpu.totals_s == [12.5, 24]
+    assert {each.key.limits.allow_tf32 for each in Cache(private_cache).entries()} == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("error", "tries", "warned"),
+    [(NoCandidateError("no"), 2, 0), (WorkerStartError("no"), 1, 1), (UnavailableError("no"), 1, 1)],
+)
+def test_what_failed_is_left_to_pytorch_and_not_searched_again(gpu, monkeypatch, error, tries, warned):
+    gpu.error = error
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        compile_graph(gpu, 1, 2)
+        compile_graph(gpu, 1, 2)
+        assert [decisions.decide(linear(n), GPU, False).reason for n in (1, 2)] == ["no"] * 2
+    assert (len(gpu.searched), len(caught)) == (tries, warned)
+
+
+def test_nothing_is_searched_in_a_recording_or_a_capture_or_without_cudnn(gpu, monkeypatch, tmp_path):
+    assert gpu.searches_for([linear(1)], GPU)
+    with tuner.torch.record(tmp_path / "shapes.json"):
+        assert not gpu.searches_for([linear(1)], GPU)
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    with torch.backends.cudnn.flags(enabled=False):
+        assert not gpu.searches_for([linear(1)], GPU)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert not gpu.searches_for([linear(1)], GPU)
+
+
+def test_a_cold_first_call_is_one_wait_and_a_warm_one_is_none(gpu, monkeypatch):
+    lines = []
+    progress._end()
+    monkeypatch.setattr(progress, "_LONG_S", 0)
+    monkeypatch.setattr(progress._Wait, "_show", lambda wait: None)
+    monkeypatch.setattr("tuner.status.write_line", lines.append)
+    tuner.configure(progress=True)
+    for _ in range(2):
+        with torch.no_grad():
+            optimize(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(4, 4)), torch.randn(1, 2, 4))
+    (line,) = lines
+    assert "tuned 2 problems" in line

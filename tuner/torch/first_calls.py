@@ -1,0 +1,68 @@
+"""What the steps of a model's first call share: one total for their searches, and one wait on show."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from time import perf_counter as now_s
+
+from tuner import memo, settings
+
+# Nothing says which graphs are one model's, but between them there is only a run and some tracing.
+_NEW_TOTAL_AFTER_S = 60.0
+
+
+@dataclass
+class Total:
+    spent_s: float = 0.0
+    used_s: float = 0.0  # when its latest graph was finished
+
+
+@dataclass
+class _Call:
+    total: Total
+    steps: ExitStack
+    is_whole: bool
+    doing: str = ""
+
+
+_call: ContextVar[_Call | None] = ContextVar("first_call", default=None)
+_graphs = memo.Memo(1)  # the total of the latest graphs, until the settings change
+
+
+@contextmanager
+def first_call(is_whole: bool) -> Iterator[None]:
+    """A whole model has a total of its own. A graph goes on with that of the graphs just before it."""
+    if _call.get():
+        yield
+        return
+    total = None if is_whole else _graphs.get(Total)
+    if total is None or now_s() - total.used_s > _NEW_TOTAL_AFTER_S:
+        total = Total()
+    since = memo.now()
+    with ExitStack() as steps:
+        token = _call.set(_Call(total, steps, is_whole))
+        try:
+            yield
+        finally:
+            _call.reset(token)
+            total.used_s = now_s()
+            if not is_whole:
+                _graphs.keep(Total, total, since)
+
+
+def current_total() -> Total:
+    return call.total if (call := _call.get()) else Total()
+
+
+def forget_total() -> None:
+    _graphs.clear()
+
+
+def show_wait(doing: str) -> None:
+    """From now until it ends, the first call in progress is a wait. A warm start never comes here."""
+    if (call := _call.get()) and call.doing != doing:
+        from tuner.tuning import progress
+
+        call.doing = doing
+        call.steps.enter_context(progress.step(settings.current(), doing, last=call.is_whole))
