@@ -6,12 +6,14 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 
 import tuner
-from tests.interpreter import DTYPES, run_gather, view
+from tests.interpreter import DTYPES, run_gather
+from tests.model.meanings import array_at, converted, run_attention, run_fused, run_max_pool
 from tests.oracle import evaluate_all
 from tuner.graphs.model.weights import memory_image
+from tuner.graphs.model.work import Attention, Fused, written
 from tuner.graphs.pooling import MaxPooling
 from tuner.graphs.problem import AnyProblem
-from tuner.graphs.stages import Ref
+from tuner.graphs.stages import ALIGNMENT_BYTES, Gather, Ref
 
 
 class Twin:
@@ -105,30 +107,38 @@ def max_pool(pooling, source):
     ).numpy()
 
 
+_MEANINGS = {Fused: run_fused, Attention: run_attention, MaxPooling: run_max_pool}
+
+
 def run_work(work, buffers):
     """Do a task's work, given the memory at each of its pointers."""
+    if isinstance(work, AnyProblem | Attention | MaxPooling):
+        assert all(each.ctypes.data % ALIGNMENT_BYTES == 0 for each in buffers)
     if isinstance(work, AnyProblem):
-        *inputs, out = (view(buffers, Ref(number), tensor) for number, tensor in enumerate(work.tensors))
-        (out[...],) = evaluate_all(work, inputs)
-    elif isinstance(work, MaxPooling):
-        view(buffers, Ref(1), work.target)[...] = max_pool(work, view(buffers, Ref(0), work.source))
-    else:
+        *inputs, out = (array_at(*each) for each in zip(buffers, work.tensors, strict=True))
+        (values,) = evaluate_all(work, inputs)
+        with np.errstate(all="ignore"):
+            out[...] = converted(values, work.out.dtype) if work.out.item_bytes == 1 else values
+    elif isinstance(work, Gather):
         run_gather(replace(work, refs=tuple(map(Ref, range(len(buffers))))), buffers)
+    else:
+        _MEANINGS[type(work)](work, buffers)
 
 
-def run_schedule(schedule, inputs, constants):
+def run_schedule(schedule, inputs, constants, run=run_work):
     """The outputs, computed in an arena that starts full of NaNs. A target is spoilt before its task."""
     arena = np.full(schedule.arena_bytes, 0xFF, np.uint8)
     buffers = [arena[offset:] for offset in schedule.offsets_bytes]
     for number, (name, tensor) in enumerate(schedule.inputs.items()):
-        view(buffers, Ref(number), tensor)[...] = inputs[name]
+        array_at(buffers[number], tensor)[...] = inputs[name]
     for task in schedule.tasks:
         memory = [
-            buffers[at] if isinstance(at, int) else memory_image(at, constants) for at in task.locations
+            buffers[at] if isinstance(at, int) else memory_image(at, constants).copy()
+            for at in task.locations
         ]
         memory = [each[offset:] for each, offset in zip(memory, task.offsets_bytes, strict=True)]
-        target = task.work.out if isinstance(task.work, AnyProblem) else task.work.target
-        view(memory, Ref(-1), target)[...] = np.nan
-        run_work(task.work, memory)
+        for at, target in zip(reversed(memory), reversed(written(task.work)), strict=False):
+            array_at(at, target).view(f"i{target.item_bytes}")[...] = -1
+        run(task.work, memory)
     outputs = enumerate(schedule.outputs.items(), len(schedule.inputs))
-    return {name: view(buffers, Ref(number), tensor) for number, (name, tensor) in outputs}
+    return {name: array_at(buffers[number], tensor) for number, (name, tensor) in outputs}
