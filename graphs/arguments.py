@@ -35,15 +35,15 @@ def choice(name: str, value: object, known: Collection[str]) -> str:
     return word
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any, among: Collection[str] = DTYPES) -> str:
     """The name of a dtype given by an alias or as a NumPy, CuPy or PyTorch object."""
     # NumPy reads the builtin `float` as float64, which must not pass for the alias "float".
     text = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype)
     word = text.strip().lower().rpartition(".")[2]
-    for name, row in DTYPES.items():
-        if word == name or word in row.spellings:
+    for name in among:
+        if word == name or word in DTYPES[name].spellings:
             return name
-    raise InputError(f"dtype {text!r} is not supported; use {dtype_choices()}")
+    raise InputError(f"dtype {text!r} is not supported; use {dtype_choices(among)}")
 
 
 def layout_name(layout: object) -> str:

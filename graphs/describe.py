@@ -72,7 +72,9 @@ DESCRIPTIONS = ByOp[Callable[[Any], list[str]]](
 
 
 def _dtype_word(problem: Problem) -> str:
-    return ">".join(DTYPES[name].spellings[0] for name in dict.fromkeys((problem.dtype, problem.out.dtype)))
+    a, b, out = (DTYPES[tensor.dtype].spellings[0] for tensor in (problem.a, problem.b, problem.out))
+    operands = a if a == b else f"{a}*{b}"
+    return operands if operands == out else f"{operands}>{out}"
 
 
 def _transpose_letter(tensor: Tensor) -> str:
@@ -89,6 +91,16 @@ def _step_word(problem: Problem, step: Step) -> str:
             return "bias"
         if step.operand.shape == problem.out.shape:
             return "residual"
+    if step.kind == "add_scaled":
+        return "scaled_residual"
+    if step.kind == "mul" and step.operand and DTYPES[problem.dtype].is_8_bit:
+        varying = [axis for axis, size in enumerate(step.operand.shape) if size > 1]
+        if not varying:
+            return "tensor_scale"
+        if varying == [bias_axis(problem)]:
+            return "channel_scale" if problem.conv else "column_scale"
+        if not problem.conv and step.operand.shape[-1] == 1:
+            return "row_scale"
     return step.kind
 
 

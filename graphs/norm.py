@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from tuner.graphs.arguments import choice, integer
+from tuner.graphs.dtypes import FLOAT_DTYPES, checked_dtype
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import ACTIVATIONS, Step, register_kind
 from tuner.graphs.tensor import Shape, Tensor, channels_last, layout_of, packed
@@ -85,6 +86,8 @@ class Norm(Struct, frozen=True, omit_defaults=True):
             raise InputError(f"statistics must be 0, 2 or 3, not {self.statistics!r}")
         for name in (*_LIKE_X, "weight", "bias"):
             tensor, needed = getattr(self, name), shape if name in _LIKE_X else shape[1:2]
+            if tensor:
+                checked_dtype(name, tensor.dtype, FLOAT_DTYPES)
             if tensor and tensor.shape != needed:
                 raise InputError(f"{name} has shape {tensor.shape}, but needs {needed} to go with x {shape}")
             if tensor and tensor.overlaps:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tuner.graphs.arguments import choice, integer, integer_per_axis, integers, is_sequence, per_axis
+from tuner.graphs.dtypes import can_multiply, product_dtype
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step, matmul_shape
 from tuner.graphs.tensor import Shape, Tensor, channels_first, layout_of, packed
@@ -181,7 +182,7 @@ def _check_operands(**operands: Tensor) -> None:
 
 def _check_dtypes(**operands: Tensor) -> None:
     (name, tensor), (other_name, other) = operands.items()
-    if tensor.dtype != other.dtype:
+    if not can_multiply(tensor.dtype, other.dtype):
         raise InputError(f"{other_name} has dtype {other.dtype}, but {name} has {tensor.dtype}; convert one")
 
 
@@ -250,6 +251,7 @@ def _transposed_axis(conv: Conv, axis: int, size: int, taps: int, extra: int) ->
 
 
 def _result(shape: Shape, dtype: str, order: Shape, out: Tensor | None) -> Tensor:
+    dtype = product_dtype(dtype)
     if out is None:
         return packed(shape, dtype, order)
     if out.shape != shape:

@@ -10,6 +10,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
+from tuner.graphs.dtypes import (
+    DTYPES,
+    FLOAT_DTYPES,
+    OPERAND_DTYPES,
+    RESULT_DTYPES,
+    can_multiply,
+    checked_dtype,
+)
 from tuner.graphs.errors import InputError
 from tuner.graphs.tensor import Shape, Tensor, channels_first, layout_of
 
@@ -20,8 +28,9 @@ CONV_OPS = ("conv_fprop", "conv_dgrad", "conv_wgrad")
 # Stored files that hold one of these get a version which the first release refuses by name.
 LATER_ACTIVATIONS = ("relu6", "hardswish", "hardsigmoid", "clamp")
 ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *LATER_ACTIVATIONS)
-_WITH_OPERAND = ("add", "mul")
-_WITH_VALUE = ("scale", "leaky_relu")
+_WITH_OPERAND = ("add", "mul", "add_scaled")
+_WITH_VALUE = ("scale", "leaky_relu", "add_scaled")
+_LATER_STEPS = (*LATER_ACTIVATIONS, "add_scaled", "round")
 
 Bounds = tuple[float | None, float | None]
 
@@ -104,7 +113,8 @@ class Step(Struct, frozen=True, omit_defaults=True):
 
     `add` and `mul` take an `operand` of the result's rank, whose size-1 axes broadcast. `scale`
     multiplies by `value`, and `leaky_relu` has it as its slope. `clamp` has `bounds`, the least and the
-    greatest result, of which one may be None.
+    greatest result, of which one may be None. `add_scaled` adds its `operand` times its `value`.
+    `round` gives the nearest integer, ties to even, as a requantisation between two steps does.
     """
 
     kind: str
@@ -113,13 +123,13 @@ class Step(Struct, frozen=True, omit_defaults=True):
     bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
-        kinds = (*_WITH_OPERAND, "scale", *ACTIVATIONS)
+        kinds = (*_WITH_OPERAND, "scale", "round", *ACTIVATIONS)
         if self.kind not in kinds:
             raise InputError(f"unknown step {self.kind!r}; use one of {', '.join(kinds)}")
         if (self.operand is not None) != (self.kind in _WITH_OPERAND):
-            raise InputError(f"only {' and '.join(_WITH_OPERAND)} take an operand, and they need one")
+            raise InputError(f"only {', '.join(_WITH_OPERAND)} take an operand, and they need one")
         if (self.value is not None) != (self.kind in _WITH_VALUE):
-            raise InputError(f"only {' and '.join(_WITH_VALUE)} take a value, and they need one")
+            raise InputError(f"only {', '.join(_WITH_VALUE)} take a value, and they need one")
         if self.value is not None:
             if not isfinite(self.value):
                 raise InputError(f"the value of {self.kind} must be finite, not {self.value}")
@@ -154,6 +164,9 @@ class Problem(Struct, frozen=True, omit_defaults=True):
 
     A transposed convolution is a `conv_dgrad`. All tensors have the same rank. `constants` holds the
     positions in `inputs` of those whose contents do not change between runs.
+
+    Sums are exact in int32 for int8 operands, and otherwise in float32. The epilogue runs in float32, and its
+    result is rounded as `dtypes.rounded` does it.
     """
 
     op: Op
@@ -180,8 +193,6 @@ class Problem(Struct, frozen=True, omit_defaults=True):
             raise InputError(f"op {self.op!r} is not a product; use one of {', '.join(PRODUCT_OPS)}")
         if (self.conv is None) != (self.op == "matmul"):
             raise InputError(f"{self.op} must {'have' if self.conv is None else 'not have'} a conv geometry")
-        if self.a.dtype != self.b.dtype:
-            raise InputError(f"the operands must share a dtype, not {self.a.dtype} and {self.b.dtype}")
         if self.conv:
             name = "the output" if self.op == "conv_fprop" else "dy"
             shape, expected = self.y.shape, self.conv.output_shape(self.x.shape, self.w.shape)
@@ -197,6 +208,33 @@ class Problem(Struct, frozen=True, omit_defaults=True):
                 raise InputError(f"shape {operand.shape} does not broadcast to the output's {self.out.shape}")
         if any(not 0 <= position < len(self.inputs) for position in self.constants):
             raise InputError(f"constants {self.constants} must be positions among {len(self.inputs)} inputs")
+        self._check_dtypes()
+
+    def _check_dtypes(self) -> None:
+        if not can_multiply(self.a.dtype, self.b.dtype):
+            raise InputError(f"the operands must share a dtype, not {self.a.dtype} and {self.b.dtype}")
+        (first, _), (result,) = self.names
+        row = DTYPES[checked_dtype(first, self.dtype, OPERAND_DTYPES)]
+        out = DTYPES[checked_dtype(f"the result {result}", self.out.dtype, RESULT_DTYPES)]
+        for operand in self.inputs[2:]:
+            checked_dtype("a scale, bias or residual", operand.dtype, RESULT_DTYPES)
+        if row.is_8_bit and self.op not in ("conv_fprop", "matmul"):
+            raise InputError(
+                f"{first} has dtype {self.dtype}, which only forward convolutions and matmuls take; for "
+                f"gradients and transposed convolutions, convert it to one of {', '.join(FLOAT_DTYPES)}"
+            )
+        if out.is_integer and not out.is_8_bit and (self.epilogue or self.out.dtype != row.sum_dtype):
+            raise InputError(
+                f"a result in {self.out.dtype} is the exact sum of int8 products, with no scale, bias or "
+                f"activation; ask for one of {', '.join(OPERAND_DTYPES)}"
+            )
+        if not row.is_integer and any(step.kind == "round" for step in self.epilogue):
+            raise InputError(f"only exact int8 sums may be rounded within an epilogue, not {self.dtype} ones")
+        if row.is_integer and self.sum_length > (most := DTYPES[row.sum_dtype].largest // row.least**2):
+            raise InputError(
+                f"a sum of {self.sum_length} {self.dtype} products can overflow {row.sum_dtype}; "
+                f"split it into sums of at most {most}"
+            )
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -234,6 +272,7 @@ class Problem(Struct, frozen=True, omit_defaults=True):
 
     @property
     def dtype(self) -> str:
+        """That of `a`. Only with 8-bit floats may `b` have another."""
         return self.a.dtype
 
     @property
@@ -294,6 +333,12 @@ def register_kind(kind: _Kind) -> _Kind:
 
 
 register_kind(Problem)
+
+
+def is_first_release(problem: AnyProblem) -> bool:
+    """Whether a reader of version 1 knows its steps and dtypes, and so would not take it for damage."""
+    known_steps = all(step.kind not in _LATER_STEPS for step in problem.epilogue)
+    return known_steps and all(tensor.dtype in FLOAT_DTYPES for tensor in problem.tensors)
 
 
 def matmul_shape(a: Shape, b: Shape) -> Shape:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from tuner.graphs.arguments import choice, dtype_name, integer, layout_name, layout_order
+from tuner.graphs.dtypes import FLOAT_DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import AnyProblem, Problem
 from tuner.graphs.tensor import Tensor, packed
@@ -48,7 +49,7 @@ class Defaults(Struct, frozen=True):
     dims: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        force_setattr(self, "dtype", dtype_name(self.dtype))
+        force_setattr(self, "dtype", dtype_name(self.dtype, FLOAT_DTYPES))
         force_setattr(self, "direction", choice("direction", self.direction, (*DIRECTIONS, "all")))
         if layout_name(self.layout) == "column_major":
             raise InputError("layout 'column_major' is not one of a convolution; use nhwc or nchw")

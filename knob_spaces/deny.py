@@ -16,6 +16,8 @@ from tuner.knob_spaces.space import KnobSpace
 
 # cuDNN lets cuBLASLt compute float32 in TF32, and gives no numerical note of it.
 _BELOW_FLOAT32 = ("TENSOR_CORE", "CUBLASLT_DEPENDENCY")
+# A numerical note of our own: the whole of an FP8 sum stays in the tensor cores' short accumulator.
+FAST_ACCUMULATION = "FAST_ACCUMULATION"
 _IN_PLACE = ("REDUCTION_SCHEME", 1)  # a knob of cuBLASLt's
 
 
@@ -129,6 +131,8 @@ def _note_denial(stage: Stage, engine: Engine, limits: Limits) -> str | None:
         return reason
     if limits.deterministic and "NONDETERMINISTIC" in engine.numerical_notes:
         return f"engine {engine.id} is noted NONDETERMINISTIC, and deterministic is set"
+    if FAST_ACCUMULATION in engine.numerical_notes and not limits.fast_accumulation:
+        return f"engine {engine.id} sums FP8 products in fewer bits, which needs fast_accumulation"
     if stage.problem and DTYPES[stage.problem.dtype].needs_tf32 and not limits.allow_tf32:
         if stage.traits.tensor_cores and not stage.traits.notes_tf32:
             return f"engine {engine.id} uses tensor cores, which float32 accepts only with allow_tf32"

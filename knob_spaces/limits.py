@@ -13,6 +13,7 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     deterministic: bool = False
     allow_tf32: bool = False
     cold_l2: bool = False  # time with the L2 cache emptied before every run
+    fast_accumulation: bool = False  # FP8 sums may stay in the tensor cores' short accumulator
 
 
 def over_workspace(needed_bytes: int, limit_bytes: int | None) -> str | None:

@@ -24,7 +24,7 @@ static uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 // Declared here because <math.h> would double the compile time.
 extern "C" {
-float erff(float), tanhf(float), expf(float), fabsf(float), sqrtf(float);
+float erff(float), tanhf(float), expf(float), fabsf(float), sqrtf(float), rintf(float);
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float);
 double erf(double), tanh(double), exp(double), fabs(double), sqrt(double);
 double fma(double, double, double), fmax(double, double), fmin(double, double);

@@ -29,6 +29,7 @@ def test_the_signature_shows_the_defaults(tmp_path):
         ("deterministic", False),
         ("allow_tf32", False),
         ("cold_l2", False),
+        ("fast_accumulation", False),
         ("read_only_caches", None),
         ("shared_cache", False),
         ("total_budget", None),

@@ -89,6 +89,7 @@ def configure(
     allow_tf32: bool = False,
     *,
     cold_l2: bool = False,
+    fast_accumulation: bool = False,
     read_only_caches: Sequence[str | os.PathLike[str]] | None = None,
     shared_cache: bool = False,
     total_budget: float | None = None,
@@ -108,6 +109,7 @@ def configure(
         deterministic: Accept only candidates whose results repeat bit for bit.
         allow_tf32: Let float32 problems be computed in TF32.
         cold_l2: Time candidates with the L2 cache emptied before every run.
+        fast_accumulation: Let FP8 products be summed in the tensor cores' accumulator of about 14 bits.
         read_only_caches: Folders to look in after `cache`, which are never written. None means those in
             `CUDNN_TUNER_READ_ONLY_CACHES`, separated as in `PATH`.
         shared_cache: Open the cache to its folder's group: members may read and write what is made there.
@@ -141,6 +143,7 @@ def resolve(**overrides: Any) -> Settings:
         "deterministic": settings.limits.deterministic,
         "allow_tf32": settings.limits.allow_tf32,
         "cold_l2": settings.limits.cold_l2,
+        "fast_accumulation": settings.limits.fast_accumulation,
         "read_only_caches": settings.read_only_caches,
         "shared_cache": settings.shared_cache,
         "total_budget": settings.total_budget_s,
@@ -179,7 +182,8 @@ def _checked(given: Mapping[str, Any], budget_chosen: bool) -> Settings:
         None if given[name] is None else parse_bytes(given[name], name)
         for name in ("max_workspace", "max_shared_memory")
     )
-    flags = {name: _flag(name, given[name]) for name in ("deterministic", "allow_tf32", "cold_l2")}
+    names = ("deterministic", "allow_tf32", "cold_l2", "fast_accumulation")
+    flags = {name: _flag(name, given[name]) for name in names}
     limits = Limits(workspace_bytes, shared_memory_bytes, **flags)
     if (cache := given["cache"]) is None:
         cache = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("cudnn-tuner", appauthor=False)

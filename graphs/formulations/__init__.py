@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.dtypes import DTYPES, FLOAT_DTYPES
 from tuner.graphs.formulations.convolutions import as_forward, as_matmul, shift_add
 from tuner.graphs.formulations.cublaslt import cublaslt, cublaslt_alone
 from tuner.graphs.formulations.depthwise import channels_last_depthwise, depthwise
@@ -105,7 +105,18 @@ def _of_product(problem: Problem) -> Iterator[Formulation]:
     yield as_given(problem)
     # Shorter chains first, so that equal formulations go by the simplest name.
     for each in (each for chain in sorted(_CHAINS, key=len) for each in apply(chain)):
-        yield replace(each, stages=tuple(map(_served, each.stages)))
+        if not any(stage.traits.provider in _AWAITING and _is_narrow(stage) for stage in each.stages):
+            yield replace(each, stages=tuple(map(_served, each.stages)))
+
+
+_AWAITING = ("cublaslt", "triton", "halo", "kernels")  # providers whose rules do not yet know 8 bits
+
+
+def _is_narrow(stage: Stage) -> bool:
+    if stage.problem is None:
+        return False
+    scaled = any(step.kind == "add_scaled" for step in stage.problem.epilogue)
+    return scaled or any(tensor.dtype not in FLOAT_DTYPES for tensor in stage.problem.tensors)
 
 
 RULES = ByOp[Callable[[Any], Iterator[Formulation]]](

@@ -41,7 +41,8 @@ def _as_convolution(sketch: Sketch) -> Formulation:
     result = image(out, [rows], [*batch, columns])
     fused = sketch.epilogue_for(out, by_rows)
     fused = fused.on([image(place, [rows], [*batch, columns]) for place in fused.places])
-    if groups == 1 and problem.b.is_packed(by_rows) and not problem.b.is_packed(by_columns):
+    has_gradients = not DTYPES[problem.dtype].is_8_bit
+    if has_gradients and groups == 1 and problem.b.is_packed(by_rows) and not problem.b.is_packed(by_columns):
         b = image(sketch.b, [rows], [columns])
         if problem.a.is_packed(by_columns) and not problem.a.is_packed(by_rows):
             sketch.contract("conv_wgrad", b, image(sketch.a, [columns], [rows]), result, conv, fused)

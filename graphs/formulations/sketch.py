@@ -177,9 +177,10 @@ class Sketch:
         return self.copy(self.scratch(shape, order, dtype), place, shifts=shifts)
 
     def result(self, shape: Sequence[int], order: Sequence[int], summed: bool = False) -> Place:
-        """Scratch for a contraction's result: float32, unless rounding it now loses nothing."""
-        rounds = self.may_round and not summed and DTYPES[self.problem.dtype].rounds_sums
-        return self.scratch(shape, order, self.out.tensor.dtype if rounds else "float32")
+        """Scratch for a contraction's result: its 32-bit sums, unless rounding them now loses nothing."""
+        row = DTYPES[self.problem.dtype]
+        rounds = self.may_round and not summed and row.rounds_sums
+        return self.scratch(shape, order, self.out.tensor.dtype if rounds else row.sum_dtype)
 
     def target(self, order: Sequence[int], shape: Sequence[int] = ()) -> Place:
         """The output itself if it is packed in `order` and has `shape`, else scratch for `finish` to crop."""

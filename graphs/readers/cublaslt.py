@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.dtypes import FLOAT_DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import with_epilogue
 from tuner.graphs.problem import Problem
@@ -24,7 +24,7 @@ _GROUP = re.compile(r"\b([ABCD]|compute)[dD]esc=\[([^][]*)\]")
 # Addresses differ from call to call, and would make every line a new one to parse.
 _ADDRESS = re.compile(r" \w+=0[xX]\w+")
 _BETA = re.compile(r" beta=(\S+)")
-_DTYPES = {row.cuda_name: name for name, row in DTYPES.items() if row.cuda_name}
+_DTYPES = {row.cuda_name: name for name, row in FLOAT_DTYPES.items() if row.cuda_name}
 _ACTIVATIONS = {"RELU": "relu", "GELU": "gelu_tanh"}
 
 _Fields = dict[str, str]

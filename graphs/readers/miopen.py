@@ -8,7 +8,7 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from tuner.graphs.arguments import choice, suggestion
-from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.dtypes import FLOAT_DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import same_padding
 from tuner.graphs.problem import Conv, Problem
@@ -26,7 +26,7 @@ SIGNATURE = re.compile(
 _DRIVER = re.compile(r"""MIOpenDriver(?:\.exe)?["']?\s+(?=\w)""")
 _SHELL_TAIL = re.compile(r"[|;&]|\s(?:#|[12]?>)")
 _CONV_VERB = re.compile(r"conv(b?fp\d+|int\d+\w*)?")
-_DTYPES = {row.miopen_verb: name for name, row in DTYPES.items() if row.miopen_verb}
+_DTYPES = {row.miopen_verb: name for name, row in FLOAT_DTYPES.items() if row.miopen_verb}
 _SIZES = ("batchsize", "in_channels", "out_channels", "in_d", "in_h", "in_w")
 _LAYOUTS = ("in_layout", "fil_layout", "out_layout")
 # Each long flag with its short form and its default. Those of an axis go in the order d, h, w.

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.dtypes import FLOAT_DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import Problem, Step
 from tuner.graphs.readers import onnx_products, shapes
@@ -33,7 +33,7 @@ _HOLDERS = (
 )
 _ACTIVATIONS = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "HardSwish": "hardswish"}
 # By their numbers in TensorProto.DataType.
-_DTYPES = {row.onnx_code: name for name, row in DTYPES.items() if row.onnx_code}
+_DTYPES = {row.onnx_code: name for name, row in FLOAT_DTYPES.items() if row.onnx_code}
 _OTHER_DTYPES = {2: "uint8", 3: "int8", 6: "int32", 7: "int64", 11: "float64"}
 # The field that holds each type of attribute, by its number in AttributeProto.AttributeType.
 _ATTRIBUTE_FIELDS = {1: "f", 2: "i", 3: "s", 7: "ints"}

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 
 from tuner.graphs.arguments import dtype_name, integer, suggestion
-from tuner.graphs.dtypes import dtype_choices
+from tuner.graphs.dtypes import FLOAT_DTYPES, dtype_choices
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Unsupported
 
@@ -206,9 +206,9 @@ def listed_dtype(text: str) -> str:
     """A dtype that exists but cannot be tuned is `Unsupported`; any other word may be a slip."""
     word = re.sub(r"^.*(\.|::)|^cudnn_data_|[ -]", "", text[:80].lower())
     if _OTHER_DTYPES.fullmatch(word) or "complex" in text:
-        message = f"dtype {text[:40]!r} is not supported; use {dtype_choices()}"
+        message = f"dtype {text[:40]!r} is not supported; use {dtype_choices(FLOAT_DTYPES)}"
         raise Unsupported(message, BAD_DTYPE, text)
-    return "float32" if word == "tf32" else dtype_name(word)
+    return "float32" if word == "tf32" else dtype_name(word, FLOAT_DTYPES)
 
 
 TF32_REMARK = "tf32 is read as float32; pass --allow-tf32 to let it be computed in TF32"

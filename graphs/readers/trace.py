@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tuner.graphs.arguments import integer_per_axis, layout_order
-from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.dtypes import FLOAT_DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_epilogue
 from tuner.graphs.problem import Problem, Step
@@ -40,7 +40,7 @@ _INPUTS = {
 _HOLDERS = re.compile(
     r"aten::(_scaled_dot_product_(?!attention_math).*|_\w+_mm|_cudnn_rnn.*|addmv_?)|triton_tem.*"
 )
-_DTYPES = {row.torch_code: name for name, row in DTYPES.items() if row.torch_code}
+_DTYPES = {row.torch_code: name for name, row in FLOAT_DTYPES.items() if row.torch_code}
 
 
 class _Event(Struct, gc=False):

@@ -12,8 +12,9 @@ from msgspec.structs import asdict, replace
 from tuner.cache.entry import Entry, Summary
 from tuner.errors import TunerError
 from tuner.graphs.decoding import problem_hook
-from tuner.graphs.problem import LATER_ACTIVATIONS, AnyProblem
+from tuner.graphs.problem import AnyProblem, is_first_release
 from tuner.graphs.stages import CudnnStage, Depthwise, Gather
+from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Trial
 from tuner.program import CompiledKernel, Program, SerializedPlan
 
@@ -80,9 +81,9 @@ def preamble(version: int = VERSION) -> bytes:
     return _PREAMBLE.pack(_MAGIC, version, zlib.crc32(_MAGIC + version.to_bytes(4, "little")))
 
 
-def has_first_steps(problem: AnyProblem) -> bool:
-    """Whether a reader of version 1 knows every step, and so would not take the problem for damage."""
-    return all(step.kind not in LATER_ACTIVATIONS for step in problem.epilogue)
+def has_first_key(problem: AnyProblem, limits: Limits) -> bool:
+    """Whether a reader of version 1 knows all of the key, and so would not take it for damage."""
+    return is_first_release(problem) and not limits.fast_accumulation
 
 
 def encode(entry: Entry) -> bytes:
@@ -95,7 +96,8 @@ def encode(entry: Entry) -> bytes:
         trials.packed if isinstance(trials, _History) else zlib.compress(msgspec.msgpack.encode(trials)),
     )
     kinds = set(map(type, (*entry.program.formulation.stages, *entry.program.binaries)))
-    start = preamble(1 if kinds <= _FIRST_KINDS and has_first_steps(entry.key.problem) else VERSION)
+    is_first = kinds <= _FIRST_KINDS and has_first_key(entry.key.problem, entry.key.limits)
+    start = preamble(1 if is_first else VERSION)
     return start + b"".join(_SECTION.pack(len(data), zlib.crc32(data)) + data for data in sections)
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from tuner.cache.entry import Key
 from tuner.cache.files import names_in, publish, warn
-from tuner.cache.format import has_first_steps
+from tuner.cache.format import has_first_key
 from tuner.graphs.decoding import from_json
 from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
@@ -40,8 +40,8 @@ class _Note(Struct):
     limits: Limits
 
 
-def _version(problem: AnyProblem) -> int:
-    return 1 if has_first_steps(problem) else VERSION
+def _version(problem: AnyProblem, limits: Limits) -> int:
+    return 1 if has_first_key(problem, limits) else VERSION
 
 
 def write(path: Path, item: Item, limits: Limits, shared: bool) -> None:
@@ -54,7 +54,7 @@ def write(path: Path, item: Item, limits: Limits, shared: bool) -> None:
         )
         return
     name = item.name[:_MOST_NAME_CHARACTERS].encode(errors="replace").decode()
-    note = _Note(_version(item.problem), replace(item, name=name), limits)
+    note = _Note(_version(item.problem, limits), replace(item, name=name), limits)
     try:
         publish(path, msgspec.json.encode(note), shared)
     except OSError as error:
@@ -95,5 +95,7 @@ def key_path(cache_folder: Path, key: Key) -> Path:
 
 def problem_path(cache_folder: Path, problem: AnyProblem, limits: Limits) -> Path:
     # The version is part of the name, so that one release never clears another's notes.
-    digest = hashlib.sha256(msgspec.json.encode((_version(problem), problem, limits))).hexdigest()[:32]
+    digest = hashlib.sha256(msgspec.json.encode((_version(problem, limits), problem, limits))).hexdigest()[
+        :32
+    ]
     return cache_folder / FOLDER / f"{digest}.json"

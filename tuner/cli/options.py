@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from tuner.cli.output import note
-from tuner.graphs.dtypes import dtype_choices
+from tuner.graphs.dtypes import FLOAT_DTYPES, dtype_choices
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import FORMATS, Defaults, Item
 from tuner.settings import Settings, parse_bytes, resolve
@@ -36,7 +36,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")
 
 
 class WorkloadOptions(NamedTuple):
-    dtype: Annotated[str, _default_option(help=f"{dtype_choices()}.")] = "float16"
+    dtype: Annotated[str, _default_option(help=f"{dtype_choices(FLOAT_DTYPES)}.")] = "float16"
     layout: Annotated[str, _default_option(help="nhwc or nchw.")] = "nhwc"
     batch: Annotated[int | None, _default_option(help="The batch size.")] = None
     direction: Annotated[str, _default_option(help="fprop, dgrad, wgrad or all.")] = "fprop"

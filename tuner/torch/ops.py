@@ -25,7 +25,7 @@ from tuner.graphs.workload import gradient
 from tuner.torch.activations import activated, step_of
 from tuner.torch.flags import makes_gradients
 
-DTYPES = {getattr(torch, name): name for name in dtypes.DTYPES}
+DTYPES = {getattr(torch, name): name for name in dtypes.FLOAT_DTYPES}
 
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 

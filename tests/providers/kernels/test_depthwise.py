@@ -21,7 +21,7 @@ from tests.providers.kernels.depthwises import (
     stage_of,
     valid_configs,
 )
-from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.dtypes import FLOAT_DTYPES
 from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.depthwise import depthwise
 from tuner.graphs.stages import Depthwise
@@ -63,7 +63,7 @@ def problems(draw, layout):
 
     taps = each(3, 1, 2, 5, *{1: (4, 31), 2: (7, 12), 3: ()}[rank])
     stride, dilation = each(1, 1, 2, 3), each(1, 1, 2, 3)
-    padding, dtype = (each(1, 0, 2, 7), each(1, 0, 2, 7)), draw(st.sampled_from(list(DTYPES)))
+    padding, dtype = (each(1, 0, 2, 7), each(1, 0, 2, 7)), draw(st.sampled_from(list(FLOAT_DTYPES)))
     extra = each(9, 0, 1, 4, *{1: (255, 2047), 2: (15, 63), 3: (15,)}[rank])
     axes = zip(taps, dilation, *padding, extra, strict=True)
     sizes = [max(1, (t - 1) * d + 1 - before - after) + more for t, d, before, after, more in axes]

@@ -67,7 +67,7 @@ def test_activations_keep_nan_and_survive_extremes(kind):
 
 
 SIZES = st.sampled_from([1, 2, 3, 4, 5, 8, 12, 16])
-DTYPES = st.sampled_from(list(dtypes.DTYPES))
+DTYPES = st.sampled_from(list(dtypes.FLOAT_DTYPES))
 
 
 @st.composite

@@ -1,8 +1,10 @@
 // The steps of an epilogue. Each gives NaN for NaN.
 
 DEVICE float step_add(float x, float operand) { return x + operand; }
+DEVICE float step_add_scaled(float x, float operand, float value) { return x + operand * value; }
 DEVICE float step_mul(float x, float operand) { return x * operand; }
 DEVICE float step_scale(float x, float value) { return x * value; }
+DEVICE float step_round(float x) { return rintf(x); }
 DEVICE float step_relu(float x) { return x < 0.0f ? 0.0f : x; }
 DEVICE float step_leaky_relu(float x, float slope) { return x > 0.0f ? x : x * slope; }
 DEVICE float step_clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }

@@ -9,6 +9,12 @@ typedef long long i64;
 struct float16 { u16 bits; };
 struct bfloat16 { u16 bits; };
 typedef float float32;
+struct float8_e4m3fn { unsigned char bits; };
+struct float8_e5m2 { unsigned char bits; };
+typedef signed char int8;
+typedef unsigned char uint8;
+typedef int int32;
+typedef i64 int64;
 
 #define DEVICE static __device__ __forceinline__
 
@@ -77,9 +83,67 @@ DEVICE u32 bfloat16_pair(float low, float high) {
 DEVICE float to_float(float32 x) { return x; }
 DEVICE float to_float(float16 x) { return float16_value(x.bits); }
 DEVICE float to_float(bfloat16 x) { return __uint_as_float((u32)x.bits << 16); }
+DEVICE float to_float(int8 x) { return x; }
+DEVICE float to_float(uint8 x) { return x; }
+DEVICE float to_float(int32 x) { return x; }
+DEVICE float to_float(int64 x) { return x; }
+DEVICE float to_float(bool x) { return x; }
+DEVICE float to_float(float8_e5m2 x) { return float16_value(x.bits << 8); }
 
-// Rounds to nearest, ties to even.
+// Its bits are those of a float16 that is 256 times smaller, but for the one NaN.
+DEVICE float to_float(float8_e4m3fn x) {
+    const u32 size = x.bits & 0x7f;
+    return float16_value((x.bits & 0x80) << 8 | (size == 0x7f ? 0x7fff : size << 7)) * 256.0f;
+}
+
+// The nearest 8-bit float with this many bits of fraction and this bias, of at most the `largest` size.
+template <int FRACTION, int BIAS> DEVICE unsigned char float8_bits(float value, float largest) {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    if constexpr (FRACTION == 3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+    return pair;
+#else
+    if (value != value) return 0x7f;
+    const float size = fminf(fabsf(value), largest);
+    const u32 own = __float_as_uint(size) >> 23, exponent = own > 128 - BIAS ? own : 128 - BIAS;
+    const u32 steps = rintf(size * __uint_as_float((254 + FRACTION - exponent) << 23));
+    return (__float_as_uint(value) >> 24 & 0x80) | (((exponent - (128 - BIAS)) << FRACTION) + steps);
+#endif
+}
+
+// The nearest integer from `least` to `largest`, and 0 for NaN.
+template <class T> DEVICE T saturated(float x, T least, T largest) {
+    return x != x ? T(0) : x <= float(least) ? least : x >= float(largest) ? largest : T(rintf(x));
+}
+
+// Rounds to nearest, ties to even. Integers and 8-bit floats saturate.
 template <class T> __device__ __forceinline__ T from_float(float x);
 template <> __device__ __forceinline__ float32 from_float<float32>(float x) { return x; }
 template <> __device__ __forceinline__ float16 from_float<float16>(float x) { return {float16_bits(x)}; }
 template <> __device__ __forceinline__ bfloat16 from_float<bfloat16>(float x) { return {bfloat16_bits(x)}; }
+template <> __device__ __forceinline__ uint8 from_float<uint8>(float x) { return saturated(x, 0, 255); }
+template <> __device__ __forceinline__ int32 from_float<int32>(float x) { return saturated(x, ~0x7fffffff, 0x7fffffff); }
+template <> __device__ __forceinline__ bool from_float<bool>(float x) { return x != 0.0f; }
+
+template <> __device__ __forceinline__ int8 from_float<int8>(float x) {
+#ifdef __CUDACC__
+    int value;
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(value) : "f"(x));
+    return value;
+#else
+    return saturated(x, -128, 127);
+#endif
+}
+
+template <> __device__ __forceinline__ int64 from_float<int64>(float x) {
+    return saturated(x, ~0x7fffffffffffffffll, 0x7fffffffffffffffll);
+}
+
+template <> __device__ __forceinline__ float8_e4m3fn from_float<float8_e4m3fn>(float x) {
+    return {float8_bits<3, 7>(x, 448.0f)};
+}
+
+template <> __device__ __forceinline__ float8_e5m2 from_float<float8_e5m2>(float x) {
+    return {float8_bits<2, 15>(x, 57344.0f)};
+}
