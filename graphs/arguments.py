@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,28 @@ def integers(name: str, values: Any, least: int) -> Shape:
     if not is_sequence(values):
         raise InputError(f"{name} must be a sequence of integers, not {values!r}")
     return tuple(integer(f"each entry of {name}", value, least) for value in values)
+
+
+def real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise InputError(f"{name} must be a number, not a {type(value).__name__}")
+    return float(value)
+
+
+def axis_of(name: str, value: object, rank: int) -> int:
+    """An axis counted from the front. A negative `value` counts from the back."""
+    axis = integer(name, value, least=-MAX_INTEGER)
+    if not -rank <= axis < rank:
+        raise InputError(f"{name} {axis} is not one of {rank} axes")
+    return axis % rank
+
+
+def axes_of(name: str, value: Any, rank: int) -> Shape:
+    """One axis or several, in the order given."""
+    axes = tuple(axis_of(name, each, rank) for each in (value if is_sequence(value) else [value]))
+    if len(set(axes)) < len(axes):
+        raise InputError(f"{name} {value!r} names an axis twice")
+    return axes
 
 
 def per_axis(name: str, value: Any, axes: int) -> list[Any]:

@@ -26,8 +26,12 @@ class Value:
     tensor: Tensor
     # Where a 1-D bias goes; None until a convolution or matmul has settled it.
     bias_axis: int | None = field(default=None, repr=False)
-    # Whether axis 0 grows and shrinks with the batch.
-    batched: bool = field(default=False, repr=False)
+    # The axis that grows and shrinks with the batch, if one does.
+    batch: batches.Batch | None = field(default=None, repr=False)
+
+    @property
+    def batched(self) -> bool:
+        return self.batch is not None
 
     @property
     def shape(self) -> Shape:
@@ -70,7 +74,7 @@ class GraphCore:
             tensor = _with_layout(packed(sizes, dtype_name(dtype)), layout, strides)
             least = None if min_batch is None else self._declare_batch(tensor, min_batch, constant)
         self._inputs[name] = nodes.Input(name, sizes, tensor.dtype, tensor.strides, bool(constant), least)
-        self._values[name] = Value(self, name, tensor, batched=least is not None)
+        self._values[name] = Value(self, name, tensor, batch=None if least is None else batches.Batch(0, 1))
         return self._values[name]
 
     def output(
@@ -89,6 +93,11 @@ class GraphCore:
                 raise InputError(f"value must be the result of an operation, not the input {value.source!r}")
             if tensor.overlaps:
                 raise InputError(f"strides {tensor.strides} make its elements overlap")
+            if not self._batch_leads(value):
+                raise InputError(
+                    f"its shape {value.shape} must hold the batch's items one after another on axis 0; "
+                    "transpose it, or declare the inputs without min_batch"
+                )
             if value.batched:
                 batches.check_outermost(tensor)
             self._outputs[name] = value, tensor if dtype is None else replace(tensor, dtype=dtype_name(dtype))
@@ -142,8 +151,8 @@ class GraphCore:
             raise InputError("the graph has no range of batch sizes; declare an input with min_batch")
         if integer("batch", batch, least=1) not in sizes:
             raise InputError(f"batch {batch} is outside the graph's range of {sizes[0]} to {sizes[-1]}")
-        batched = {source for source, value in self._values.items() if value.batched}
-        return self._from_document(batches.with_batch(self._document(), batched, batch, sizes[-1]))
+        held = {source: value.batch for source, value in self._values.items()}
+        return self._from_document(batches.with_batch(self._document(), held, batch, sizes[-1]))
 
     @classmethod
     def _from_document(cls, document: nodes.Document) -> Self:
@@ -158,9 +167,18 @@ class GraphCore:
         return graph
 
     def _document(self) -> nodes.Document:
-        outputs = (nodes.Output(name, v.source, t.strides, t.dtype) for name, (v, t) in self._outputs.items())
+        outputs = [nodes.Output(name, v.source, t.strides, t.dtype) for name, (v, t) in self._outputs.items()]
         inputs = tuple(self._inputs.values())
-        return nodes.Document(nodes.FORMAT, nodes.VERSION, inputs, tuple(self._nodes), tuple(outputs))
+        dtypes = {each.dtype for each in (*self.input_tensors.values(), *self.output_tensors.values())}
+        version = nodes.version_for(
+            self._nodes, dtypes, not all(map(self._batch_leads, self._values.values()))
+        )
+        return nodes.Document(nodes.FORMAT, version, inputs, tuple(self._nodes), tuple(outputs))
+
+    def _batch_leads(self, value: Value) -> bool:
+        return (
+            not value.batch or not self._batch_sizes or value.batch.leads(value.shape, self._batch_sizes[-1])
+        )
 
     def _tensors(self) -> dict[Source, Tensor]:
         return {source: value.tensor for source, value in self._values.items()}
@@ -209,24 +227,29 @@ class GraphCore:
 
     def _append(self, node: Node) -> Value:
         operands = [self._value(source) for source in node.operands]
-        tensor = node.infer([operand.tensor for operand in operands])
-        if isinstance(node, nodes.Product):
-            axis: int | None = tensor.rank - 1 if isinstance(node, nodes.Matmul) else 1
-        elif isinstance(node, nodes.Pool | nodes.BatchNorm | nodes.GroupNorm):
-            axis = 1
-        else:
-            axis = None if isinstance(node, nodes.Reshape) else operands[0].bias_axis
+        tensors = [operand.tensor for operand in operands]
+        tensor = node.infer(tensors)
         if isinstance(node, nodes.BatchNorm):
             for role, source in node.parameters.items():
                 if not isinstance(source, str) or not self._inputs[source].constant:
                     raise InputError(f"the {role} of batch_norm must be an input with constant=True")
-        batched = any(operand.batched for operand in operands)
-        if batched and self._batch_sizes:
-            parts = [(operand.tensor, operand.batched) for operand in operands]
-            batches.check_separate(node, parts, tensor, self._batch_sizes[-1])
-        value = self._values[len(self._nodes)] = Value(self, len(self._nodes), tensor, axis, batched)
+        batch = None
+        if self._batch_sizes:
+            batch = batches.follow(node, tensors, [v.batch for v in operands], tensor, self._batch_sizes[-1])
+        value = Value(self, len(self._nodes), tensor, _bias_axis(node, operands, tensor), batch)
+        self._values[value.source] = value
         self._nodes.append(node)
         return value
+
+
+def _bias_axis(node: Node, operands: Sequence[Value], result: Tensor) -> int | None:
+    if isinstance(node, nodes.Matmul):
+        return result.rank - 1
+    if isinstance(node, nodes.Product | nodes.Pool | nodes.BatchNorm | nodes.GroupNorm):
+        return 1
+    if isinstance(node, nodes.Reshape | nodes.Transpose | nodes.Take | nodes.Literal):
+        return None
+    return operands[0].bias_axis if operands[0].tensor.rank == result.rank else None
 
 
 @contextmanager

@@ -140,9 +140,9 @@ def test_from_problem_gives_the_problem_back():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2, "nodes": [{"op": "softmax"}]}, "cudnn-tuner-graph version 2.*upgrade"),
+        ({"version": 3, "nodes": [{"op": "fft"}]}, "cudnn-tuner-graph version 3.*upgrade"),
         ({"format": "onnx"}, "not a graph"),
-        ({"nodes": [{"op": "softmax", "operands": ["x"]}]}, "softmax"),
+        ({"nodes": [{"op": "fft", "operands": ["x"]}]}, "fft"),
         ({"nodes": [{"op": "matmul", "operands": ["x", 0]}]}, "node 0: 0 is neither"),
         ({"nodes": [{"op": "matmul", "operands": ["x", "w"]}]}, "node 0: .* columns"),
         ({"extra": 1}, "unknown field `extra`"),
