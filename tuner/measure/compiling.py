@@ -14,17 +14,16 @@ from tuner.errors import CudaError, TunerError
 from tuner.graphs.stages import Stage, stage_key
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.platform import Platform
+from tuner.measure.backlog import Backlog, Compiled, Part
 from tuner.measure.worker import Worker, WorkerTimeoutError
-from tuner.program import Binary
 from tuner.providers.registry import Providers
 
 _MOST_SLOTS = 12
 _FREE_BYTES_PER_SLOT = 4 << 30  # a context takes about an eighth of this
 _TIMEOUT_S = 60.0
 _STARTED_AHEAD = 4  # processes, for the first compiles of a formulation
-_NICENESS = 5  # where compiles outnumber the cores, the search and the timing go first
-
-Compiled = Binary | str  # or why it does not build
+_BACKLOG_SHARE = 1 / 3  # of the slots, even if a search fills them all: its last guesses are worth less
+NICENESS = 5  # where compiles outnumber the cores, the search and the timing go first
 
 
 @dataclass
@@ -35,8 +34,17 @@ class _Tally:
     answered: bool = False
     loss: str = ""  # why the last one that did not start, or died, did so
 
+    def include(self, other: "_Tally") -> None:
+        self.answered |= other.answered
+        self.loss = other.loss or self.loss
 
-_Job = tuple[Future[Compiled], Stage, EngineConfig, _Tally]
+
+class _Job(Future[Compiled]):
+    def __init__(self, stage: Stage, config: EngineConfig, tally: _Tally) -> None:
+        super().__init__()
+        self.stage, self.config, self.tally = stage, config, tally
+
+
 _tallies: dict[int, _Tally] = {}  # by ordinal: one search runs on a GPU at a time
 
 
@@ -65,7 +73,7 @@ class Compiler:
 class CompilerProcess(Compiler):
     def __init__(self, sample: Stage, platform: Platform, ordinal: int | None) -> None:
         with suppress(OSError):
-            os.nice(_NICENESS)
+            os.nice(NICENESS)
         super().__init__(sample, platform, ordinal)
         if sample.traits.library:
             with suppress(Exception):  # a broken one is reported by each compile
@@ -102,15 +110,22 @@ class CompilePool:
         self._workers: list[Worker] = []
         self._queues: dict[str, queue.SimpleQueue[_Job]] = {}
         self._idle: dict[str, list[_Slot]] = {}  # the last is taken first, as it is likeliest to be running
-        self._futures: dict[tuple[Stage, EngineConfig], Future[Compiled]] = {}
+        self._futures: dict[Part, _Job] = {}  # of the search in progress
+        self._unfinished: set[Future[Compiled]] = set()
+        self._lock = threading.Lock()  # the backlog starts jobs from any thread
+        self.backlog = Backlog(
+            lambda stage, config: self._start(_Job(stage, config, _Tally())),
+            lambda running: len(self._unfinished) < self.slots or running + 1 <= self.slots * _BACKLOG_SHARE,
+        )
 
     def submit(self, stage: Stage, config: EngineConfig) -> "Future[Compiled]":
         key = (stage_key(stage), config)
         if key not in self._futures:
-            self._futures[key] = Future()
             tally = self._tally if stage.traits.needs_device else _Tally()
             tally.asked, _tallies[self._ordinal] = True, self._tally
-            self._queue(stage).put((self._futures[key], stage, config, tally))
+            if job := self.backlog.claim(key):
+                job.add_done_callback(lambda _, theirs=job.tally: tally.include(theirs))  # type: ignore[misc]
+            self._futures[key] = job or self._start(_Job(stage, config, tally))
         return self._futures[key]
 
     def start_ahead(self, stages: Iterable[Stage]) -> None:
@@ -126,7 +141,7 @@ class CompilePool:
                         _in_background(slot.start)
 
     def forget(self) -> None:
-        """Drop the results, and whatever has not started."""
+        """Drop a search's results, and whatever of it has not started."""
         for future in self._futures.values():
             future.cancel()
         self._futures.clear()
@@ -135,39 +150,48 @@ class CompilePool:
 
     def stop(self) -> None:
         """End the processes. They start again when needed."""
+        self.backlog.cancel()
         self.forget()
         for worker in self._workers:
             worker.kill()
 
+    def _start(self, job: _Job) -> _Job:
+        self._unfinished.add(job)
+        job.add_done_callback(self._unfinished.discard)
+        self._queue(job.stage).put(job)
+        return job
+
     def _queue(self, stage: Stage) -> "queue.SimpleQueue[_Job]":
-        if (provider := stage.traits.provider) not in self._queues:
-            jobs = self._queues[provider] = queue.SimpleQueue()
-            idle = self._idle[provider] = []
-            ordinal = self._ordinal if stage.traits.needs_device else None
-            for _ in range(self.slots):
-                self._workers.append(Worker(f"{__name__}:CompilerProcess", stage, self._platform, ordinal))
-                idle.append(_Slot(self._workers[-1]))
-                _in_background(self._serve, jobs, idle)
-        return self._queues[provider]
+        with self._lock:
+            if (provider := stage.traits.provider) not in self._queues:
+                jobs = self._queues[provider] = queue.SimpleQueue()
+                idle = self._idle[provider] = []
+                arguments = stage, self._platform, self._ordinal if stage.traits.needs_device else None
+                for _ in range(self.slots):
+                    self._workers.append(Worker(f"{__name__}:CompilerProcess", *arguments))
+                    idle.append(_Slot(self._workers[-1]))
+                    _in_background(self._serve, jobs, idle)
+            return self._queues[provider]
 
     def _serve(self, jobs: "queue.SimpleQueue[_Job]", idle: list[_Slot]) -> None:
         while True:
-            future, stage, config, tally = jobs.get()
-            if future.set_running_or_notify_cancel():
+            if (job := jobs.get()).set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._in_a_slot(stage, config, tally, idle))
+                    job.set_result(self._in_a_slot(job, idle))
                 except TunerError as error:
-                    future.set_result(
+                    job.set_result(
                         error.status if isinstance(error, CudaError) else f"compiling failed: {error}"
                     )
                 except Exception as error:
-                    future.set_exception(error)
+                    job.set_exception(error)
+            del job  # or an idle thread would keep its result
+            self.backlog.feed()
 
-    def _in_a_slot(self, stage: Stage, config: EngineConfig, tally: _Tally, idle: list[_Slot]) -> Compiled:
+    def _in_a_slot(self, job: _Job, idle: list[_Slot]) -> Compiled:
         slot = idle.pop()  # there is one for each thread
         try:
             with slot.lock:
-                return self._compile(stage, config, tally, slot.worker)
+                return self._compile(job.stage, job.config, job.tally, slot.worker)
         finally:
             idle.append(slot)
 

@@ -20,7 +20,8 @@ from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits, over_workspace
 from tuner.knob_spaces.space import KnobSpace, needs_compiling
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
-from tuner.measure.compiling import Compiled, CompilePool
+from tuner.measure.backlog import Backlog, Compiled
+from tuner.measure.compiling import CompilePool
 from tuner.measure.turns import Turns
 from tuner.measure.worker import Worker, WorkerTimeoutError
 from tuner.memory_plan import memory_plan
@@ -59,7 +60,7 @@ class GpuRunner:
         self._starting_s = self._paused_s = 0.0
         self._was_noisy = False
         self._submitted: WeakSet[Future[Compiled]] = WeakSet()
-        self.compile_slots = self._pool.slots
+        self.compile_slots, self.backlog = self._pool.slots, self._pool.backlog
 
     def now_s(self) -> float:
         """The clock stops while another process has the GPU, and while a problem's first worker starts."""
@@ -177,7 +178,7 @@ class GpuRunner:
             if not any(trial.noisy for trial in trials):
                 break
             if pause_s == _PAUSES_S[-1]:
-                wait(list(self._submitted), _COMPILERS_START_S)  # rules out our compilers
+                wait([*self._submitted, *self.backlog.running], _COMPILERS_START_S)  # rules out our compilers
             time.sleep(pause_s)
             if self._measure("alone", returns=bool):
                 trials = self._measure("finals", programs, seed, returns=list[Trial])
@@ -250,14 +251,31 @@ class GpuRunner:
 
 
 class _Shared:
-    def __init__(self, ordinal: int) -> None:
-        self.runner = GpuRunner(ordinal)
-        self.lock = threading.RLock()
-        self.idle: threading.Timer | None = None
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # held by whoever uses the runner
+        self._making = threading.Lock()
+        self._runner: GpuRunner | None = None
+        self._idle: threading.Timer | None = None
 
-    def stop_if_idle(self) -> None:
-        if self.lock.acquire(blocking=False):
-            self.runner.stop()
+    def runner(self, ordinal: int) -> GpuRunner:
+        with self._making:
+            self._runner = self._runner or GpuRunner(ordinal)
+            return self._runner
+
+    def stop_when_idle(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+        self._idle = idle = threading.Timer(_IDLE_S, self._stop_if_idle)
+        idle.daemon = True
+        with suppress(RuntimeError):  # no thread starts while the interpreter exits
+            idle.start()
+
+    def _stop_if_idle(self) -> None:
+        if self._runner and self.lock.acquire(blocking=False):
+            if self._runner.backlog.running:
+                self.stop_when_idle()
+            else:
+                self._runner.stop()
             self.lock.release()
 
 
@@ -268,17 +286,21 @@ os.register_at_fork(after_in_child=_shared.clear)
 @contextmanager
 def shared_runner(ordinal: int) -> Iterator[GpuRunner]:
     """This process's runner for a device, for one thread at a time. An idle minute stops it."""
-    shared = _shared.get(ordinal) or _shared.setdefault(ordinal, _Shared(ordinal))
+    shared = _shared.setdefault(ordinal, _Shared())
     with shared.lock:
-        if shared.idle:
-            shared.idle.cancel()
+        runner = shared.runner(ordinal)
         try:
-            yield shared.runner
+            yield runner
         except KeyboardInterrupt:
-            shared.runner.stop()
+            runner.stop()
             raise
         finally:
-            shared.idle = threading.Timer(_IDLE_S, shared.stop_if_idle)
-            shared.idle.daemon = True
-            with suppress(RuntimeError):  # no thread starts while the interpreter exits
-                shared.idle.start()
+            shared.stop_when_idle()
+
+
+def shared_backlog(ordinal: int) -> Backlog[Any]:
+    """That runner's backlog, which does not wait for a search to end. The first call starts the worker."""
+    shared = _shared.setdefault(ordinal, _Shared())
+    backlog = shared.runner(ordinal).backlog
+    shared.stop_when_idle()
+    return backlog

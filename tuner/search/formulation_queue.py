@@ -16,7 +16,7 @@ class FormulationQueue:
         device, limits = log.runner.platform.device, log.limits
         self._floors_us: dict[str, float] = {}
         self._compilers: dict[str, list[str]] = {}  # of each stage that has no precompiled engine
-        self._rivals: list[str] = []
+        self.rivals: list[str] = []
         for name in state.names:
             stages, memory = log.formulations[name].stages, memory_plan(log.problem, log.formulations[name])
             timed = (stage for stage, once in zip(stages, memory.once, strict=True) if not once)
@@ -25,24 +25,24 @@ class FormulationQueue:
             self._compilers[name] = [traits.provider for traits in ours if traits.compiles != "nowhere"]
             most_bytes = inf if limits.max_workspace_bytes is None else limits.max_workspace_bytes
             if name != log.as_given and memory.scratch_bytes + memory.constant_bytes <= most_bytes:
-                self._rivals.append(name)
+                self.rivals.append(name)
         self._trusted_us = {name: trusted_us(us, device) for name, us in self._floors_us.items()}
         hinted = {hint.formulation for hint in state.hints}
-        self._rivals.sort(key=lambda name: (name not in hinted, self._floors_us[name]))
-        self._waiting = list(self._rivals)
+        self.rivals.sort(key=lambda name: (name not in hinted, self._floors_us[name]))
+        self._waiting = list(self.rivals)
         self.settled: set[str] = set()  # timed, or given up
         self._spent_s = 0.0
 
     @property
     def within_share(self) -> bool:
         """Whether openings still go before other work. Past their share, they only fill idle time."""
-        budget, opened = self._state.budget, len(self._rivals) - len(self._waiting)
+        budget, opened = self._state.budget, len(self.rivals) - len(self._waiting)
         return max(self._spent_s / budget.seconds, opened / budget.trials) < policy.OPENINGS_SHARE
 
     @property
     def owes_rival(self) -> bool:
         """Whether one of the most promising other formulations is still to be timed, with much to gain."""
-        owed = (name for name in self._rivals[: policy.OWED_RIVALS] if name not in self.settled)
+        owed = (name for name in self.rivals[: policy.OWED_RIVALS] if name not in self.settled)
         return any(self._state.best_us > policy.FAR_ABOVE_FLOOR * self._floors_us[name] for name in owed)
 
     @property
@@ -52,7 +52,7 @@ class FormulationQueue:
 
     def could_win(self, formulation: FormulationState) -> bool:
         best_us, name = self._state.best_us, formulation.name
-        return self._trusted_us[name] < best_us or formulation.time_us <= best_us or name not in self._rivals
+        return self._trusted_us[name] < best_us or formulation.time_us <= best_us or name not in self.rivals
 
     def open_next(self, full: set[str | None], compiled_only: bool) -> FormulationState | None:
         """The first whose floor is below the best time, and which needs none of the `full` compilers."""

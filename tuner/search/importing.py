@@ -26,3 +26,5 @@ def import_optuna() -> None:
         thread = threading.Thread(target=load, daemon=True)
         thread.start()
         thread.join()
+    else:
+        load()  # waits for another thread's import, as importing a submodule meanwhile would not

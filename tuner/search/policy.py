@@ -28,6 +28,10 @@ OPENING_TRIES = 12  # entries that may fail before a formulation is given up
 OWED_RIVALS, FAR_ABOVE_FLOOR = 2, 3.0  # formulations worth an overrun, if the best is this far above theirs
 CONTENDER = 1.5  # of the best time; within it, a formulation's lists go before any moves
 
+# Compiling ahead of a search
+AHEAD_RIVALS = 6  # formulations, about as many as a short search opens
+BASELINE_WORTH = 1e3  # even the search of a problem that hardly matters waits for it
+
 
 class Patience(NamedTuple):
     """Draws without a gain for a proposer level with the best, and the power by which a lag cuts them."""

@@ -157,11 +157,8 @@ class EngineProposer(Proposer):
 
 def engine_proposers(state: SearchState, formulation: FormulationState) -> Iterator[EngineProposer]:
     """In the order in which hints and heuristics name their engines."""
-    shape = (formulation.name, formulation.length)
-    hints = [hint.configs for hint in state.hints if (hint.formulation, len(hint.configs)) == shape]
-    for stage in (stage for stage in formulation.stages if not stage.once or formulation.length == 1):
-        others = [hint[stage.positions[0]] for hint in hints]
-        entries = [*(stage.adapted(c) for c in others if c.engine in stage.engines), *stage.space.heuristics]
+    for stage in formulation.tuned_stages:
+        entries = state.entries(formulation, stage)
         order = dict.fromkeys([*(config.engine for config in entries), *stage.engines])
         for engine in filter(None, map(stage.engines.get, order)):
             yield EngineProposer(state, formulation, stage, engine, entries)

@@ -64,6 +64,11 @@ class StageState:
         ready = engine not in self._compiled if self.traits.precompiled else self.traits.compiles == "nowhere"
         return None if ready else self.traits.provider
 
+    def put(self, candidate: Candidate, config: EngineConfig) -> Candidate:
+        """The candidate with this stage changed."""
+        configs = (config if at in self.positions else held for at, held in enumerate(candidate.configs))
+        return Candidate(candidate.formulation, tuple(configs))
+
     def note(self, config: EngineConfig, cost_us: float) -> None:
         if config not in self.costs_us:
             self.ranked.setdefault(config.engine, []).append(config)
@@ -85,13 +90,11 @@ class FormulationState:
             stage.positions.append(at)
             stage.once &= once[at]
         self.stages, self.length = list(equal.values()), len(once)
+        self.tuned_stages = [stage for stage in self.stages if not stage.once or self.length == 1]
 
     def changed(self, stage: StageState, config: EngineConfig) -> Candidate:
         """The best candidate with one stage changed. Only a formulation of one stage needs no best."""
-        configs = list(self.best.configs if self.best else [config])
-        for position in stage.positions:
-            configs[position] = config
-        return Candidate(self.name, tuple(configs))
+        return stage.put(self.best or Candidate(self.name, (config,)), config)
 
     def time_with(self, stage: StageState, config: EngineConfig) -> float:
         """The microseconds that the best candidate would take with a config that has been timed."""
@@ -142,6 +145,14 @@ class SearchState:
         if name not in self._formulations:
             self._formulations[name] = FormulationState(self.log, name, self.within)
         return self._formulations[name]
+
+    def entries(self, formulation: FormulationState, stage: StageState) -> list[EngineConfig]:
+        """The configs that a stage tries before any moves: its hints, and then its heuristic list."""
+        shape = (formulation.name, formulation.length)
+        hints = (each for each in self.hints if (each.formulation, len(each.configs)) == shape)
+        hinted = (hint.configs[stage.positions[0]] for hint in hints)
+        adapted = (stage.adapted(config) for config in hinted if config.engine in stage.engines)
+        return list(dict.fromkeys([*adapted, *stage.space.heuristics]))
 
     def eligible(self, candidate: Candidate) -> bool:
         """Whether a candidate may win. The baseline is timed even where it may not."""

@@ -1,10 +1,13 @@
 """Tuning what a model lacks, under one budget."""
 
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from tuner.cache import Key, open_cache
+from tuner.errors import TunerError
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
@@ -22,21 +25,31 @@ def with_default_total(settings: Settings) -> Settings:
     return replace(settings, total_budget_s=_DEFAULT_TOTAL_S, budget_chosen=True)
 
 
+def compile_ahead(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: int) -> None:
+    """Start compiling what the searches of `tune_missing` are likely to ask for, and return at once.
+
+    Calls add up. Whatever fails is left for those searches to report.
+    """
+    with suppress(TunerError):
+        if missing := _missing(counts, settings, ordinal):
+            from tuner.tuning import ahead
+
+            ahead.start(missing, settings, ordinal)
+
+
+def stop_compiling_ahead(ordinal: int) -> None:
+    """Start no more compiles for later searches, and free the results."""
+    if ahead := sys.modules.get("tuner.tuning.ahead"):
+        ahead.drop(ordinal)
+
+
 def tune_missing(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: int) -> list[TuneFailure]:
     """Store a plan for each problem that has none, so that `find` searches for none but the failures.
 
     `counts` says how often the model runs each. Nothing is done where `on_miss` rules out a search.
     A worker that cannot start raises its error, as each further try would take seconds to fail.
     """
-    if settings.on_miss in ("error", "heuristic") or not counts:
-        return []
-    cache, platform = open_cache(settings), live_platform(ordinal)
-    missing = [
-        Item(describe(problem), problem, count)
-        for problem, count in counts.items()
-        if not cache.get(Key(problem, platform, settings.limits))
-    ]
-    if not missing:
+    if not (missing := _missing(counts, settings, ordinal)):
         return []
     # A warm start does without these.
     from tuner.measure.worker import WorkerStartError
@@ -54,3 +67,14 @@ def tune_missing(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: 
                     raise outcome.error
                 failures.append(outcome)
     return failures
+
+
+def _missing(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: int) -> list[Item]:
+    if settings.on_miss in ("error", "heuristic") or not counts:
+        return []
+    cache, platform = open_cache(settings), live_platform(ordinal)
+    return [
+        Item(describe(problem), problem, count)
+        for problem, count in counts.items()
+        if not cache.get(Key(problem, platform, settings.limits))
+    ]

@@ -26,7 +26,7 @@ from tuner.result import TuneFailure, TuneResult
 from tuner.search import policy
 from tuner.search.request import Request, run_search
 from tuner.settings import Settings
-from tuner.tuning import live, progress
+from tuner.tuning import ahead, live, progress
 from tuner.tuning.pool import BudgetPool
 
 Outcomes = Iterator[TuneResult | TuneFailure]
@@ -72,8 +72,21 @@ def search_all(
             return result
         finally:
             pool.settle(item, spent_s)
+            ahead.drop(ordinal, [item.problem])
 
-    return _each(in_order(items, pool, settings), tune_item)
+    def outcomes() -> Outcomes:
+        ordered = in_order(items, pool, settings)
+        searched = [item for item in ordered if item not in known]
+        # Other searches have the time to compile for themselves, or ask for other things.
+        hurried = which == "missing" or settings.total_budget_s is not None
+        try:
+            if hurried and not (tape or request.sampler or request.exhaustive):
+                ahead.start(searched[1:], settings, ordinal)
+            yield from _each(ordered, tune_item)
+        finally:
+            ahead.drop(ordinal, [item.problem for item in searched])
+
+    return outcomes()
 
 
 def replay_all(recording: Recording, items: list[Item], settings: Settings, request: Request) -> Outcomes:

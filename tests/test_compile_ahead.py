@@ -1,0 +1,105 @@
+"""Compiling for a model's problems before their searches, with real processes and compilers."""
+
+import threading
+import time
+
+import pytest
+
+from tests import deviceless
+from tests.problems import problem
+from tests.programs import run
+from tuner.cache import Cache
+from tuner.knob_spaces.limits import Limits
+from tuner.measure import gpu_runner
+from tuner.measure.worker import _running
+from tuner.search.baseline import listed_candidates
+from tuner.search.trial_log import TrialLog
+from tuner.settings import resolve
+from tuner.tuning import ahead, models
+
+DEPTHWISE = "conv n=8 c=64 h=14 w=14 k=64 kernel=3 pad=1 groups=64"
+
+
+def until(condition):
+    deadline_s = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline_s
+        time.sleep(0.01)
+
+
+def is_compiling_ahead():
+    return any(thread.name == "cudnn-tuner-ahead" for thread in threading.enumerate())
+
+
+@pytest.fixture(autouse=True)
+def own_threads(monkeypatch):
+    monkeypatch.setattr(ahead, "_by_ordinal", {})
+    yield
+    models.stop_compiling_ahead(0)
+    until(lambda: not is_compiling_ahead())
+
+
+def test_a_later_search_finds_its_opening_compiled_and_stopping_frees_everything(monkeypatch):
+    deviceless.install(monkeypatch.setattr)
+    layer, before = problem(DEPTHWISE), set(_running)
+    models.compile_ahead({layer: 1}, resolve(), 0)
+    backlog = gpu_runner.shared_backlog(0)
+    until(lambda: backlog.held_bytes)
+    with gpu_runner.shared_runner(0) as runner:
+        try:
+            log = TrialLog(runner, layer, Limits(2**30))
+            opening = next(listed_candidates(log, "depthwise"))
+            until(lambda: not backlog.running or len(backlog._bytes) > 3)
+            assert runner.ready([opening]) == [opening]
+            models.stop_compiling_ahead(0)
+            until(lambda: not is_compiling_ahead() and not backlog.running)
+            assert backlog.held_bytes == 0
+        finally:
+            runner.stop()
+    assert not [each for each in set(_running) - before if each.alive]
+
+
+def test_a_program_may_end_in_the_midst_of_it():
+    result = run(f"""
+        import time
+        from tests import deviceless
+        from tests.problems import problem
+        from tuner.measure import gpu_runner
+        from tuner.settings import resolve
+        from tuner.tuning import models
+
+        deviceless.install()
+        layers = [problem({DEPTHWISE!r}.replace("n=8", f"n={{n}}")) for n in range(1, 999)]
+        models.compile_ahead(dict.fromkeys(layers, 1), resolve(), 0)
+        backlog = gpu_runner.shared_backlog(0)
+        while not backlog.running:
+            time.sleep(0.001)
+        print("ending")
+    """)
+    assert (result.stdout, result.stderr) == ("ending\n", "")
+
+
+def test_a_gpu_that_cannot_be_used_is_left_for_the_search_to_report(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    models.compile_ahead({problem(DEPTHWISE): 1}, resolve(), 99)
+    assert not is_compiling_ahead()
+
+
+@pytest.mark.parametrize("on_miss", ["error", "heuristic"])
+def test_nothing_starts_where_no_search_will(on_miss, monkeypatch):
+    deviceless.install(monkeypatch.setattr)
+    models.compile_ahead({problem(DEPTHWISE): 1}, resolve(on_miss=on_miss), 0)
+    assert not is_compiling_ahead()
+
+
+@pytest.mark.gpu
+def test_a_model_is_compiled_for_ahead_and_then_tuned(private_cache):
+    fused = "conv n=8 c=64 h=28 w=28 k=64 kernel=3 pad=1 bias=1 activation=gelu"
+    counts, settings = {problem(DEPTHWISE): 1, problem(fused): 2}, resolve(total_budget=1.0)
+    models.compile_ahead(counts, settings, 0)
+    backlog = gpu_runner.shared_backlog(0)
+    until(lambda: any(stage.traits.needs_device for stage, _ in list(backlog._bytes)))
+    until(lambda: not backlog.running)
+    assert models.tune_missing(counts, settings, 0) == []
+    assert {each.key.problem for each in Cache(private_cache).entries()} == set(counts)
+    assert backlog.held_bytes == 0

@@ -1,0 +1,92 @@
+"""Compiles that later searches are likely to ask for, made in the slots that the present one leaves."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Generic, TypeVar
+
+from tuner.graphs.stages import Stage, stage_key
+from tuner.knob_spaces.engines import EngineConfig
+from tuner.program import Binary
+
+_MOST_BYTES = 256 << 20  # of results; beyond it nothing starts until searches have taken some
+
+Compiled = Binary | str  # or why it does not build
+Part = tuple[Stage, EngineConfig]
+_Job = TypeVar("_Job", bound=Future[Compiled])
+
+
+class Backlog(Generic[_Job]):
+    """Any thread may use it. `has_room` is given the number of its compiles that are under way.
+
+    A result is kept while any owner wants it. A failure is not, so that a search meets it for itself.
+    """
+
+    def __init__(self, start: Callable[[Stage, EngineConfig], _Job], has_room: Callable[[int], bool]) -> None:
+        self._start, self._has_room = start, has_room
+        self._lock = threading.RLock()
+        self._owners: dict[Part, set[Hashable]] = {}
+        self._waiting: dict[Part, float] = {}  # with their values
+        self._jobs: dict[Part, _Job] = {}
+        self._running: dict[_Job, Part] = {}
+        self._bytes: dict[Part, int] = {}
+
+    @property
+    def running(self) -> dict[_Job, Part]:
+        with self._lock:
+            return dict(self._running)
+
+    @property
+    def held_bytes(self) -> int:
+        with self._lock:
+            return sum(self._bytes.values())
+
+    def add(self, owner: Hashable, wanted: Iterable[tuple[float, Stage, EngineConfig]]) -> None:
+        """The most valuable start first. One that several owners want is worth the sum."""
+        with self._lock:
+            for value, stage, config in wanted:
+                self._owners.setdefault(part := (stage_key(stage), config), set()).add(owner)
+                if part not in self._jobs:
+                    self._waiting[part] = self._waiting.get(part, 0.0) + value
+            self.feed()
+
+    def claim(self, part: Part) -> _Job | None:
+        """The compile of a part, done or under way. With None it is the caller's to start."""
+        with self._lock:
+            self._waiting.pop(part, None)
+            return self._jobs.get(part)
+
+    def drop(self, *owners: Hashable) -> None:
+        with self._lock:
+            for part, wanting in list(self._owners.items()):
+                wanting.difference_update(owners)
+                if not wanting:
+                    for table in (self._owners, self._waiting, self._jobs, self._bytes):
+                        table.pop(part, None)
+            self.feed()
+
+    def cancel(self) -> None:
+        """Start no more of what has been added. Finished results stay."""
+        with self._lock:
+            self._waiting.clear()
+            for job in list(self._running):
+                job.cancel()
+
+    def feed(self) -> None:
+        """To be called whenever a slot may have come free."""
+        with self._lock:
+            while self._waiting and self._has_room(len(self._running)) and self.held_bytes < _MOST_BYTES:
+                del self._waiting[part := max(self._waiting, key=self._waiting.__getitem__)]
+                job = self._jobs[part] = self._start(*part)
+                self._running[job] = part
+                job.add_done_callback(partial(self._ended, job))
+
+    def _ended(self, job: _Job, _: object) -> None:
+        with self._lock:
+            if self._jobs.get(part := self._running.pop(job)) is job:
+                if job.cancelled() or job.exception() or isinstance(binary := job.result(), str):
+                    del self._jobs[part]
+                else:
+                    self._bytes[part] = len(binary.code)
+            self.feed()
