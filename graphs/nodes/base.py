@@ -30,7 +30,9 @@ class Operation(Record, frozen=True, tag_field="op"):
 
 def like(tensor: Tensor, shape: Sequence[int] | None = None, dtype: str | None = None) -> Tensor:
     """A packed tensor whose axes have the same order in memory."""
-    return packed(tensor.shape if shape is None else shape, dtype or tensor.dtype, tensor.order)
+    return packed(
+        tensor.shape if shape is None else shape, tensor.dtype if dtype is None else dtype, tensor.order
+    )
 
 
 def check_axes(axes: Shape, tensor: Tensor) -> None:

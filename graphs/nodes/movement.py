@@ -119,7 +119,7 @@ class Expand(Operation, frozen=True, tag="expand"):
         return result
 
 
-class Pad(Operation, frozen=True, tag="pad"):
+class Pad(Operation, frozen=True, omit_defaults=False, tag="pad"):
     """As `numpy.pad`, with an entry for every axis. JSON has no infinities or NaN, so those are words."""
 
     operands: tuple[Source]

@@ -105,10 +105,10 @@ class Elementwise(Operation, frozen=True, tag="elementwise"):
     def infer(self, operands: Sequence[Tensor]) -> Tensor:
         shape = broadcast_shape(*(each.shape for each in operands))
         full = [each for each in operands if each.shape == shape]
-        result = like(full[0], dtype=self.dtype) if full else packed(shape, self.dtype)
+        result = packed(shape, self.dtype, full[0].order if full else None)
         computed = self.compute_dtype(operands)
         kind = "bool" if FUNCTIONS[self.function].gives == "bool" else kind_of(computed)
-        if self.function != "cast" and kind_of(self.dtype) != kind:
+        if self.function != "cast" and kind_of(result.dtype) != kind:
             raise InputError(
                 f"this {self.function} gives {kind} values, not {self.dtype}; cast them after it"
             )
@@ -153,7 +153,7 @@ class Dequantize(Scaling, frozen=True, tag="dequantize"):
         result = like(operands[0], dtype=self.dtype)
         if operands[0].dtype not in RESULT_DTYPES.keys() - FLOAT_DTYPES.keys():
             raise InputError(f"dequantize takes {', '.join(QUANTIZED)} or int32, not {operands[0].dtype}")
-        if kind_of(self.dtype) != "float":
+        if self.dtype not in FLOAT_DTYPES:
             raise InputError(f"dequantize gives float16, bfloat16 or float32, not {self.dtype}")
         self.scale(operands)
         return result

@@ -22,7 +22,8 @@ Coordinates = Literal[
 Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
 
-class Resize(Operation, frozen=True, tag="resize"):
+# msgspec omits a default only if it is the very object, so equal nodes could get different keys.
+class Resize(Operation, frozen=True, omit_defaults=False, tag="resize"):
     """Each of `axes` gets its entry of `sizes`. Its entry of `scales` maps positions back to the operand."""
 
     operands: tuple[Source]
