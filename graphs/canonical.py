@@ -100,8 +100,9 @@ class _Chain:
 
     def _binary(self, node: nodes.Add | nodes.Mul) -> tuple[Source, Step, Source]:
         x, other = node.operands
-        if self._tensors[x].shape == self._tensors[other].shape and isinstance(self._scaled(x)[0], str):
-            x, other = (other, x) if isinstance(other, int) else (x, other)
+        computed = isinstance(x, int) and isinstance(other, int)
+        if computed and self._tensors[x].shape == self._tensors[other].shape:
+            x, other = (other, x) if isinstance(self._scaled(x)[0], str) else (x, other)
         operand, factor = self._scaled(other)
         if factor is not None and isinstance(node, nodes.Mul):
             operand, factor = other, None
