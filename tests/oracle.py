@@ -66,6 +66,10 @@ def _stepped(result, steps, operands):
     for step in steps:
         if step.kind == "add":
             result = result + operands.pop(0)
+        elif step.kind == "add_scaled":
+            result = result + operands.pop(0) * step.value
+        elif step.kind == "round":
+            result = np.rint(result)
         elif step.kind == "mul":
             result = result * operands.pop(0)
         elif step.kind == "scale":
