@@ -131,6 +131,8 @@ class Graph(GraphCore):
                 if step.value is not None:
                     operand = graph.scale(graph.cast(operand, "float32"), step.value)
                 value = (graph.scale if step.kind == "mul" else graph.bias)(value, operand)
+            elif step.kind == "round":
+                value = graph.round(value)
             else:
                 value = arithmetic.unary(graph, step.kind, value, step.value, step.bounds)
         graph.output(result, value, strides=problem.out.strides, dtype=problem.out.dtype)

@@ -84,6 +84,8 @@ class _Chain:
                 node.dtype == rounding and not DTYPES[node.dtype].is_integer
             ):
                 return node.operands[0], None, None
+            case nodes.Elementwise(function="round"):
+                return node.operands[0], Step("round"), None
             case nodes.Dequantize(operands=(x, scale)):
                 if (factor := self._number(scale)) is None:
                     return x, Step("mul", node.scale(tensors)), scale

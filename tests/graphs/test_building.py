@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests import oracle
 from tests.graphs.meaning import evaluate
@@ -12,6 +13,7 @@ from tuner.graphs.builder import Graph
 from tuner.graphs.dtypes import numpy_dtype, rounded
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import conv_problem, matmul_problem
+from tuner.graphs.problem import Step
 from tuner.graphs.scaling import scaled_problem
 from tuner.graphs.tensor import packed
 
@@ -155,6 +157,8 @@ def scaled_problems():
                 {"scale": 0.25, "residual": residual, "residual_scale": 0.5, "out_scale": 0.125},
             ):
                 yield scaled_problem(plain, out_dtype=out_dtype, **options)
+    steps = Step("scale", value=0.3), Step("clamp", bounds=(-2, 7)), Step("round"), Step("scale", value=0.5)
+    yield replace(scaled_problem(matmul_problem(*[packed((4, 4), "int8")] * 2), scale=1), epilogue=steps)
 
 
 def test_a_scaled_problem_and_its_graph_are_the_same():
