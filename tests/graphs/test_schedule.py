@@ -12,8 +12,8 @@ from tuner.graphs.batches import bucket_sizes
 from tuner.graphs.model.arena import Lifetime, arrange
 from tuner.graphs.model.schedule import schedule
 from tuner.graphs.model.weights import memory_image
-from tuner.graphs.pooling import MaxPooling
 from tuner.graphs.problem import Problem
+from tuner.graphs.stages import Gather
 from tuner.providers.kernels import kernel_source, kernel_space
 
 pytest.importorskip("torch")
@@ -86,7 +86,7 @@ def test_any_graph_gives_pytorchs_results_at_any_batch(data):
     batch = draw(st.integers(1, 3))
     assert_computes(graph.with_batch(batch), twin, batch)
     for work in kernels_of(schedule(graph)):
-        assert isinstance(work, MaxPooling) or kernel_source(work, kernel_space(work).heuristics[0])
+        assert not isinstance(work, Gather) or kernel_source(work, kernel_space(work).heuristics[0])
 
 
 @settings(max_examples=100, deadline=None)
@@ -144,10 +144,8 @@ def test_folding_refuses_what_would_not_be_finite():
     twin = Twin("float16")
     twin.output(twin.batch_norm(twin.conv(twin.input((1, 2, 3, 3)), 2)))
     folded = schedule(twin.graph).weights[0]
-    for name, value, message in [
-        (folded.norm.weight, 1e9, "too large"),
-        (folded.norm.variance, -1, "above 0"),
-    ]:
+    _, _, variance, weight, _ = twin.constants
+    for name, value, message in [(weight, 1e9, "too large"), (variance, -1, f"{variance} is a variance")]:
         with pytest.raises(tuner.InputError, match=message):
             memory_image(folded, twin.constants | {name: np.full(2, value, np.float32)})
 

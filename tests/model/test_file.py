@@ -16,7 +16,7 @@ FIXTURE = Path(__file__).with_name("version1.model")
 
 def test_a_version_1_file_opens_and_holds_all_that_its_graph_needs():
     saved = read_model(FIXTURE)
-    planned = schedule(tuner.Graph.from_json(saved.graph))
+    planned = schedule(tuner.Graph.from_json(saved.graph), version=saved.version)
     assert planned.outputs["y"].shape == (32, 64, 28, 28)
     assert tuple(entry.key.problem for entry in saved.decoded_entries()) == problems_of(planned)
     assert list(saved.kernels) == [digest(work) for work in kernels_of(planned)]

@@ -17,7 +17,7 @@ from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
 from tuner.program import CompiledKernel
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"cudnn-tuner model"
 _PREAMBLE = struct.Struct("<20sII")  # the same in every version: magic, version, CRC-32 of the version
@@ -34,6 +34,7 @@ class SavedModel(Struct, frozen=True):
     limits: Limits
     entries: tuple[bytes, ...]  # each as the cache writes it
     kernels: dict[str, CompiledKernel]  # by the digest of their work
+    version: int = 1  # of the file, and of the schedule that its plans are for
 
     def decoded_entries(self) -> list[Entry]:
         try:
@@ -50,7 +51,7 @@ def write_model(path: FilePath, model: SavedModel) -> None:
     target, record = _path(path), msgspec.msgpack.encode(model)
     try:
         with replacing(target) as file:
-            file.write(preamble() + _RECORD.pack(len(record), zlib.crc32(record)))
+            file.write(preamble(model.version) + _RECORD.pack(len(record), zlib.crc32(record)))
             file.write(record)
             file.flush()
             os.fsync(file.fileno())  # unlike a cache entry, it may be the only copy
@@ -77,9 +78,9 @@ def read_model(path: FilePath) -> SavedModel:
     _, version, _ = _PREAMBLE.unpack_from(head)
     if not head.startswith(preamble(version)):
         raise damaged("its version's checksum does not match")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise InputError(
-            f"{source} has model format version {version}, and this release reads version {VERSION}; "
+            f"{source} has model format version {version}, and this release reads up to {VERSION}; "
             "upgrade cudnn-tuner"
         )
     if _RECORD.unpack_from(head, _PREAMBLE.size) != (len(record), zlib.crc32(record)):

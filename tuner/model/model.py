@@ -20,7 +20,7 @@ from tuner.graphs.model.schedule import schedule
 from tuner.graphs.tensor import Shape
 from tuner.knob_spaces.trials import Trial
 from tuner.model.benchmark import Benchmark, time_threads
-from tuner.model.file import FilePath, SavedModel, read_model, write_model
+from tuner.model.file import VERSION, FilePath, SavedModel, read_model, write_model
 from tuner.model.host import host_copy
 from tuner.model.parts import Parts, inherited_limits
 from tuner.model.ports import FIXED, Arrays, Ports, by_name
@@ -105,9 +105,9 @@ class Model:
     ) -> None:
         self._num_runtimes = integer("num_runtimes", num_runtimes, least=1)
         self._json, self._buckets = graph.to_json(), bucket_sizes(graph.batch_sizes, buckets)
-        schedules = {size: schedule(graph.with_batch(size)) for size in self._buckets} or {
-            FIXED: schedule(graph)
-        }
+        self._version = saved.version if saved else VERSION
+        graphs = {size: graph.with_batch(size) for size in self._buckets} or {FIXED: graph}
+        schedules = {size: schedule(each, version=self._version) for size, each in graphs.items()}
         self._ports = ports = Ports(graph, schedules)
         self._constants = {name: t for name, t in graph.input_tensors.items() if name not in ports.inputs}
         source = resolve_allocator(allocator)
@@ -250,7 +250,7 @@ class Model:
         saved = SavedModel(
             self._json, self._buckets, constants, parts.platform, parts.limits, entries, parts.kernels
         )
-        write_model(path, saved)
+        write_model(path, replace(saved, version=self._version))
 
     def close(self) -> None:
         """Wait for the runs that have begun, and give the memory back. Closing again does nothing."""

@@ -18,7 +18,7 @@ def mlp(layers, min_batch=None):
 
 def test_a_graph_of_many_operations_gives_the_problems_of_its_model(saved):
     items = read(saved(mlp(3).to_json()))
-    assert rows(items) == [("layers:1", "matmul m8 n16 k16 nn fp16 +relu", 3)]
+    assert rows(items) == [("layers:1", "matmul m8 n16 k16 nt fp16 +relu", 3)]
     assert (items[0].problem,) == problems_of(schedule(mlp(3)))
 
 
