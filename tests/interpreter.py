@@ -3,13 +3,13 @@
 import math
 from itertools import product
 
-import ml_dtypes
 import numpy as np
 
 from tests.oracle import evaluate_all
+from tuner.graphs import dtypes
 from tuner.graphs.stages import ALIGNMENT_BYTES, Gather, Ref
 
-DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+DTYPES = {name: dtypes.numpy_dtype(name).type for name in dtypes.DTYPES}
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
@@ -28,6 +28,10 @@ def apply_epilogue(x, epilogue, operands):
             match step.kind:
                 case "add":
                     x = x + next(operands).astype(np.float64)
+                case "add_scaled":
+                    x = x + next(operands).astype(np.float64) * step.value
+                case "round":
+                    x = np.rint(x)
                 case "mul":
                     x = x * next(operands).astype(np.float64)
                 case "scale":
@@ -83,7 +87,8 @@ def run_gather(stage, buffers):
     operands = [view(buffers, ref, tensor) for ref, tensor in zip(stage.refs[1:-1], tensors, strict=True)]
     with np.errstate(all="ignore"):
         total = sum(term.astype(np.float64) for term in _terms(stage, source))
-        target[...] = apply_epilogue(total, stage.epilogue, operands).astype(np.float32)
+        values = apply_epilogue(total, stage.epilogue, operands).astype(np.float32)
+        target[...] = dtypes.rounded(values, stage.target.dtype)
 
 
 def run_stage(stage, buffers):
@@ -97,4 +102,4 @@ def run_stage(stage, buffers):
         view(buffers, Ref(stage.refs[-1].buffer, part * arrays[-1].nbytes), stage.problem.out)[...] = 0
     with np.errstate(all="ignore"):
         for out, values in zip(arrays[count:], evaluate_all(stage.problem, arrays[:count]), strict=True):
-            out[...] = values
+            out[...] = dtypes.rounded(values, out.dtype.name)

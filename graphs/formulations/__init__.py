@@ -109,7 +109,7 @@ def _of_product(problem: Problem) -> Iterator[Formulation]:
             yield replace(each, stages=tuple(map(_served, each.stages)))
 
 
-_AWAITING = ("cublaslt", "triton", "halo", "kernels")  # providers whose rules do not yet know 8 bits
+_AWAITING = ("halo", "kernels")  # providers whose rules do not yet know 8 bits
 
 
 def _is_narrow(stage: Stage) -> bool:
@@ -126,7 +126,11 @@ RULES = ByOp[Callable[[Any], Iterator[Formulation]]](
 
 def _served(stage: Stage) -> Stage:
     """The engines of fused graphs write any dtype, and a step that does nothing reaches them."""
-    if isinstance(stage, CudnnStage) and _widens(stage.problem):
+    if (
+        isinstance(stage, CudnnStage)
+        and _widens(stage.problem)
+        and not DTYPES[stage.problem.out.dtype].is_integer
+    ):
         return replace(stage, problem=replace(stage.problem, epilogue=(Step("scale", value=1.0),)))
     return stage
 

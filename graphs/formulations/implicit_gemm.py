@@ -22,6 +22,9 @@ _LONGEST_SUM_WORTH_A_COPY = 2500  # below it, transposing cuDNN's result costs m
 def triton(problem: Problem) -> Iterator[Formulation]:
     """On the operands as they lie, and on channels-last copies of them. Both write the output in place."""
     conv = problem.conv
+    if DTYPES[problem.dtype].is_8_bit:
+        yield from _in_8_bits(problem)
+        return
     if conv is None:
         in_vectors = _is_aligned(problem.a) and _is_aligned(problem.b)
         if _has_a_chance(problem, 1 if in_vectors else 1 / _UNALIGNED_HANDICAP):
@@ -48,6 +51,35 @@ def triton(problem: Problem) -> Iterator[Formulation]:
         saves_a_copy and problem.sum_length <= _LONGEST_SUM_WORTH_A_COPY
     ):
         yield from _on_copies(problem, conv)
+
+
+def _in_8_bits(problem: Problem) -> Iterator[Formulation]:
+    """At any size, as few other engines fuse these epilogues.
+
+    The tensor cores take 8 bits only with the sum along memory. Any other operand passes through registers.
+    """
+    conv, sketch, rank = problem.conv, Sketch(problem), problem.out.rank
+    if conv and conv.groups > 1 and problem.w.shape[1] == 1:
+        return
+    summed = (1, 1) if conv else (rank - 1, rank - 2)
+    length = problem.b.shape[summed[1]]
+    is_thin = bool(conv) and length <= _FEW_CHANNELS
+    padded = (
+        length if conv and conv.groups > 1 else _FEW_CHANNELS if is_thin else aligned(length, problem.dtype)
+    )
+    operands = []
+    for place, axis in zip((sketch.a, sketch.b), summed, strict=True):
+        if padded == length and place.tensor.strides[axis] == 1 and _is_aligned(place.tensor):
+            operands.append(place)
+            continue
+        shape = [size + (padded - length) * (each == axis) for each, size in enumerate(place.shape)]
+        operands.append(sketch.packed(place, (*(each for each in range(rank) if each != axis), axis), shape))
+    is_copied = operands != [sketch.a, sketch.b]
+    if not is_copied or is_thin or _has_a_chance(problem, 1 / _UNALIGNED_HANDICAP):
+        yield _as_it_lies(problem)
+    if is_copied:
+        _add_product(sketch, *operands)
+        yield sketch.formulation("triton_packed")
 
 
 def _has_a_chance(problem: Problem, allowance: float) -> bool:

@@ -13,7 +13,8 @@ from tuner.providers.cudnn.library import cublaslt, frontend
 
 TYPES = {"int": ctypes.c_int, "size_t": ctypes.c_size_t, "cudaDataType": ctypes.c_int}
 TYPES |= {
-    f"{name}_t": getattr(ctypes, f"c_{name}") for name in ("int32", "int64", "uint16", "uint32", "uint64")
+    f"{name}_t": getattr(ctypes, f"c_{name}")
+    for name in ("int8", "int32", "int64", "uint16", "uint32", "uint64")
 }
 
 
@@ -59,7 +60,7 @@ def test_attributes_have_their_documented_types(folder):
     for name, value in constants().items():
         if isinstance(value, tuple):
             comment = text[: text.index(f"  {name} =")].rpartition("/**")[2]
-            written = re.findall(r"u?int\d\d_t|void \*", comment)[-1]
+            written = re.findall(r"u?int\d+_t|void \*", comment)[-1]
             assert TYPES.get(written, ctypes.c_void_p) is value[1], name
 
 

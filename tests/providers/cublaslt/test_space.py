@@ -6,6 +6,7 @@ from ctypes import byref
 import pytest
 
 from tests.problems import problem
+from tests.quantised import E4M3, scaled
 from tuner.errors import UnsupportedError
 from tuner.graphs.formulations import formulations
 from tuner.graphs.gemm import as_gemm
@@ -18,6 +19,7 @@ from tuner.providers.cublaslt.algorithms import KNOBS, Algorithms, config_of, co
 from tuner.providers.cublaslt.descriptors import Matmul
 from tuner.providers.cublaslt.space import space_of
 from tuner.providers.cublaslt.tiles import ranked_tilings, tile_shapes
+from tuner.providers.cudnn.library import cublaslt
 from tuner.providers.registry import Providers
 
 PROVIDERS = Providers.for_profile("h100")
@@ -93,6 +95,18 @@ def test_tf32_and_atomics_are_denied_by_the_limits(device):
     assert allowed(allow_tf32=True) == {(0, 1), (0, 2), (1000, 1), (1000, 2)}
     assert allowed() == {(0, 1), (0, 2)}
     assert allowed(deterministic=True) == {(0, 2)}
+
+
+def test_fast_accumulation_is_asked_for_only_by_engines_that_need_its_limit(device):
+    layer = scaled("matmul m=64 n=64 k=4096 trans_b=1", (E4M3, E4M3, "bfloat16"))
+    stage = next(each.stages[0] for each in formulations(layer) if each.name == "cublaslt")
+    space = space_for(stage, True, False)
+    for fast in (False, True):
+        denials = Denials(stage, space, PROVIDERS.platform, Limits(fast_accumulation=fast))
+        assert {c.engine for c in space.heuristics if not denials.reason(c)} == {0, 1000 * fast}
+        flag, matmul = ctypes.c_int8(-1), Matmul(as_gemm(stage.problem), fast)
+        cublaslt().cublasLtMatmulDescGetAttribute(matmul.operation, 25, byref(flag), ctypes.c_size_t(1), None)
+        assert flag.value == fast
 
 
 def test_a_config_comes_back_from_the_real_library():

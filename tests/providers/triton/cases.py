@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tests.cards import CARDS
 from tests.problems import problem
+from tests.quantised import E4M3, E5M2, scaled
 from tuner.graphs.operations import matmul_problem
 from tuner.graphs.problem import Step
 from tuner.graphs.stages import Ref, TritonStage
@@ -55,6 +56,35 @@ CASES = {
     "odd_matmul": problem("matmul m=67 n=35 k=129"),
     "small_batched": batched(21, 24, 9, 16),
     "tiny_batched": batched(77, 3, 4, 5),
+}
+
+_INT8, _SCALE, _BIAS = ("int8", "int8"), "mul:channel:float32", "add:channel:float32"
+IN_8_BITS = {
+    "requantised": scaled(
+        "conv n=1 c=48 h=7 w=9 k=48 kernel=3 pad=1",
+        (*_INT8, "int8"),
+        *(_SCALE, _BIAS, "add_scaled:all:int8", "relu", "mul:one:float32"),
+    ),
+    "int8_stem": scaled(
+        "conv n=1 c=3 h=9 w=31 k=24 kernel=5 stride=2 pad=2", (*_INT8, "int8"), _SCALE, _BIAS
+    ),
+    "int8_channels_first": scaled(
+        "conv n=2 c=40 h=5 w=7 k=19 kernel=1 layout=nchw", (*_INT8, "float16"), _SCALE
+    ),
+    "exact_sums": scaled("matmul m=19 n=35 k=129", (*_INT8, "int32")),
+    "int8_tiny": scaled("matmul m=3 n=4 k=5 batch=9", (*_INT8, "float32"), "add:all:int32", "round"),
+    "row_scaled": scaled(
+        "matmul m=17 n=48 k=272 trans_b=1",
+        (E4M3, E4M3, "bfloat16"),
+        "mul:row:float32",
+        _SCALE,
+        "add:channel:float16",
+    ),
+    "fp8_conv": scaled(
+        "conv n=1 c=32 h=6 w=5 k=32 kernel=3 pad=1", (E4M3,) * 3, _SCALE, f"add:all:{E4M3}", "silu"
+    ),
+    "mixed_to_e5m2": scaled("matmul m=17 n=24 k=80 batch=2 trans_b=1", (E5M2, E4M3, E5M2), "mul:one:float32"),
+    "float16_to_int8": scaled("matmul m=33 n=40 k=72", ("float16", "float16", "int8"), _SCALE),
 }
 
 

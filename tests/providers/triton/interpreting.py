@@ -7,11 +7,17 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
+from types import SimpleNamespace
 
 import numpy as np
 
+from tuner.graphs.dtypes import numpy_dtype, rounded
 from tuner.providers.triton.compiler import python_function
+from tuner.providers.triton.source import TO_INT8
 
+_FLOAT8 = {"fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
+# What the PTX manual says of each piece of assembly. Only a GPU runs the instructions themselves.
+_ASSEMBLY = {TO_INT8: lambda x: rounded(x, "int8"), "cvt.rni.f32.f32 $0, $1;": np.rint}
 _ranges = []  # of addresses, for each argument of the kernel that is running
 
 
@@ -39,6 +45,22 @@ def _start():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def assembly(self, text, constraints, values, kinds, *rest):
+        result = interpreter.TensorHandle(_ASSEMBLY[text](values[0].data), kinds[0].scalar)
+        return SimpleNamespace(get_result=lambda number: result)
+
+    def converted(data, source, target, rounding):
+        """The interpreter's own FP8 neither saturates nor rounds ties to even, as the hardware does."""
+        if target.name in _FLOAT8:
+            return rounded(data, _FLOAT8[target.name]).view(np.uint8)
+        if source.name in _FLOAT8:
+            return data.view(numpy_dtype(_FLOAT8[source.name])).astype(f"f{target.primitive_bitwidth // 8}")
+        if target.name == "bf16":  # and it truncates these
+            return rounded(data, "bfloat16").view(np.uint16)
+        return convert(data, source, target, rounding)
+
+    convert, interpreter._convert_float = interpreter._convert_float, converted
+    builder.create_inline_asm = assembly
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = replace(options, sanitize_overflow=False)  # as when compiled
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store

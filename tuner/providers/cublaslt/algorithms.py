@@ -8,7 +8,7 @@ from tuner.knob_spaces.engines import EngineConfig
 from tuner.providers.cublaslt import api
 from tuner.providers.cublaslt.descriptors import Matmul, preference
 
-TF32_ENGINES = 1000  # an engine is an algorithm's id, plus this where it computes float32 in TF32
+RELAXED_ENGINES = 1000  # an engine is an algorithm's id, plus this with TF32 or fast accumulation
 IN_FLOAT32 = api.CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
 
 # An undivided sum has no reduction. Its config holds IN_FLOAT32 even so, or no one change could divide it.
@@ -30,7 +30,9 @@ def config_of(algo: api.Algo, matmul: Matmul) -> EngineConfig:
     knobs = {name: _setting(algo, attribute) for name, attribute in KNOBS.items()}
     if knobs["SPLIT_K"] in _UNDIVIDED or _rounds(matmul, knobs["REDUCTION_SCHEME"]):
         knobs["REDUCTION_SCHEME"] = IN_FLOAT32
-    return EngineConfig.of(_setting(algo, api.CUBLASLT_ALGO_CONFIG_ID) + TF32_ENGINES * matmul.tf32, knobs)
+    return EngineConfig.of(
+        _setting(algo, api.CUBLASLT_ALGO_CONFIG_ID) + RELAXED_ENGINES * matmul.relaxed, knobs
+    )
 
 
 def configure(algo: api.Algo, config: EngineConfig, matmul: Matmul) -> None:
@@ -87,11 +89,11 @@ class Algorithms:
         return [] if failed else list(values)
 
     def _initial(self, engine: int) -> api.Algo:
-        algo, number = api.Algo(), engine - TF32_ENGINES * self.matmul.tf32
-        if not 0 <= number < TF32_ENGINES:
+        algo, number = api.Algo(), engine - RELAXED_ENGINES * self.matmul.relaxed
+        if not 0 <= number < RELAXED_ENGINES:
             raise _declined(f"there is no engine {engine}")
         types = (api.DATA_TYPES[matrix.dtype] for matrix in self.matmul.matrices)
-        compute = (self.matmul.compute_type, api.CUDA_R_32F)
+        compute = (self.matmul.compute_type, self.matmul.scale_type)
         api.call("cublasLtMatmulAlgoInit", self.handle, *compute, *types, number, byref(algo))
         return algo
 

@@ -1,8 +1,9 @@
 """A matmul as cuBLASLt's descriptors. Making them needs no device."""
 
 import weakref
-from ctypes import byref, c_float, c_void_p
+from ctypes import byref, c_float, c_int32, c_void_p
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.gemm import Gemm, Matrix
 from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.providers.cublaslt import api
@@ -23,15 +24,22 @@ class Descriptor:
 
 
 class Matmul:
-    """The descriptors of one call. With `tf32`, float32 operands may be cut to TF32."""
+    """The descriptors of one call. If `relaxed`, float32 is cut to TF32, and FP8 accumulates fast."""
 
-    def __init__(self, gemm: Gemm, tf32: bool) -> None:
-        self.gemm, self.tf32 = gemm, tf32
-        self.compute_type = api.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else api.CUBLAS_COMPUTE_32F
-        self.matrices = (gemm.a, gemm.b, gemm.c or gemm.d, gemm.d)  # with a beta of 0, C is not read
+    def __init__(self, gemm: Gemm, relaxed: bool) -> None:
+        row = DTYPES[gemm.a.dtype]
+        self.gemm, self.relaxed = gemm, relaxed
+        self.tf32, self.fast_accumulation = relaxed and row.needs_tf32, relaxed and row.is_float8
+        self.compute_type = api.CUBLAS_COMPUTE_32F_FAST_TF32 if self.tf32 else api.CUBLAS_COMPUTE_32F
+        self.scale_type = api.DATA_TYPES[row.sum_dtype]
+        self.alpha: c_float | c_int32 = c_float(gemm.alpha)
+        self.beta: c_float | c_int32 = c_float(gemm.beta)
+        if row.is_integer:
+            self.compute_type, self.alpha, self.beta = api.CUBLAS_COMPUTE_32I, c_int32(1), c_int32(0)
+        unread = gemm.d._replace(dtype=gemm.c_dtype)  # with a beta of 0
+        self.matrices = (gemm.a, gemm.b, gemm.c or unread, gemm.d)
         self.layouts = tuple(_layout(matrix, gemm.batch) for matrix in self.matrices)
-        self.alpha, self.beta = c_float(gemm.alpha), c_float(gemm.beta)
-        self.operation = operation = Descriptor("MatmulDesc", self.compute_type, api.CUDA_R_32F)
+        self.operation = operation = Descriptor("MatmulDesc", self.compute_type, self.scale_type)
         for attribute, matrix in (
             (api.CUBLASLT_MATMUL_DESC_TRANSA, gemm.a),
             (api.CUBLASLT_MATMUL_DESC_TRANSB, gemm.b),
@@ -39,10 +47,26 @@ class Matmul:
             operation.set(attribute, api.CUBLAS_OP_T if matrix.transposed else api.CUBLAS_OP_N)
         epilogue = _ACTIVATIONS[gemm.activation] | (api.CUBLASLT_EPILOGUE_BIAS if gemm.bias else 0)
         operation.set(api.CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue or api.CUBLASLT_EPILOGUE_DEFAULT)
-        if gemm.bias:
+        pointed = (
+            (api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias),
+            (api.CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.a_scale),
+            (api.CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.b_scale),
+            (api.CUBLASLT_MATMUL_DESC_D_SCALE_POINTER, gemm.d_scale),
+        )
+        # The attributes that hold a tensor's address, with its position.
+        self.pointed = [(attribute, matrix.position) for attribute, matrix in pointed if matrix]
+        for attribute, _ in self.pointed:
             # Until a launch sets the real one, it only tells the heuristics and the check its alignment.
-            operation.set(api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, ALIGNMENT_BYTES)
+            operation.set(attribute, ALIGNMENT_BYTES)
+        if gemm.bias:
             operation.set(api.CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, gemm.bias.batch_stride)
+            if row.is_float8:
+                operation.set(api.CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, api.DATA_TYPES[gemm.bias.dtype])
+        if gemm.has_scale_vectors:
+            for attribute in (api.CUBLASLT_MATMUL_DESC_A_SCALE_MODE, api.CUBLASLT_MATMUL_DESC_B_SCALE_MODE):
+                operation.set(attribute, api.CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F)
+        if self.fast_accumulation:
+            operation.set(api.CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1)
 
 
 def preference(workspace_bytes: int, reduction_schemes: int) -> Descriptor:

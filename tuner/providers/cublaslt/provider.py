@@ -14,28 +14,31 @@ from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.space import KnobSpace
 from tuner.program import Binary
 from tuner.providers.cublaslt import api
-from tuner.providers.cublaslt.algorithms import TF32_ENGINES, Algorithms
+from tuner.providers.cublaslt.algorithms import RELAXED_ENGINES, Algorithms
 from tuner.providers.cublaslt.descriptors import Matmul
 from tuner.providers.cublaslt.space import space_of
 from tuner.providers.protocol import Provider
 
 
 class CublasLtPlan:
-    """It owns `matmul`, as the bias pointer is set there. A launch copies it, so a capture keeps its own."""
+    """It owns `matmul`, as the addresses of the bias and the scales are set there.
+
+    A launch copies them, so a capture keeps its own.
+    """
 
     def __init__(self, handle: int, matmul: Matmul, algo: api.Algo, workspace_bytes: int) -> None:
         self.workspace_bytes = workspace_bytes
         self._matmul, self._algo, self._call = matmul, algo, api.function("cublasLtMatmul")
         self._positions = [matrix.position for matrix in matmul.matrices]
-        self._bias = matmul.gemm.bias
-        self._bias_pointer = 0
+        self._pointed, self._addresses = matmul.pointed, {position: 0 for _, position in matmul.pointed}
         descriptors = (each._as_parameter_ for each in (matmul.operation, *matmul.layouts))
         self._fixed = (handle, *descriptors, *map(addressof, (matmul.alpha, matmul.beta, algo)))
 
     def launch(self, pointers: list[int], workspace: int, stream: int, handle: Any = None) -> None:
-        if self._bias and (bias := pointers[self._bias.position]) != self._bias_pointer:
-            self._matmul.operation.set(api.CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)
-            self._bias_pointer = bias
+        for attribute, position in self._pointed:
+            if (address := pointers[position]) != self._addresses[position]:
+                self._matmul.operation.set(attribute, address)
+                self._addresses[position] = address
         own, operation, a_layout, b_layout, c_layout, d_layout, alpha, beta, algo = self._fixed
         a, b, c, d = self._positions
         status = self._call(
@@ -53,21 +56,24 @@ class CublasLtProvider(Provider):
     def space(self, stage: CublasLtStage, leaders: int | None = None) -> KnobSpace:
         if self.ordinal is None or not as_gemm(stage.problem):
             return KnobSpace(0, ())
-        in_tf32 = (True, False) if DTYPES[stage.problem.dtype].needs_tf32 else (False,)
+        ways = (True, False) if _can_relax(stage) else (False,)
         with on_device(self.ordinal):
-            computes = [_shared_algorithms(stage.problem, tf32, self.ordinal) for tf32 in in_tf32]
+            try:
+                computes = [_shared_algorithms(stage.problem, relaxed, self.ordinal) for relaxed in ways]
+            except UnsupportedError:  # an attribute that this release lacks, such as vectors of scales
+                return KnobSpace(0, ())
             return space_of(computes, self.platform.device, retiled=leaders is None)
 
     def screen(self, stage: CublasLtStage, config: EngineConfig) -> int:
         with on_device(ordinal := self._device()):
-            return _shared_algorithms(stage.problem, _is_tf32(stage, config), ordinal).build(config)[1]
+            return _shared_algorithms(stage.problem, _is_relaxed(stage, config), ordinal).build(config)[1]
 
     def compile(self, stage: CublasLtStage, config: EngineConfig) -> Binary:
         raise UnsupportedError("compiling", "cuBLASLt's algorithms are rebuilt from their knobs")
 
     def load(self, stage: CublasLtStage, config: EngineConfig, binary: Binary | None) -> CublasLtPlan:
         with on_device(ordinal := self._device()):
-            algorithms = _algorithms(stage.problem, _is_tf32(stage, config), ordinal)
+            algorithms = _algorithms(stage.problem, _is_relaxed(stage, config), ordinal)
             return CublasLtPlan(algorithms.handle, algorithms.matmul, *algorithms.build(config))
 
     def _device(self) -> int:
@@ -76,14 +82,19 @@ class CublasLtProvider(Provider):
         return self.ordinal
 
 
-def _is_tf32(stage: CublasLtStage, config: EngineConfig) -> bool:
-    return DTYPES[stage.problem.dtype].needs_tf32 and config.engine >= TF32_ENGINES
+def _can_relax(stage: CublasLtStage) -> bool:
+    row = DTYPES[stage.problem.dtype]
+    return row.needs_tf32 or row.is_float8
 
 
-def _algorithms(problem: Problem, tf32: bool, ordinal: int) -> Algorithms:
+def _is_relaxed(stage: CublasLtStage, config: EngineConfig) -> bool:
+    return _can_relax(stage) and config.engine >= RELAXED_ENGINES
+
+
+def _algorithms(problem: Problem, relaxed: bool, ordinal: int) -> Algorithms:
     if not (gemm := as_gemm(problem)):
         raise UnsupportedError("configuring cuBLASLt", "one call cannot compute this problem")
-    return Algorithms(api.handle(ordinal), Matmul(gemm, tf32))
+    return Algorithms(api.handle(ordinal), Matmul(gemm, relaxed))
 
 
 _shared_algorithms = lru_cache(16)(_algorithms)  # for questions, which change no descriptor

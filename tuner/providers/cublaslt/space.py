@@ -5,6 +5,7 @@ from itertools import chain, islice, zip_longest
 
 from tuner.errors import CudaError
 from tuner.graphs.dtypes import DTYPES
+from tuner.knob_spaces.deny import FAST_ACCUMULATION
 from tuner.knob_spaces.engines import Engine, EngineConfig, Knob
 from tuner.knob_spaces.platform import Device
 from tuner.knob_spaces.space import KnobSpace
@@ -127,6 +128,7 @@ class _Family:
         notes = {
             "TENSOR_CORE": matmul.tf32 or flags & api.CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK,
             "REDUCED_PRECISION_REDUCTION": flags & api.CUBLASLT_NUMERICAL_IMPL_FLAGS_ACCUMULATOR_16F,
+            FAST_ACCUMULATION: matmul.fast_accumulation,
         }
         return Engine(self._id, tuple(knobs), tuple(note for note, applies in notes.items() if applies))
 

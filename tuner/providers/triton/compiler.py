@@ -63,7 +63,8 @@ def triton_compile(source: Source, architecture: int) -> Any:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    signature = {name: f"*{getattr(triton.language, dtype).name}" for name, dtype in source.dtypes.items()}
+    kinds = {name: getattr(triton.language, dtype).name for name, dtype in source.dtypes.items()}
+    signature = {name: "*" + kind.replace("int", "i") for name, kind in kinds.items()}
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(signature))}
     with _compiling, python_function(source.name, source.code) as function, _throwaway_cache():
         return triton.compile(

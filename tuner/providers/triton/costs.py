@@ -8,7 +8,12 @@ from tuner.knob_spaces.floor import peak_bandwidth, peak_flops
 from tuner.knob_spaces.platform import Device
 from tuner.providers.triton.arrangement import DIVIDING_CYCLES, Walk
 from tuner.providers.triton.contraction import Dimension
-from tuner.providers.triton.tiling import TENSOR_CORE_ENGINE, WARPGROUP_ROWS, Tiling, has_warpgroups
+from tuner.providers.triton.tiling import (
+    FLOAT32_ENGINE,
+    WARPGROUP_ROWS,
+    Tiling,
+    has_warpgroups,
+)
 
 # In cycles.
 _L2_LATENCY = 600
@@ -19,6 +24,7 @@ _PROGRAM_LATENCY = 600  # its start, its indices and its stores
 _PROGRAM_DISPATCH = 80
 _PROGRAM_ISSUE = 25  # of each warp
 _CYCLES_PER_SUM = 0.02  # to round it, or for one step of the epilogue
+_CYCLES_PER_PROMOTION = 1 / 128  # of one short sum, while the tensor cores wait
 _SECOND_KERNEL = 2400
 
 _REQUEST_BYTES = 24  # what starting a piece of memory costs, as if it were so much longer
@@ -54,6 +60,8 @@ def estimated_cycles(problem: Problem, traffic_bytes: int, tiling: Tiling, devic
     loaded = (a_elements * filled("m") * scattering(a) + b_elements * filled("n") * scattering(b)) * terms
     load = a_elements * _load_cycles(a, tiling) + b_elements * _load_cycles(b, tiling)
     multiply = _multiply_cycles(problem, tiling, device)
+    if tiling.promotes:
+        multiply += tiling.sums * _CYCLES_PER_PROMOTION
     work = hypot(load, multiply) + _STEP_ISSUE * tiling.warps
     out = tiling.arrangement.out
     store = tiling.sums * (out.cycles + _CYCLES_PER_SUM * (1 + len(problem.epilogue)))
@@ -87,7 +95,7 @@ def _load_cycles(walk: Walk, tiling: Tiling) -> float:
 
 def _multiply_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     """Of one step: the arithmetic, or feeding it from shared memory."""
-    on_tensor_cores = tiling.engine == TENSOR_CORE_ENGINE
+    on_tensor_cores = tiling.engine != FLOAT32_ENGINE
     flops = peak_flops(device, problem.dtype if on_tensor_cores else "float32", on_tensor_cores)
     rate = flops / (device.multiprocessors * device.clock_khz * 1e3)
     if tiling.uses_warpgroups(device.architecture):

@@ -8,6 +8,7 @@ from math import prod
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import ceil_div
 from tuner.graphs.problem import Problem
+from tuner.knob_spaces.deny import FAST_ACCUMULATION
 from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.platform import Device
 from tuner.knob_spaces.shortlists import GUESSES, knob_of, varied_guesses
@@ -16,16 +17,22 @@ from tuner.providers.triton.arrangement import WARP, arranged
 from tuner.providers.triton.contraction import Dimension
 from tuner.providers.triton.costs import estimated_cycles
 from tuner.providers.triton.tiling import (
+    FAST_ENGINE,
     FLOAT32_ENGINE,
-    SHORTEST_DOT,
+    SHORTEST_8_BIT_DOT,
     TENSOR_CORE_ENGINE,
     WARPGROUP_ROWS,
     Tiling,
     has_warpgroups,
     power_of_two_above,
+    sums_short,
 )
 
-_ENGINE_COUNT = 2
+_NOTES = {
+    TENSOR_CORE_ENGINE: ("TENSOR_CORE",),
+    FLOAT32_ENGINE: (),
+    FAST_ENGINE: ("TENSOR_CORE", FAST_ACCUMULATION),
+}
 _OLDEST_ARCHITECTURE = 80  # that Triton supports
 _LIKENESS_HANDICAPS = (
     (("TILE_BATCH", "TILE_M", "TILE_N"), 1.12),
@@ -34,6 +41,8 @@ _LIKENESS_HANDICAPS = (
 )
 
 _TILES = (16, 32, 64, 128, 256)
+_8_BIT_DEPTHS = (SHORTEST_8_BIT_DOT, 64, 128, 256, 512)
+_LONGEST_SHORT_SUM = 128  # of FP8 products. Each step's sum joins the float32 one
 _SPLITS = (*range(1, 11), 12, 14, 16, 18, 21, 26, 32, 36, 44, 52, 64, 88, 128, 176, 256, 384, 512)
 _TINY = 8  # products with no size above this would leave the tensor cores' tiles mostly empty
 _SMALL = 32  # products with no more rows or columns than this may share a program
@@ -49,11 +58,11 @@ def triton_space(problem: Problem, device: Device) -> KnobSpace:
     guesses: list[EngineConfig] = []
     for engine, values in _knob_values(problem, device).items():
         knobs = tuple(knob_of(name, each) for name, each in values.items())
-        notes = ("TENSOR_CORE",) if engine == TENSOR_CORE_ENGINE else ()
         if own := _guesses(problem, device, engine):
-            engines.append(Engine(engine, knobs, notes))
+            engines.append(Engine(engine, knobs, _NOTES[engine]))
             guesses += own
-    return KnobSpace(_ENGINE_COUNT, tuple(engines), tuple(guesses))
+    count = 1 + (FAST_ENGINE if sums_short(problem.dtype, device.architecture) else FLOAT32_ENGINE)
+    return KnobSpace(count, tuple(engines), tuple(guesses))
 
 
 def tiling_for(problem: Problem, device: Device, config: EngineConfig) -> Tiling | str:
@@ -70,7 +79,7 @@ def tiling_for(problem: Problem, device: Device, config: EngineConfig) -> Tiling
         if not listed:
             return f"no config of Triton engine {config.engine} fits this device"
         knobs = dict(listed[0].knobs) | knobs
-    tiling = Tiling(arranged(problem), config.engine, knobs)
+    tiling = Tiling(arranged(problem), config.engine, knobs, device.architecture)
     return _misfit(tiling, device) or tiling
 
 
@@ -102,20 +111,24 @@ def _knob_values(problem: Problem, device: Device) -> dict[int, dict[str, tuple[
     reaches = (
         abs(end) for each in product.accesses for form, _ in each.bounds for end in product.reach(form)
     )
-    if device.architecture < _OLDEST_ARCHITECTURE or max(*lengths.values(), *reaches) > _MOST_INDEX:
+    # Triton converts FP8 only where the hardware does.
+    rows = [DTYPES[tensor.dtype] for tensor in problem.tensors]
+    oldest = max([_OLDEST_ARCHITECTURE, *(row.tensor_cores_since for row in rows if row.is_float8)])
+    if device.architecture < oldest or max(*lengths.values(), *reaches) > _MOST_INDEX:
         return {}
 
     def tiles(dimension: Dimension, sizes: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(size for size in sizes if size <= max(sizes[0], power_of_two_above(lengths[dimension])))
 
     shares = max(lengths["m"], lengths["n"]) <= _SMALL
-    steps = ceil_div(lengths["k"], SHORTEST_DOT)
+    depths = _8_BIT_DEPTHS if DTYPES[problem.dtype].is_8_bit else _TILES
+    steps = ceil_div(lengths["k"], depths[0])
     is_pipelined = arrangement.a.is_asynchronous or arrangement.b.is_asynchronous
     common = {
         "TILE_BATCH": tiles("batch", (1, 2, 4, 8)) if shares else (1,),
         "TILE_M": tiles("m", _TILES),
         "TILE_N": tiles("n", _TILES),
-        "TILE_K": tiles("k", _TILES),
+        "TILE_K": tiles("k", depths),
         "WARPS": (1, 2, 4, 8),
         "STAGES": (1, 2, 3, 4, 5, 6) if steps > 1 and is_pipelined else (1,),
         "SPLIT_K": tuple(parts for parts in _SPLITS if parts <= steps),
@@ -128,6 +141,10 @@ def _knob_values(problem: Problem, device: Device) -> dict[int, dict[str, tuple[
     engines = {TENSOR_CORE_ENGINE: common}
     if DTYPES[problem.dtype].needs_tf32:
         engines[FLOAT32_ENGINE] = common | {"TILE_BATCH": (1,), "TILE_K": tiles("k", _TILES[:2])}
+    if sums_short(problem.dtype, device.architecture):
+        engines[FAST_ENGINE] = common
+        short = tuple(depth for depth in common["TILE_K"] if depth <= _LONGEST_SHORT_SUM)
+        engines[TENSOR_CORE_ENGINE] = common | {"TILE_K": short}
     return engines
 
 
@@ -149,7 +166,7 @@ def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[tuple[
     names = ("TILE_BATCH", "TILE_M", "TILE_N", "TILE_K")
     for sizes in combinations(*(values[name] for name in names)):
         batch, m, n, _ = sizes
-        if engine == TENSOR_CORE_ENGINE:
+        if engine != FLOAT32_ENGINE:
             # An instruction has 64 rows and up to 256 columns, so the longer side is best as the columns.
             swaps = n > m if min(m, n) < WARPGROUP_ROWS else m > n and has_warpgroups(device.architecture)
             warps = batch if batch > 1 else 8 if m * n >= 128 * 128 else 4 if m * n >= 32 * 32 else 2
@@ -158,7 +175,7 @@ def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[tuple[
             swaps, warps = False, min(8, max(1, batch * m * n // (8 * WARP)))
         knobs = dict(zip(names, sizes, strict=True))
         knobs |= {"WARPS": warps, "STAGES": 1, "SPLIT_K": 1, "SWAP_AB": int(swaps)}
-        whole = Tiling(arrangement, engine, knobs)
+        whole = Tiling(arrangement, engine, knobs, device.architecture)
         # A small tile that is deep needs more warps to load it than to multiply it.
         knobs["WARPS"] = max(warps, min(4, power_of_two_above(ceil_div(int(whole.loads), 8 * WARP))))
         wanted = (min(whole.steps, waves * device.multiprocessors // whole.tiles) for waves in (0.5, 1, 2, 4))

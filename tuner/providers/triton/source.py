@@ -4,22 +4,39 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import Affine, ceil_div
 from tuner.graphs.problem import Step
 from tuner.providers.triton.contraction import Access, Digits, Dimension, Table
 from tuner.providers.triton.indexing import Axis, addressed, scalars, unravel
-from tuner.providers.triton.tiling import SHORTEST_DOT, TENSOR_CORE_ENGINE, Tiling, power_of_two_above
+from tuner.providers.triton.tiling import (
+    FLOAT32_ENGINE,
+    SHORTEST_DOT,
+    Tiling,
+    has_warpgroups,
+    power_of_two_above,
+)
 
 _WAIT = "tl.extra.cuda.gdc_wait()"
 _RELEASE = "tl.extra.cuda.gdc_launch_dependents()"
 _ADDED_AT_ONCE = 1024  # elements, by one program of the second kernel
 _MOST_PARTS_AT_ONCE = 32
 
+_OTHER_NAMES = {"float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
+# Rounds four numbers to nearest even, saturates them and makes NaN 0. From Hopper on it is two instructions.
+TO_INT8 = (
+    "{ .reg .s32 whole<4>; .reg .b32 high; "
+    + "".join(f"cvt.rni.s32.f32 whole{n}, ${n + 1}; " for n in range(4))
+    + "cvt.pack.sat.s8.s32.b32 high, whole3, whole2, 0; cvt.pack.sat.s8.s32.b32 $0, whole1, whole0, high; }"
+)
+
 # What each step makes of x. Each gives NaN for NaN.
 _STEPS = {
     "add": "x + {0}",
+    "add_scaled": "x + {0} * {1}",
     "mul": "x * {0}",
     "scale": "x * {0}",
+    "round": "tl.inline_asm_elementwise('cvt.rni.f32.f32 $0, $1;', '=f,f', [x], tl.float32, True, 1)",
     "relu": "tl.where(x < 0, 0.0, x)",
     "leaky_relu": "tl.where(x > 0, x, x * {0})",
     "clamp": "tl.where(x < {0}, {0}, tl.where(x > {1}, {1}, x))",
@@ -45,7 +62,7 @@ class Source(NamedTuple):
 
     name: str
     code: str
-    dtypes: dict[str, str]  # of each argument
+    dtypes: dict[str, str]  # of each argument, by their names in `tl`
     programs: int
     warps: int
     stages: int
@@ -82,16 +99,20 @@ class _Kernel:
 
     def store(self, pointer: str, access: Access, axes: Sequence[Axis]) -> None:
         pointers, mask = addressed(self.product, pointer, access, axes)
-        self.lines.append(f"tl.store({pointers}, x.to(tl.{access.dtype}), mask={mask or None})")
+        self.lines.append(f"tl.store({pointers}, {_stored_as(access.dtype)}, mask={mask or None})")
 
     def finish(self, axes: Sequence[Axis]) -> None:
         """Take the sums in x through the epilogue to the output."""
         operands = zip(self.operands, self.product.accesses[2:-1], strict=True)
+        if (
+            DTYPES[self.tiling.sum_dtype].is_integer
+            and self.product.accesses[-1].dtype != self.tiling.sum_dtype
+        ):
+            self.lines.append("x = x.to(tl.float32)")
         for step in self.epilogue:
+            arguments = [f"tl.full((), float('{number!r}'), tl.float32)" for number in step.numbers]
             if step.operand:
-                arguments = [self.load(*next(operands), axes, whole=False) + ".to(tl.float32)"]
-            else:
-                arguments = [f"tl.full((), float('{number!r}'), tl.float32)" for number in step.numbers]
+                arguments.insert(0, self.load(*next(operands), axes, whole=False) + ".to(tl.float32)")
             self.lines.append(f"x = {_STEPS[step.kind].format(*arguments)}")
         self.store("out", self.product.accesses[-1], axes)
 
@@ -106,12 +127,15 @@ class _Kernel:
         terms, stride = {}, 1
         for digit in reversed(self.results()):
             terms[digit], stride = stride, stride * self.product.extents[digit]
-        return Access("float32", Affine(terms | {part: stride}), (), stride * self.tiling.parts >= 2**31)
+        is_long = stride * self.tiling.parts >= 2**31
+        return Access(self.tiling.sum_dtype, Affine(terms | {part: stride}), (), is_long)
 
     def source(self, name: str, programs: int, warps: int, stages: int) -> Source:
         names = ("a", "b", *self.operands, "out")
-        dtypes = {each: access.dtype for each, access in zip(names, self.product.accesses, strict=True)}
-        dtypes["parts"] = "float32"
+        dtypes = {
+            each: _tl_name(access.dtype) for each, access in zip(names, self.product.accesses, strict=True)
+        }
+        dtypes["parts"] = self.tiling.sum_dtype
         code = "\n    ".join([f"def {name}({', '.join(dtypes)}):", *self.lines]) + "\n"
         return Source(name, code, dtypes, programs, warps, stages, bool(self.wait))
 
@@ -163,15 +187,27 @@ def _accumulate(kernel: _Kernel, batch: list[Axis]) -> None:
         value = kernel.load(pointer, product.accesses[number], [*batch, *sides])
         body.append(f"{name} = {value if (walk.along == 'k') == last else _transposed(value, bool(batch))}")
     if tiling.tile["k"] >= SHORTEST_DOT:
-        precision = "tf32" if tiling.engine == TENSOR_CORE_ENGINE else "ieee"
-        body.append(f"x = tl.dot(left, right, x, input_precision={precision!r})")
+        body.append(_dot(tiling))
     else:
-        terms = "tl.expand_dims(left, -1).to(tl.float32) * tl.expand_dims(right, -3).to(tl.float32)"
+        widened = f".to(tl.{tiling.sum_dtype})"
+        terms = f"tl.expand_dims(left, -1){widened} * tl.expand_dims(right, -3){widened}"
         body.append(f"x += tl.sum({terms}, {len(batch) + 1})")
 
     shape = (*(axis.size for axis in batch), tiling.rows, tiling.columns)
-    lines += [f"x = tl.full({shape}, 0, tl.float32)", *kernel.wait]
+    lines += [f"x = tl.full({shape}, 0, tl.{tiling.sum_dtype})", *kernel.wait]
     lines += _loop(tiling, steps, body)
+
+
+def _dot(tiling: Tiling) -> str:
+    """Adds the product of `left` and `right` to x."""
+    if DTYPES[tiling.sum_dtype].is_integer:
+        return f"x = tl.dot(left, right, x, out_dtype=tl.{tiling.sum_dtype})"
+    if not tiling.promotes:
+        precision = "ieee" if tiling.engine == FLOAT32_ENGINE else "tf32"
+        return f"x = tl.dot(left, right, x, input_precision={precision!r})"
+    # Triton folds the addition back into a product that it takes to be precise, as it does all but Hopper's.
+    limit = "" if has_warpgroups(tiling.architecture) else f", max_num_imprecise_acc={tiling.tile['k']}"
+    return f"x += tl.dot(left, right{limit})"
 
 
 def _loop(tiling: Tiling, steps: str, body: list[str]) -> list[str]:
@@ -238,7 +274,7 @@ def _sum_of_parts(kernel: _Kernel) -> Source:
     lines += [
         f"at = tl.program_id(0) * {results.size} + tl.arange(0, {results.size})",
         f"inside = (at // {width} < {count // width})[None, :]",
-        f"x = tl.full(({at_once}, {results.size}), 0, tl.float32)",
+        f"x = tl.full(({at_once}, {results.size}), 0, tl.{kernel.tiling.sum_dtype})",
         *kernel.wait,
         *kernel.release,
         f"for first in tl.static_range(0, {parts}, {at_once}):",
@@ -248,6 +284,17 @@ def _sum_of_parts(kernel: _Kernel) -> Source:
     ]
     kernel.finish([results])
     return kernel.source("triton_sum_of_parts", ceil_div(count, results.size), warps=4, stages=1)
+
+
+def _tl_name(dtype: str) -> str:
+    return _OTHER_NAMES.get(dtype, dtype)
+
+
+def _stored_as(dtype: str) -> str:
+    """x in that dtype. Triton's conversions to FP8 round and saturate as they should; to int8 they do not."""
+    if DTYPES[dtype].is_integer and DTYPES[dtype].is_8_bit:
+        return f"tl.inline_asm_elementwise({TO_INT8!r}, '=r,f,f,f,f', [x], tl.{dtype}, True, 4)"
+    return f"x.to(tl.{_tl_name(dtype)})"
 
 
 def _sides(last: Dimension, one: Dimension, other: Dimension) -> tuple[Dimension, Dimension]:

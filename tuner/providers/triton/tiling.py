@@ -12,8 +12,10 @@ from tuner.providers.triton.contraction import Digits, Dimension
 
 TENSOR_CORE_ENGINE = 0
 FLOAT32_ENGINE = 1  # multiplies and adds in IEEE float32, without tensor cores
+FAST_ENGINE = 2  # leaves a whole FP8 sum in the tensor cores' short accumulator
 
 SHORTEST_DOT = 16  # `tl.dot` takes no shorter sum
+SHORTEST_8_BIT_DOT = 32
 WARPGROUP_ROWS = 64  # what one wgmma or tcgen05 instruction takes at least
 
 _MOST_UNROLLED_LOADS = 100  # of one thread. More of them spill, and are slow to compile
@@ -30,11 +32,21 @@ def has_warpgroups(architecture: int) -> bool:
     return 90 <= architecture < 120
 
 
+def sums_short(dtype: str, architecture: int) -> bool:
+    """Whether the tensor cores keep only about 14 bits of a sum, as Ada's and Hopper's do for FP8."""
+    return DTYPES[dtype].is_float8 and architecture in (89, 90)
+
+
 class Tiling:
     """A program computes TILE_BATCH products of TILE_M by TILE_N, over one of SPLIT_K parts of the sum."""
 
-    def __init__(self, arrangement: Arrangement, engine: int, knobs: Mapping[str, int]) -> None:
+    def __init__(
+        self, arrangement: Arrangement, engine: int, knobs: Mapping[str, int], architecture: int
+    ) -> None:
         self.arrangement, self.product, self.engine = arrangement, arrangement.product, engine
+        dtype, self.architecture = self.product.accesses[0].dtype, architecture
+        self.sum_dtype = DTYPES[dtype].sum_dtype
+        self.promotes = engine == TENSOR_CORE_ENGINE and sums_short(dtype, architecture)
         self.tile: dict[Dimension, int] = {
             "batch": knobs["TILE_BATCH"],
             "phase": 1,
@@ -46,7 +58,7 @@ class Tiling:
         self.swapped = bool(knobs["SWAP_AB"])
         # The tile as the tensor cores see it.
         self.rows, self.columns = (self.tile[each] for each in (("n", "m") if self.swapped else ("m", "n")))
-        self.item_bytes = DTYPES[self.product.accesses[0].dtype].item_bytes
+        self.item_bytes = DTYPES[dtype].item_bytes
         self.lengths = {each: self.product.length(each) for each in self.tile}
         self.counts = {each: ceil_div(self.lengths[each], size) for each, size in self.tile.items()}
         self.tiles = prod(count for each, count in self.counts.items() if each != "k")
@@ -93,7 +105,7 @@ class Tiling:
 
     @property
     def workspace_bytes(self) -> int:
-        """The float32 parts of a split sum."""
+        """The float32 or int32 parts of a split sum."""
         return 4 * self.parts * prod(self.lengths.values()) // self.lengths["k"] if self.parts > 1 else 0
 
     @property
@@ -125,7 +137,7 @@ class Tiling:
 
     def uses_warpgroups(self, architecture: int) -> bool:
         fits = self.rows >= WARPGROUP_ROWS and self.warps >= 4 and self.tile["batch"] == 1
-        return fits and self.engine == TENSOR_CORE_ENGINE and has_warpgroups(architecture)
+        return fits and self.engine != FLOAT32_ENGINE and has_warpgroups(architecture)
 
     def shared_bytes(self, architecture: int) -> int:
         """The operands' buffers. The compiler may add to them, and has the last word."""
@@ -141,5 +153,6 @@ class Tiling:
             for walk, count in self.operands
         )
         products = self.sums * (self.tile["k"] if self.tile["k"] < SHORTEST_DOT else 1)
+        products *= 1 + self.promotes
         stores = self.sums / self.arrangement.out.width
         return 32 + int((products + max(loads, stores)) / self.threads)
