@@ -71,5 +71,5 @@ def limits_text(limits: Limits) -> str:
     sizes = (("workspace", limits.max_workspace_bytes), ("shared memory", limits.max_shared_memory_bytes))
     words = [f"{name} {format_bytes(size)}" for name, size in sizes if size is not None]
     words += ["deterministic"] * limits.deterministic + ["TF32"] * limits.allow_tf32
-    words += ["cold L2"] * limits.cold_l2
+    words += ["cold L2"] * limits.cold_l2 + ["fast accumulation"] * limits.fast_accumulation
     return ", ".join(words) or "default"

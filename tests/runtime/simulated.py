@@ -4,11 +4,14 @@ import ctypes
 from itertools import count
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from cuda.bindings import driver as bindings
 
 import tuner
+from tests.interpreter import run_stage
 from tuner.cuda import driver, successions
+from tuner.graphs.formulations import first_formulation
 from tuner.runtime import allocators
 from tuner.runtime.arrays import torch_library
 
@@ -25,6 +28,15 @@ class OnGpu(torch.Tensor):
 
 def filled(value):
     return torch.full((4, 4), float(value)).as_subclass(OnGpu)
+
+
+def find_on_host(problem, settings, ordinal):
+    def launch(pointers, workspace, constants, stream):
+        pairs = zip(pointers, problem.tensors, strict=True)
+        memory = [np.ctypeslib.as_array((ctypes.c_uint8 * t.span_bytes).from_address(at)) for at, t in pairs]
+        run_stage(*first_formulation(problem).stages, memory)
+
+    return None, SimpleNamespace(ordinal=0, workspace_bytes=0, constant_bytes=0, launch=launch)
 
 
 class Machine:
@@ -47,6 +59,9 @@ class Machine:
             "cuThreadExchangeStreamCaptureMode": lambda mode: (OK, mode),
             "cuPointerGetAttribute": lambda attribute, pointer: (OK, 0),
             "cuStreamIsCapturing": lambda stream: (OK, 0),
+            "cuMemsetD32Async": lambda pointer, bits, count, stream: (
+                ctypes.memmove(pointer, (ctypes.c_uint32 * count)(*[bits] * count), 4 * count) and OK,
+            ),
             "cuStreamGetId": self._read_id,
             "cuStreamWaitEvent": lambda stream, event, _: (
                 self.after[stream].update(self.events[event]) or OK,

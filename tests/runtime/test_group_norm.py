@@ -1,27 +1,12 @@
 """`tuner.group_norm` up to its plan, with a simulated driver and the stages run by NumPy."""
 
-import ctypes
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 
 import tuner
-from tests.interpreter import run_stage
-from tuner.graphs.formulations import first_formulation
 from tuner.runtime import oneshot
 
 torch = pytest.importorskip("torch")
-from tests.runtime.simulated import OnGpu  # noqa: E402
-
-
-def find_on_host(problem, settings, ordinal):
-    def launch(pointers, workspace, constants, stream):
-        pairs = zip(pointers, problem.tensors, strict=True)
-        memory = [np.ctypeslib.as_array((ctypes.c_uint8 * t.span_bytes).from_address(at)) for at, t in pairs]
-        run_stage(*first_formulation(problem).stages, memory)
-
-    return None, SimpleNamespace(ordinal=0, workspace_bytes=0, constant_bytes=0, launch=launch)
+from tests.runtime.simulated import OnGpu, find_on_host  # noqa: E402
 
 
 def test_calls_that_differ_only_in_which_parameter_they_give_are_kept_apart(machine, monkeypatch):

@@ -52,6 +52,7 @@ def engines(
     ] = None,
     deterministic: options.Deterministic = False,
     allow_tf32: options.AllowTf32 = False,
+    fast_accumulation: options.FastAccumulation = False,
     workload_options: options.WorkloadOptions = options.WorkloadOptions(),
     json: options.Json = False,
 ) -> None:
@@ -60,7 +61,7 @@ def engines(
     if device is None:
         require_gpu()
     providers = Providers.for_device(current_ordinal()) if device is None else Providers.for_profile(device)
-    limits = Limits(deterministic=deterministic, allow_tf32=allow_tf32)
+    limits = Limits(deterministic=deterministic, allow_tf32=allow_tf32, fast_accumulation=fast_accumulation)
     offers = [_offer(item, providers, limits) for item in items]
     if json:
         results = [_offer_json(offer) for offer in offers]

@@ -22,6 +22,10 @@ _limit_option = partial(typer.Option, rich_help_panel="Limits (part of the cache
 Workloads = Annotated[list[str], typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
 Deterministic = Annotated[bool, _limit_option("--deterministic", help="Results must repeat bit for bit.")]
 AllowTf32 = Annotated[bool, _limit_option("--allow-tf32", help="float32 may be computed in TF32.")]
+FastAccumulation = Annotated[
+    bool,
+    _limit_option("--fast-accumulation", help="FP8 sums may stay in the tensor cores' short accumulator."),
+]
 
 CacheFolder = Annotated[
     str | None,
@@ -68,6 +72,7 @@ class LimitOptions(NamedTuple):
     deterministic: Deterministic = False
     allow_tf32: AllowTf32 = False
     cold_l2: Annotated[bool, _limit_option("--cold-l2", help="Time each run with L2 emptied first.")] = False
+    fast_accumulation: FastAccumulation = False
 
     def settings(
         self, cache: str | None, budget_s: float | None = None, total_s: float | None = None

@@ -22,6 +22,7 @@ from tuner.runtime.arrays import (
     note_written,
     temporary,
 )
+from tuner.runtime.dlpack import exportable
 from tuner.runtime.holds import Hold
 
 _DLPACK_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -92,7 +93,7 @@ class Arguments:
                 return self._downloaded(result)
             if library_of(self._first) is None and hasattr(self._first, "__array_namespace__"):
                 with translating("from_dlpack"):
-                    return self._first.__array_namespace__().from_dlpack(result)
+                    return self._first.__array_namespace__().from_dlpack(exportable(result))
             return result
         if out in self.uploaded:
             self._given[out][...] = self._downloaded(self.arrays[out])

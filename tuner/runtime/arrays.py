@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, Protocol
 
 from tuner.cuda.driver import is_capturing
@@ -15,6 +15,7 @@ from tuner.graphs.dtypes import DTYPES, checked_dtype, numpy_dtype
 from tuner.graphs.tensor import Shape, Tensor
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.captures import capture_on
+from tuner.runtime.dlpack import AsBytes
 
 # What `signature` raises for an array of another kind. ValueError is NumPy's, for bfloat16.
 OTHER_KIND = (AttributeError, TypeError, RuntimeError, ValueError)
@@ -41,6 +42,9 @@ class Library(Protocol):
     def view(self, name: str, array: Any) -> View: ...
 
     def pointer(self, array: Any) -> int: ...
+
+    def ordinal(self, array: Any) -> int:
+        """Below 0 for an array that is on no GPU."""
 
     def note_written(self, arrays: Iterable[Any]) -> None:
         """Tell the library that we write these through their addresses, so that autograd can refuse them."""
@@ -76,6 +80,7 @@ class _Torch:
         self._dtypes = {name: getattr(torch, name) for name in DTYPES}
         self._device = cache(lambda ordinal: torch.device("cuda", ordinal))
         self.pointer = torch.Tensor.data_ptr
+        self.ordinal = methodcaller("get_device")
         self.note_written = torch_compat.increment_version  # it passes over inference tensors
         self.stream = torch_compat.current_stream
         self.allocator = resolve_allocator("torch")
@@ -149,7 +154,7 @@ class _CuPy:
     def __init__(self) -> None:
         self._cupy = import_cupy()
         self._current_stream = self._cupy.cuda.get_current_stream
-        self.pointer = attrgetter("data.ptr")
+        self.pointer, self.ordinal = attrgetter("data.ptr"), attrgetter("data.device_id")
         self.allocator = resolve_allocator("cupy")
 
     def signature(self, array: Any) -> Hashable:
@@ -202,7 +207,8 @@ class _CuPy:
         import ml_dtypes  # noqa: F401 (CuPy knows its dtypes only once it is imported)
 
         with translating("cupy.from_dlpack"):
-            return self._cupy.from_dlpack(array)
+            adopted = self._cupy.from_dlpack(export := AsBytes(array))
+        return adopted.view(numpy_dtype(export.dtype)) if export.dtype else adopted
 
 
 def temporary(library: Library, tensor: Tensor, ordinal: int) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable, Sequence
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from tuner.cuda.driver import is_capturing, on_device
 from tuner.errors import CacheMissError, InputError
 from tuner.execution.executable import Executable
 from tuner.graphs.describe import describe as in_words
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import AnyProblem, Problem
 from tuner.graphs.tensor import Shape, Tensor, packed
 from tuner.runtime.allocators import Allocator, resolve_allocator
@@ -130,7 +132,10 @@ def _run_empty(describe: Describe, arguments: Arguments, options: tuple[Any, ...
     """The result where an array has no elements: empty too, or the epilogue of a sum of nothing."""
     views, library = arguments.views, arguments.library
     # Shapes are checked with each 0 replaced by a size that occurs nowhere else.
-    marker = 1_000_003 + max(size for view in views.values() for size in view.shape)
+    sizes = {size for view in views.values() for size in view.shape}
+    marker = 1_000_003 + max(sizes)
+    if DTYPES[next(iter(views.values())).dtype].is_integer:  # whose sums may not be so long
+        marker = next(size for size in count(100_003) if size not in sizes)
 
     def marked(shape: Shape) -> Shape:
         return tuple(size or marker for size in shape)
@@ -146,20 +151,18 @@ def _run_empty(describe: Describe, arguments: Arguments, options: tuple[Any, ...
             raise InputError(f"only the batch may be empty, but {first} is {a.shape} and {second} {b.shape}")
     shape = tuple(0 if size == marker else size for size in result.shape)
     if 0 not in shape and problem.epilogue:
-        return _epilogue_of_zero(describe, arguments, options, problem)
+        return _epilogue_of_zero(describe, arguments, options)
     strides = packed([size or 1 for size in shape], result.dtype).strides
     array = library.empty(shape, strides, result.dtype, arguments.ordinal)
     library.zero(array)
     return array
 
 
-def _epilogue_of_zero(
-    describe: Describe, arguments: Arguments, options: tuple[Any, ...], problem: AnyProblem
-) -> Any:
+def _epilogue_of_zero(describe: Describe, arguments: Arguments, options: tuple[Any, ...]) -> Any:
     """A matmul over k = 0 equals one of zeros over k = 1."""
     arrays = {name: array for name, array in arguments.arrays.items() if name != "out"}
-    for name in list(arrays)[:2]:
-        tensor = packed([size or 1 for size in arguments.views[name].shape], problem.dtype)
+    for name, view in list(arguments.views.items())[:2]:
+        tensor = packed([size or 1 for size in view.shape], view.dtype)
         arrays[name] = arguments.library.empty(tensor.shape, tensor.strides, tensor.dtype, arguments.ordinal)
         arguments.library.zero(arrays[name])
     return _first_call(describe, arrays, None, options, None)

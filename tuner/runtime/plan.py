@@ -249,6 +249,7 @@ def load(
     allow_tf32: bool | None = None,
     cold_l2: bool | None = None,
     allocator: Allocator | str | None = None,
+    fast_accumulation: bool | None = None,
 ) -> Plan:
     """The cached plan for a graph. It never searches, and raises CacheMissError if there is none.
 
@@ -265,6 +266,7 @@ def load(
         deterministic=deterministic,
         allow_tf32=allow_tf32,
         cold_l2=cold_l2,
+        fast_accumulation=fast_accumulation,
     )
     problem = graph.problem()
     if device is not None and type(device) is not int:

@@ -57,6 +57,7 @@ def tune(
     deterministic: bool | None = None,
     allow_tf32: bool | None = None,
     cold_l2: bool | None = None,
+    fast_accumulation: bool | None = None,
 ) -> TuneResult:
     """Search for the fastest way to compute `graph`, cached or not, and store the winner for `load`.
 
@@ -76,7 +77,8 @@ def tune(
         study_storage: A database URL, such as "sqlite:///studies.db". The study is kept there, and the
             search goes on from the trials that it already holds.
         device: The GPU's ordinal; by default the current one.
-        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, cold_l2: Override `configure`.
+        cache, max_workspace, max_shared_memory, deterministic, allow_tf32, cold_l2, fast_accumulation:
+            Override `configure`.
 
     Raises:
         NoCandidateError: Nothing builds, fits the limits and gives the right result.
@@ -103,6 +105,7 @@ def tune(
         deterministic=deterministic,
         allow_tf32=allow_tf32,
         cold_l2=cold_l2,
+        fast_accumulation=fast_accumulation,
     )
     if budget is None and trials is not None:
         settings = replace(settings, budget_s=inf)
