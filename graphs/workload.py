@@ -7,8 +7,9 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from tuner.graphs.arguments import choice, dtype_name, integer, layout_name, layout_order
-from tuner.graphs.dtypes import FLOAT_DTYPES
+from tuner.graphs.dtypes import OPERAND_DTYPES, RESULT_DTYPES
 from tuner.graphs.errors import InputError
+from tuner.graphs.precisions import scale_kinds
 from tuner.graphs.problem import AnyProblem, Problem
 from tuner.graphs.tensor import Tensor, packed
 
@@ -39,6 +40,7 @@ class Defaults(Struct, frozen=True):
     """What fills in whatever a workload leaves unsaid. With no `batch`, a network uses its own.
 
     With no `format`, a file's content tells it. `dims` sets a model's symbolic sizes, each as "NAME=VALUE".
+    `out_dtype` and `scale` are only for problems with 8-bit operands.
     """
 
     dtype: str = "float16"
@@ -47,9 +49,14 @@ class Defaults(Struct, frozen=True):
     direction: str = "fprop"
     format: str | None = None
     dims: tuple[str, ...] = ()
+    out_dtype: str | None = None
+    scale: str | None = None
 
     def __post_init__(self) -> None:
-        force_setattr(self, "dtype", dtype_name(self.dtype, FLOAT_DTYPES))
+        force_setattr(self, "dtype", dtype_name(self.dtype, OPERAND_DTYPES))
+        if self.out_dtype is not None:
+            force_setattr(self, "out_dtype", dtype_name(self.out_dtype, RESULT_DTYPES))
+        scale_kinds("scale", self.scale or "")
         force_setattr(self, "direction", choice("direction", self.direction, (*DIRECTIONS, "all")))
         if layout_name(self.layout) == "column_major":
             raise InputError("layout 'column_major' is not one of a convolution; use nhwc or nchw")

@@ -12,11 +12,20 @@ from msgspec.structs import replace
 from tuner.graphs.arguments import choice
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import with_epilogue
+from tuner.graphs.precisions import scale_kinds
 from tuner.graphs.problem import Problem
 from tuner.graphs.readers import shapes
 from tuner.graphs.readers.descriptors import conv_descriptor, matmul_descriptor
 from tuner.graphs.readers.files import decoded, read_bytes
 from tuner.graphs.readers.line import MAX_LINE_LENGTH, content_lines
+from tuner.graphs.readers.quantised import (
+    SUMS_REMARK,
+    built_as,
+    check_operands,
+    forward_only,
+    in_dtypes,
+    takes_float_sums,
+)
 from tuner.graphs.readers.reading import (
     BAD_DTYPE,
     MAX_NESTING,
@@ -50,7 +59,8 @@ _TAGS = {
 }
 _ACTIVATIONS = {"relu": "relu", "tanh": "tanh", "logistic": "sigmoid", "swish:1": "silu"}
 _ACTIVATIONS |= {"gelu_erf": "gelu", "gelu_tanh": "gelu_tanh", "clip:0:6": "relu6", "clip_v2:0:6": "relu6"}
-_OPTIONS = ("dt", "dir", "mb", "stag", "wtag", "dtag", "strides", "bia-dt", "attr-post-ops")
+_OPTIONS = ("dt", "dir", "mb", "stag", "wtag", "dtag", "strides", "bia-dt", "attr-post-ops", "attr-scales")
+_SCALES = {"common": "tensor", "per_oc": "channel"}
 _OTHER_SPELLINGS = {"cfg": "dt", "bia_dt": "bia-dt"}
 _DRIVERS = {"conv", "matmul", "deconv", "ip", "pool", "bnorm", "lnorm", "gnorm", "lrn", "softmax", "eltwise"}
 _DRIVERS |= {"binary", "sum", "concat", "reorder", "rnn", "prelu", "reduction", "resampling", "shuffle"}
@@ -128,7 +138,8 @@ class _Script:
         if repeated := _REPEATED.search(name):
             name = name[: repeated.start()]
         direction, has_bias = defaults.direction, False
-        dtype, out_dtype = _dtypes(options["dt"]) if options.get("dt") else (defaults.dtype,) * 2
+        operands, out_dtype = self._dtypes(options["dt"]) if options.get("dt") else ((defaults.dtype,), None)
+        dtype = built_as(operands[0])
         if ":" in sizes:
             if _is_transposed(options.get("dtag", "")):
                 raise Unsupported("the result is transposed", NOT_READ, "transposed result")
@@ -147,13 +158,48 @@ class _Script:
         if has_bias or (options.get("bia-dt") or "undef") != "undef":
             problem = shapes.with_bias(problem)
         problem = self._with_post_ops(problem, options.get("attr-post-ops", ""))
-        if out_dtype != dtype:
+        if operands[0] == dtype and options.get("attr-scales"):
+            self._reading.remark("ignored the option --attr-scales")
+        if operands[0] != dtype:
+            [direction] = forward_only(operands[0], [direction], self._reading)
+            problem = self._in_8_bits(problem, operands, out_dtype, options.get("attr-scales", ""))
+        elif out_dtype not in (None, dtype):
             # In a gradient the destination is an operand.
             if direction != "fprop":
                 raise Unsupported("the operands' dtypes differ", BAD_DTYPE, options["dt"])
-            problem = shapes.with_out_dtype(problem, out_dtype)
+            problem = in_dtypes(problem, operands, out_dtype)
         count = whole_number("the count after *", repeated[1], 1) if repeated else 1
         return in_direction(Item(name or place, problem, count), direction)
+
+    def _dtypes(self, text: str) -> tuple[tuple[str, ...], str]:
+        """Of the operands and the result, from one or source:weights:destination, once with no colons."""
+        words = text.split(":") if ":" in text else _JOINED_DTYPES.findall(text)
+        words = words if "".join(words) == text.replace(":", "") else [text]
+        if "u8" in words:
+            self._reading.remark("u8 is read as int8")
+            words = ["s8" if word == "u8" else word for word in words]
+        check_operands(operands := tuple(map(listed_dtype, words[:2])))
+        return operands, listed_dtype(words[-1], of_result=True)
+
+    def _in_8_bits(
+        self, layer: Problem, operands: tuple[str, ...], out_dtype: str | None, text: str
+    ) -> Problem:
+        """`text` is such as src:common:0.5+wei:per_oc+dst:common."""
+        defaults, stated = self._reading.defaults, dict[str, tuple[str, ...]]()
+        for argument, _, rest in (part.partition(":") for part in text.split("+") if part):
+            if (policy := rest.partition(":")[0]) not in _SCALES or argument not in ("src", "wei", "dst"):
+                raise Unsupported("its scales are not supported", NOT_READ, f"scales {argument}:{policy}")
+            stated[argument] = (_SCALES[policy],)
+        scales = (
+            stated.get("src", ()) + stated.get("wei", ())
+            if stated
+            else scale_kinds("scale", defaults.scale or "")
+        )
+        out_dtype, out_scales = out_dtype or defaults.out_dtype, stated.get("dst", ())
+        if out_dtype and takes_float_sums(layer, out_dtype, scales + out_scales):
+            self._reading.remark(SUMS_REMARK)
+            out_dtype = None
+        return in_dtypes(layer, operands, out_dtype, scales, out_scales)
 
     def _layouts(self, options: dict[str, str]) -> shapes.Layouts:
         """A tensor whose tag is left to the library follows the first that has one."""
@@ -194,15 +240,6 @@ def _tokens(text: str) -> Iterator[tuple[int, str]]:
             yield number, token
     if held:
         yield number, held
-
-
-def _dtypes(text: str) -> tuple[str, str]:
-    """Of the operands and the result, from one or source:weights:destination. Older files have no colons."""
-    words = text.split(":") if ":" in text else _JOINED_DTYPES.findall(text)
-    dtypes = [listed_dtype(word) for word in (words if "".join(words) == text.replace(":", "") else [text])]
-    if len(set(dtypes[:2])) > 1:
-        raise Unsupported("the operands' dtypes differ", BAD_DTYPE, text)
-    return dtypes[0], dtypes[-1]
 
 
 def _with_strides(problem: Problem, text: str) -> Problem:

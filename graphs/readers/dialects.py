@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tuner.graphs.readers.reading import BAD_DTYPE, NOT_READ, Unsupported
-from tuner.graphs.readers.spellings import field_name, squeezed, whole_number
+from tuner.graphs.dtypes import OPERAND_DTYPES
+from tuner.graphs.readers.reading import NOT_READ, Unsupported
+from tuner.graphs.readers.spellings import field_name, listed_dtype, squeezed, whole_number
 
 _Row = dict[str, str]
 
@@ -57,9 +58,9 @@ def _cutlass(row: _Row) -> _Row:
     if not cells.keys() >= set(names):
         return row
     (dtype, _, a), (other, _, b), (out_dtype, _, out) = (cells[name] for name in names)
-    if dtype != other:
-        raise Unsupported("the operands' dtypes differ", BAD_DTYPE, f"{dtype} with {other}")
-    row |= {"dtype": dtype, "out_dtype": out_dtype}
+    row |= {"dtype": dtype if dtype == other else f"{dtype}:{other}", "out_dtype": out_dtype}
+    if "residual" in row and listed_dtype(out_dtype, of_result=True) not in OPERAND_DTYPES:
+        del row["out_dtype"]  # int32 holds only the sums themselves
     if not {a, b, out} <= {"row", "column", "nhwc", "ndhwc"}:
         raise Unsupported("the layout is not supported", NOT_READ, f"{a}:{b}:{out}")
     if "X" in cells:

@@ -27,10 +27,10 @@ from tuner.graphs.readers.spellings import OPS, TF32_REMARK, field_names, whole_
 from tuner.graphs.workload import Item
 
 FORMAT = "cudnn-tuner-workload"
-VERSION = 1
+VERSION = 2  # written only for problems that version 1 cannot hold
 
 _LISTS = ("problems", "problem", *OPS)
-_DEFAULTS = ("dtype", "layout", "batch", "direction")
+_DEFAULTS = ("dtype", "layout", "batch", "direction", "out_dtype", "scale")
 # `problems --json` also prints the last four, which follow from the problem.
 _ENTRY_KEYS = {"name", "count", "problem", "op", "dtype", "flops", "description"}
 # An unclosed string matches too, or each quotation mark in it would start another scan.

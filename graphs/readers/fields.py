@@ -10,8 +10,10 @@ from tuner.graphs.arguments import choice, per_axis
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import DEFAULT_SLOPE, activation_step, bias_axis, same_padding
+from tuner.graphs.precisions import ONLY_MATMULS_HAVE_ROWS, scale_kinds
 from tuner.graphs.problem import Conv, Problem, Step
 from tuner.graphs.readers import shapes, spellings
+from tuner.graphs.readers.quantised import built_as, check_operands, forward_only, in_dtypes
 from tuner.graphs.readers.reading import MAX_AXES, Reading, check_axes
 from tuner.graphs.readers.spellings import (
     CONV_FIELDS,
@@ -54,14 +56,26 @@ def items_from_fields(given: Mapping[str, str], reading: Reading, name: str | No
     fields = dict(given)
     name, count = fields.pop("name", "").strip() or name, fields.pop("count", "").strip()
     out_dtype = fields.pop("out_dtype", "").strip()
-    forward, direction = _layer(tuple(fields.items()), reading.defaults)
+    scale, out_scale = fields.pop("scale", "").strip(), fields.pop("out_scale", "").strip()
+    defaults = reading.defaults
+    forward, direction, operands = _layer(tuple(fields.items()), defaults)
     if "tf32" in fields.get("dtype", "").lower():
         reading.remark(spellings.TF32_REMARK)
     layer = Item(name or "", forward, whole_number("count", count, 1) if count else 1)
-    items = in_direction(layer, direction or reading.defaults.direction)
-    if out_dtype:
-        dtype = spellings.listed_dtype(out_dtype)
-        items = [replace(item, problem=shapes.with_out_dtype(item.problem, dtype)) for item in items]
+    [wanted] = forward_only(operands[0], [direction or defaults.direction], reading)
+    items = in_direction(layer, wanted)
+    if in_8_bits := operands[0] != forward.dtype:
+        out_dtype, scale = out_dtype or defaults.out_dtype or "", scale or defaults.scale or ""
+    if in_8_bits or out_dtype or scale or out_scale:
+        scales = scale_kinds("scale", scale), scale_kinds("out_scale", out_scale)
+        if any(scales) and direction in ("dgrad", "wgrad"):
+            raise InputError(f"scales belong to the forward pass, not to {direction}")
+        if forward.conv and "row" in scales[0] + scales[1]:
+            raise InputError(ONLY_MATMULS_HAVE_ROWS)
+        dtype = spellings.listed_dtype(out_dtype, of_result=True) if out_dtype else None
+        for place, item in enumerate(items):
+            problem = in_dtypes(item.problem, operands, dtype, *(scales if item is layer else ()))
+            items[place] = replace(item, problem=problem)
     if not name:
         return [replace(item, name=describe(item.problem)) for item in items]
     # A name that was given to a gradient needs no suffix to tell it from the forward problem.
@@ -100,27 +114,31 @@ class Fields(dict[str, str]):
 
 # A log or a profile repeats the same few layers many times over.
 @lru_cache(maxsize=4096)
-def _layer(given: _Given, defaults: Defaults) -> tuple[Problem, str | None]:
-    """The forward problem, and the direction if the fields state one."""
+def _layer(given: _Given, defaults: Defaults) -> tuple[Problem, str | None, tuple[str, ...]]:
+    """The forward problem, the direction if the fields state one, and the operands' own dtypes."""
     sizes = {name: text for name, text in given if name in _SIZES and text.strip()}
-    build, direction = _form(tuple([pair for pair in given if pair[0] not in sizes]), tuple(sizes), defaults)
-    return build({name: whole_number(name, text, 1) for name, text in sizes.items()}), direction
+    form = tuple([pair for pair in given if pair[0] not in sizes])
+    build, direction, operands = _form(form, tuple(sizes), defaults)
+    return build({name: whole_number(name, text, 1) for name, text in sizes.items()}), direction, operands
 
 
 @lru_cache(maxsize=4096)
-def _form(given: _Given, sizes: tuple[str, ...], defaults: Defaults) -> tuple[_FromSizes, str | None]:
+def _form(
+    given: _Given, sizes: tuple[str, ...], defaults: Defaults
+) -> tuple[_FromSizes, str | None, tuple[str, ...]]:
     """Read all but the values of the `sizes`, once for all the layers that differ in those alone."""
     fields = Fields(given)
     fields.update(dict.fromkeys(sizes, ""))
     is_matmul = "m" in fields or ("m" in fields.empty and "c" not in fields)
     op = spellings.op_name(fields.get("op", "matmul" if is_matmul else "conv"))
-    dtype = spellings.listed_dtype(fields.get("dtype", defaults.dtype))
+    check_operands(operands := spellings.operand_dtypes(fields.get("dtype", defaults.dtype)))
+    dtype = built_as(operands[0])
     plain = _matmul(fields, dtype) if op == "matmul" else _conv(fields, op, dtype, defaults)
     has_bias, bias_length = _bias(fields)
     has_residual, activation = fields.flag("residual"), activation_of(fields)
     direction = _stated_direction(fields, op)
     if not (has_bias or has_residual or activation):
-        return plain, direction
+        return plain, direction, operands
     if direction in ("dgrad", "wgrad"):
         raise InputError(f"bias, residual and activation belong to the forward pass, not to {direction}")
 
@@ -131,7 +149,7 @@ def _form(given: _Given, sizes: tuple[str, ...], defaults: Defaults) -> tuple[_F
         steps = (has_bias and shapes.bias(problem), has_residual and Step("add", problem.out), activation)
         return replace(problem, epilogue=tuple([step for step in steps if isinstance(step, Step)]))
 
-    return fused, direction
+    return fused, direction, operands
 
 
 def _bias(fields: Fields) -> tuple[bool, int | None]:

@@ -14,10 +14,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tuner.graphs.arguments import integer_per_axis
+from tuner.graphs.dtypes import OPERAND_DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import DEFAULT_SLOPE, with_rank
 from tuner.graphs.problem import Conv, Problem, Step, matmul_shape
 from tuner.graphs.readers import shapes
+from tuner.graphs.readers.quantised import built_as, check_operands, in_dtypes
 from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, NOT_READ, Reading, Unsupported, check_axes
 from tuner.graphs.readers.spellings import listed_dtype
 from tuner.graphs.tensor import Shape, Tensor, channels_first, channels_last, packed
@@ -120,7 +122,7 @@ class _Graph:
         words = (str(each).rpartition(".")[2] for each in (value.data_type, self._io_dtype))
         word = next((each for each in words if each not in ("None", "NOT_SET")), "none stated")
         try:
-            return listed_dtype(word)
+            return listed_dtype(word, of_result=True)
         except InputError:
             raise Unsupported("its dtype is not supported", BAD_DTYPE, word) from None
 
@@ -140,8 +142,10 @@ class _Graph:
                 f"a {node.tag} needs the inputs {' and '.join(_PORTS[node.tag])}, and one output"
             )
         a, b = (self._input(node.inputs[port]) for port in _PORTS[node.tag])
-        if a.dtype != b.dtype:
-            raise Unsupported("the operands' dtypes differ", BAD_DTYPE, f"{a.dtype} with {b.dtype}")
+        check_operands(operands := (a.dtype, b.dtype))
+        if a.dtype not in OPERAND_DTYPES:
+            raise Unsupported("its dtype is not supported", BAD_DTYPE, a.dtype)
+        a, b = (replace(each, dtype=built_as(each.dtype)) for each in (a, b))
         if len(node.inputs) > 2 or options.get("math_mode") == "CONVOLUTION":
             raise Unsupported(
                 "it is not supported", NOT_READ, f"{node.tag} with a flipped filter or more inputs"
@@ -158,13 +162,16 @@ class _Graph:
         steps, last = self._epilogue(result, len(shape))
         out = packed(shape, a.dtype, (channels_last if conv else channels_first)(len(shape)))
         strides = last.stride or self._value(result).stride or out.strides
-        out = Tensor(shape, strides, a.dtype if last.is_virtual else self._dtype(last))
-        if conv:
-            op: Any = node.tag.lower()
-            return [Item(name, Problem(op, a, b, out, conv, steps))]
-        return [
-            Item(name, shapes.without_unit_batch(replace(shapes.strided_product(a, b, out), epilogue=steps)))
-        ]
+        out_dtype = a.dtype if last.is_virtual else self._dtype(last)
+        out = Tensor(shape, strides, built_as(out_dtype))
+        op: Any = node.tag.lower()
+        layer = Problem(op, a, b, out, conv) if conv else shapes.strided_product(a, b, out)
+        if (a.dtype, out.dtype) != (operands[0], out_dtype):
+            layer = in_dtypes(
+                layer, operands, out.dtype if steps and out_dtype not in OPERAND_DTYPES else out_dtype
+            )
+        layer = replace(layer, epilogue=steps)
+        return [Item(name, layer if conv else shapes.without_unit_batch(layer))]
 
     def _epilogue(self, name: str, rank: int) -> tuple[tuple[Step, ...], _Value]:
         """The pointwise nodes that follow in a chain, and the value at its end."""

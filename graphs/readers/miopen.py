@@ -8,14 +8,15 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from tuner.graphs.arguments import choice, suggestion
-from tuner.graphs.dtypes import FLOAT_DTYPES
+from tuner.graphs.dtypes import OPERAND_DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import same_padding
 from tuner.graphs.problem import Conv, Problem
 from tuner.graphs.readers import shapes
 from tuner.graphs.readers.line import content_lines
-from tuner.graphs.readers.reading import BAD_DTYPE, Reading, Unsupported
-from tuner.graphs.readers.spellings import whole_number
+from tuner.graphs.readers.quantised import built_as, forward_only, in_dtypes
+from tuner.graphs.readers.reading import BAD_DTYPE, NOT_READ, Reading, Unsupported
+from tuner.graphs.readers.spellings import listed_dtype, whole_number
 from tuner.graphs.tensor import Shape
 from tuner.graphs.workload import DIRECTIONS, Item, in_direction
 
@@ -26,7 +27,8 @@ SIGNATURE = re.compile(
 _DRIVER = re.compile(r"""MIOpenDriver(?:\.exe)?["']?\s+(?=\w)""")
 _SHELL_TAIL = re.compile(r"[|;&]|\s(?:#|[12]?>)")
 _CONV_VERB = re.compile(r"conv(b?fp\d+|int\d+\w*)?")
-_DTYPES = {row.miopen_verb: name for name, row in FLOAT_DTYPES.items() if row.miopen_verb}
+_DTYPES = {row.miopen_verb: name for name, row in OPERAND_DTYPES.items() if row.miopen_verb}
+_DTYPES |= {f"conv{word}": listed_dtype(word) for word in ("fp8", "bfp8")}
 _SIZES = ("batchsize", "in_channels", "out_channels", "in_d", "in_h", "in_w")
 _LAYOUTS = ("in_layout", "fil_layout", "out_layout")
 # Each long flag with its short form and its default. Those of an axis go in the order d, h, w.
@@ -122,8 +124,12 @@ def _items(command: str, is_logged: bool, number: int, reading: Reading) -> list
     for remark in remarks:
         reading.remark(remark)
     layer = Item(f"{reading.name}:{number}", forward)
-    directions = (direction for bit, direction in enumerate(DIRECTIONS) if mask >> bit & 1)
-    return [item for direction in directions for item in in_direction(layer, direction)]
+    stated = [direction for bit, direction in enumerate(DIRECTIONS) if mask >> bit & 1]
+    return [
+        item
+        for direction in forward_only(forward.dtype, stated, reading)
+        for item in in_direction(layer, direction)
+    ]
 
 
 @lru_cache(maxsize=4096)
@@ -132,10 +138,13 @@ def _parsed(command: str, is_logged: bool) -> tuple[Problem, int, list[str]]:
     verb, *words = command.split()
     if verb not in _DTYPES:
         raise Unsupported(f"{verb} is not supported", BAD_DTYPE, verb)
-    given = _flags(words)
+    dtype, given = _DTYPES[verb], _flags(words, verb)
     sizes = {name: given.pop(name, _DEFAULTS[name]) for name in _SIZES}
-    build, mask, remarks = _form(_DTYPES[verb], tuple(given.items()), is_logged)
-    return build(sizes), mask, remarks
+    build, mask, remarks = _form(built_as(dtype), tuple(given.items()), is_logged)
+    layer = build(sizes)
+    if layer.dtype != dtype:  # the driver gives int8's sums themselves, and FP8 in FP8
+        layer = in_dtypes(layer, (dtype,), dtype if OPERAND_DTYPES[dtype].is_float8 else None)
+    return layer, mask, remarks
 
 
 @lru_cache(maxsize=4096)
@@ -182,7 +191,7 @@ def _form(
     return build, number("forw", 0) or 7, remarks
 
 
-def _flags(words: list[str]) -> dict[str, str]:
+def _flags(words: list[str], verb: str) -> dict[str, str]:
     given: dict[str, str] = {}
     for flag, value in zip_longest(words[::2], words[1::2]):
         name = _NAMES.get(flag)
@@ -192,7 +201,9 @@ def _flags(words: list[str]) -> dict[str, str]:
         if value is None:
             raise InputError(f"{flag} has no value; the line may have been cut short")
         if name in _FIXED and value != _DEFAULTS[name]:
-            raise InputError(f"{flag} {value[:40]} (--{name}) has no counterpart in cuDNN; take the line out")
+            message = f"{flag} {value[:40]} (--{name}) has no counterpart in cuDNN; take the line out"
+            is_usual = OPERAND_DTYPES[_DTYPES[verb]].is_8_bit
+            raise Unsupported(message, NOT_READ, f"{verb} with --{name}") if is_usual else InputError(message)
         if name and given.setdefault(name, value) != value:
             raise InputError(f"--{name} is given as both {given[name][:40]} and {value[:40]}; keep one")
     return given

@@ -10,6 +10,7 @@ from tuner.graphs.errors import InputError
 from tuner.graphs.norm import DEFAULT_EPS, Statistics, norm_problem
 from tuner.graphs.readers import spellings
 from tuner.graphs.readers.fields import Fields, activation_of
+from tuner.graphs.readers.quantised import float_dtype
 from tuner.graphs.readers.reading import Reading
 from tuner.graphs.tensor import packed
 from tuner.graphs.workload import Defaults, Item, in_direction
@@ -33,7 +34,7 @@ def norm_items(
     order = layout_order(layout, len(shape)) if spatial else None
     dtype = fields.get("dtype", defaults.dtype)
     x, y, vector = (
-        packed(sizes, spellings.listed_dtype(fields.get(field, dtype)), axes)
+        packed(sizes, float_dtype(fields.get(field, dtype)), axes)
         for field, sizes, axes in (
             ("dtype", shape, order),
             ("out_dtype", shape, order),

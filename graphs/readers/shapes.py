@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tuner.graphs.arguments import layout_order
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import bias_axis, conv_transpose_problem
-from tuner.graphs.problem import AnyProblem, Conv, Problem, Step, matmul_shape
+from tuner.graphs.problem import Conv, Problem, Step, matmul_shape
 from tuner.graphs.tensor import Shape, Tensor, packed_strides
 
 # Those of x, w and y.
@@ -110,18 +110,6 @@ def turned_over(problem: Problem) -> Problem:
 def _permuted(problem: Problem, axes: Sequence[int], a: Tensor, b: Tensor) -> Problem:
     steps = [replace(s, operand=s.operand.permuted(axes)) if s.operand else s for s in problem.epilogue]
     return Problem("matmul", a.permuted(axes), b.permuted(axes), problem.out.permuted(axes), None, (*steps,))
-
-
-def with_out_dtype(problem: AnyProblem, dtype: str) -> Problem:
-    """A bias and a residual have the result's dtype, as in BLAS."""
-    if not isinstance(problem, Problem):
-        raise InputError("only a convolution or a matmul takes out_dtype; leave it out")
-    if dtype == problem.out.dtype:
-        return problem
-    steps = [
-        replace(s, operand=replace(s.operand, dtype=dtype)) if s.operand else s for s in problem.epilogue
-    ]
-    return replace(problem, out=replace(problem.out, dtype=dtype), epilogue=tuple(steps))
 
 
 def bias(problem: Problem) -> Step:

@@ -7,13 +7,14 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 
 from tuner.graphs.arguments import dtype_name, integer, suggestion
-from tuner.graphs.dtypes import FLOAT_DTYPES, dtype_choices
+from tuner.graphs.dtypes import OPERAND_DTYPES, RESULT_DTYPES, dtype_choices
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers.reading import BAD_DTYPE, NO_PRODUCT, Unsupported
 
 # Each spatial axis, and the field for the filter's size along it.
 TAPS = {"d": "t", "h": "r", "w": "s"}
 PER_AXIS = ("pad", "stride", "dilation", "output_padding")
+SCALE_FIELDS = ("scale", "out_scale")
 _COMMON = (
     "op",
     "name",
@@ -25,6 +26,7 @@ _COMMON = (
     "residual",
     "activation",
     "slope",
+    *SCALE_FIELDS,
 )
 CONV_FIELDS = ("n", "c", *TAPS, "k", *TAPS.values(), "kernel", *PER_AXIS, "groups", "transposed", "layout")
 CONV_FIELDS += (*(f"{name}_{axis}" for name in (*PER_AXIS, "out") for axis in TAPS), "batch", *_COMMON)
@@ -43,6 +45,8 @@ _OTHER_NAMES = {
     "bias": "hasbias usebias",
     "activation": "act nonlinearity",
     "slope": "negativeslope",
+    "scale": "scales scaling",
+    "out_scale": "outputscale",
     "batch": "batchsize batchcount batches bs mb minibatch",
     "c": "inchannels inchannel inputchannels channelsin channels cin inc ic inch",
     "k": "outchannels outchannel outputchannels channelsout filters numfilter numfilters cout outc oc outch",
@@ -119,7 +123,8 @@ def meant_field(heading: str) -> str | None:
     if _IDENTIFIER.search(heading[-80:]):
         return None
     word = squeezed(heading[:80])
-    meant = _nearest(word, [spelling for spelling, field in _SPELLINGS.items() if field != "name"])
+    known = [spelling for spelling, field in _SPELLINGS.items() if field not in ("name", *SCALE_FIELDS)]
+    meant = _nearest(word, known)
     if meant or _MEASUREMENT.search(word):
         return meant and _SPELLINGS[meant]
     return next((field for stem, field in _STEMS.items() if stem in word), None)
@@ -164,6 +169,9 @@ _OTHER_DTYPES = re.compile(
     r"(q?u?int|[isu])[0-9]+|(fp?|float)64|(mx|nv)?(b?fp?|float)[468](_?e[0-9]\w*)?|e[2-5]m[1-3]\w*"
     r"|fe[45]m[23]|b1|cb?f[0-9]+|ctf32|double|long|int|short|char|bool|c?complex.*"
 )
+# AMD's FP8 has other codes for its values, but gives the same problems.
+_FLOAT8 = re.compile(r"(?:f|fp8|f8|float8)?_?(e4m3|e5m2)(?:fn)?(?:uz)?(?:_t)?")
+_DTYPE_WORDS = {"tf32": "fp32", "signedchar": "i8", "qint8": "i8", "float8": "fp8", "bfp8": "bf8"}
 _TELLING_WORDS = {
     "dtype": re.compile(r"(bf|tf|fp|b?float|u?int)(8|16|32|64)"),
     "layout": re.compile(r"ncd?hw|nd?hwc|channels(first|last)"),
@@ -202,13 +210,24 @@ def direction_name(text: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def listed_dtype(text: str) -> str:
+def listed_dtype(text: str, of_result: bool = False) -> str:
     """A dtype that exists but cannot be tuned is `Unsupported`; any other word may be a slip."""
     word = re.sub(r"^.*(\.|::)|^cudnn_data_|[ -]", "", text[:80].lower())
-    if _OTHER_DTYPES.fullmatch(word) or "complex" in text:
-        message = f"dtype {text[:40]!r} is not supported; use {dtype_choices(FLOAT_DTYPES)}"
-        raise Unsupported(message, BAD_DTYPE, text)
-    return "float32" if word == "tf32" else dtype_name(word, FLOAT_DTYPES)
+    word = found[1] if (found := _FLOAT8.fullmatch(word)) else _DTYPE_WORDS.get(word, word)
+    among = RESULT_DTYPES if of_result else OPERAND_DTYPES
+    try:
+        return dtype_name(word, among)
+    except InputError:
+        if _OTHER_DTYPES.fullmatch(word) or "complex" in text:
+            message = f"dtype {text[:40]!r} is not supported; use {dtype_choices(among)}"
+            raise Unsupported(message, BAD_DTYPE, text) from None
+        raise
+
+
+@lru_cache(maxsize=1024)
+def operand_dtypes(text: str) -> tuple[str, ...]:
+    """One dtype, or those of the two operands as in "e5m2:e4m3"."""
+    return tuple(map(listed_dtype, re.split("(?<!:):(?!:)", text, maxsplit=1)))
 
 
 TF32_REMARK = "tf32 is read as float32; pass --allow-tf32 to let it be computed in TF32"

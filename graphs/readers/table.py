@@ -9,6 +9,7 @@ from itertools import chain, islice
 
 from tuner.graphs.arguments import layout_name
 from tuner.graphs.errors import InputError
+from tuner.graphs.precisions import scale_kinds
 from tuner.graphs.readers import spellings
 from tuner.graphs.readers.dialects import dialect_of
 from tuner.graphs.readers.fields import items_from_fields
@@ -148,6 +149,19 @@ def _field_of_value(value: str) -> str | None:
     return None
 
 
+def _values(sample: list[list[str]], place: int) -> list[str]:
+    return [cells[place].strip() for cells in sample if place < len(cells) and cells[place].strip()]
+
+
+def _holds_scales(values: list[str]) -> bool:
+    """A column called scale may as well hold a scale's value, or a model's size."""
+    for value in values:
+        with suppress(InputError):
+            scale_kinds("scale", value)
+            return True
+    return not values
+
+
 class _Columns:
     """Which field each cell of a row holds."""
 
@@ -162,14 +176,16 @@ class _Columns:
         self._dialect = dialect_of(headings)
         self._other_dtypes: list[int] = []  # the places of dtypes that have to be the row's own
         for place, heading in enumerate(headings):
-            self._claim(place, self._dialect.field(heading), headings)
+            field = self._dialect.field(heading)
+            if field not in spellings.SCALE_FIELDS or _holds_scales(_values(sample, place)):
+                self._claim(place, field, headings)
         self._has_only_matmuls = "m" in self._places and "c" not in self._places
         if self._has_only_matmuls:
             self._places.pop("kernel", None)  # the code that ran
         ignored = []
         for place in sorted(set(range(self._width)).difference(self._places.values())):
             heading = headings[place].strip()
-            values = [cells[place].strip() for cells in sample if place < len(cells) and cells[place].strip()]
+            values = _values(sample, place)
             if not self._dialect.columns:
                 self._claim(place, self._unlisted(heading, values), headings)
             if place not in self._places.values() and (heading or values):

@@ -4,17 +4,19 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import compress
+from math import prod
 
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tuner.graphs.arguments import integer_per_axis, layout_order
-from tuner.graphs.dtypes import FLOAT_DTYPES
+from tuner.graphs.dtypes import FLOAT_DTYPES, OPERAND_DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import conv_problem, conv_transpose_problem, matmul_problem, with_epilogue
 from tuner.graphs.problem import Problem, Step
 from tuner.graphs.readers import shapes
+from tuner.graphs.readers.quantised import FAST_REMARK, built_as, in_dtypes
 from tuner.graphs.readers.reading import BAD_DTYPE, NOT_READ, Reading, Unsupported, check_axes
 from tuner.graphs.readers.spellings import listed_dtype
 from tuner.graphs.tensor import Shape, Tensor, packed
@@ -36,11 +38,14 @@ _INPUTS = {
     **dict.fromkeys(("aten::mm", "aten::bmm"), "a b"),
     **dict.fromkeys(("aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_"), _ADDING),
     "aten::_addmm_activation": f"{_ADDING} gelu",
+    "aten::_int_mm": "a b",
+    "aten::_scaled_mm": "a b scale_a scale_b bias scale_result result_dtype fast",
 }
+_IN_8_BITS = ("aten::_int_mm", "aten::_scaled_mm")
 _HOLDERS = re.compile(
     r"aten::(_scaled_dot_product_(?!attention_math).*|_\w+_mm|_cudnn_rnn.*|addmv_?)|triton_tem.*"
 )
-_DTYPES = {row.torch_code: name for name, row in FLOAT_DTYPES.items() if row.torch_code}
+_DTYPES = {row.torch_code: name for name, row in OPERAND_DTYPES.items() if row.torch_code}
 
 
 class _Event(Struct, gc=False):
@@ -108,6 +113,8 @@ def _items(event: _Event, name: str, reading: Reading) -> Iterator[Item]:
         )
     if not arguments.strides:
         reading.remark("the trace has no strides, so convolutions take --layout and matrices are row-major")
+    if event.name == "aten::_scaled_mm" and _Call(event.name, arguments).values("fast", 0)[0]:
+        reading.remark(FAST_REMARK)
     forward, directions = _problem(event.name, arguments, reading.defaults.layout)
     for direction in directions:
         yield from in_direction(Item(name, forward), direction)
@@ -141,7 +148,9 @@ class _Call:
         try:
             dtype = listed_dtype(kind)
         except InputError:
-            raise Unsupported("its dtype is not supported", BAD_DTYPE, kind) from None
+            dtype = ""
+        if dtype not in (OPERAND_DTYPES if self.operator in _IN_8_BITS else FLOAT_DTYPES):
+            raise Unsupported("its dtype is not supported", BAD_DTYPE, kind)
         return Tensor(shape, arguments.strides[place], dtype) if arguments.strides else packed(shape, dtype)
 
     def values(self, name: str, *default: float) -> tuple[float, ...]:
@@ -163,6 +172,8 @@ class _Call:
 def _problem(operator: str, arguments: _Arguments, layout: str) -> tuple[Problem, tuple[str, ...]]:
     """The forward problem, and the directions in which the call runs it."""
     call = _Call(operator, arguments)
+    if operator in _IN_8_BITS:
+        return _in_8_bits(call), ("fprop",)
     if call.has("a"):
         return _matmul(call), ("fprop",)
     problem = _conv(call, None if arguments.strides else layout)
@@ -208,8 +219,31 @@ def _matmul(call: _Call) -> Problem:
     if call.has("out_dtype"):
         if (code := call.values("out_dtype", -1)[0]) not in _DTYPES:
             raise Unsupported("its dtype is not supported", BAD_DTYPE, f"type {code}")
-        problem = shapes.with_out_dtype(problem, _DTYPES[int(code)])
+        problem = in_dtypes(problem, (problem.dtype,), _DTYPES[int(code)])
     return shapes.without_unit_batch(problem)
+
+
+def _in_8_bits(call: _Call) -> Problem:
+    a, b = _for_blas(call.tensor("a")), _for_blas(call.tensor("b"))
+    layer = matmul_problem(*(replace(each, dtype=built_as(each.dtype)) for each in (a, b)))
+    if not call.has("scale_a"):
+        return in_dtypes(layer, (a.dtype, b.dtype), None)
+    shapes_given = call.tensor("scale_a").shape, call.tensor("scale_b").shape
+    if shapes_given == ((a.shape[0], 1), (1, b.shape[1])):
+        scales = ("row", "channel")
+    elif [*map(prod, shapes_given)] == [1, 1]:
+        scales = ("tensor", "tensor")
+    else:
+        raise Unsupported("its scales are not supported", NOT_READ, "scales for blocks")
+    out_dtype = a.dtype
+    if call.has("result_dtype"):
+        if (code := call.values("result_dtype", -1)[0]) not in _DTYPES:
+            raise Unsupported("its dtype is not supported", BAD_DTYPE, f"type {code}")
+        out_dtype = _DTYPES[int(code)]
+    out_scales = ("tensor",) * (call.has("scale_result") and out_dtype not in FLOAT_DTYPES)
+    bias_dtype = call.tensor("bias").dtype if call.has("bias") else None
+    layer = shapes.with_bias(layer) if bias_dtype else layer
+    return in_dtypes(layer, (a.dtype, b.dtype), out_dtype, scales, out_scales, bias_dtype)
 
 
 def _for_blas(matrix: Tensor) -> Tensor:

@@ -12,9 +12,11 @@ import msgspec
 
 from tuner.graphs.arguments import choice
 from tuner.graphs.describe import describe
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.operations import activation_name
-from tuner.graphs.problem import ACTIVATIONS, Conv, Problem
+from tuner.graphs.precisions import scale_kind
+from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step, is_first_release
 from tuner.graphs.readers.documents import FORMAT, VERSION
 from tuner.graphs.readers.fields import items_from_fields
 from tuner.graphs.readers.reading import Reading
@@ -49,10 +51,12 @@ _COLUMNS += (
     "lda",
     "ldb",
     "ldc",
+    "scale",
     "bias",
     "residual",
     "activation",
     "slope",
+    "out_scale",
     "direction",
 )
 
@@ -73,9 +77,11 @@ def workload_text(items: Iterable[Item], format: str) -> str:
 
 
 def _json(items: Iterable[Item]) -> str:
+    items = list(items)
+    version = 1 if all(is_first_release(item.problem) for item in items) else VERSION
     entries = ({"name": i.name, "count": i.count, "problem": msgspec.to_builtins(i.problem)} for i in items)
     lines = ",\n".join(f"  {json.dumps(entry)}" for entry in entries)
-    return f'{{"format": "{FORMAT}", "version": {VERSION}, "problems": [\n{lines}\n]}}\n'
+    return f'{{"format": "{FORMAT}", "version": {version}, "problems": [\n{lines}\n]}}\n'
 
 
 def _csv(items: Iterable[Item]) -> str:
@@ -106,8 +112,10 @@ def _row(item: Item) -> _Row:
     problem, reading = item.problem, Reading("", Defaults())
     if not isinstance(problem, Problem):
         raise InputError(f"CSV cannot express the norm {item.name!r}; write JSON instead")
-    shared = {"dtype": problem.dtype, **_epilogue(problem)}
-    if problem.out.dtype != problem.dtype:
+    shared = {"dtype": ":".join(dict.fromkeys((problem.a.dtype, problem.b.dtype))), **_epilogue(problem)}
+    if DTYPES[problem.dtype].is_8_bit:
+        shared = {"scale": "none", "out_dtype": problem.out.dtype} | shared
+    elif problem.out.dtype != problem.dtype:
         shared["out_dtype"] = problem.out.dtype
     for row in _conv_rows(problem, problem.conv) if problem.conv else _matmul_rows(problem):
         with suppress(InputError):
@@ -122,22 +130,29 @@ def _row(item: Item) -> _Row:
 def _obstacle(problem: Problem) -> str:
     if problem.constants:
         return "the constant inputs"
-    if len({tensor.dtype for tensor in problem.tensors[2:]}) > 1:
+    if len({problem.out.dtype, *(step.operand.dtype for step in _addends(problem) if step.operand)}) > 1:
         return "the mixed dtypes"
     return "the epilogue or the strides" if problem.epilogue else "the strides"
+
+
+def _addends(problem: Problem) -> list[Step]:
+    return [step for step in problem.epilogue if step.kind == "add"]
 
 
 def _epilogue(problem: Problem) -> _Row:
     row: _Row = {}
     for step in problem.epilogue:
-        if step.kind in ACTIVATIONS:
+        if step.kind == "mul" and step.operand:
+            field = "out_scale" if row.keys() - {"scale"} else "scale"
+            row[field] = "+".join(filter(None, (str(row.get(field, "")), scale_kind(problem, step.operand))))
+        elif step.kind in ACTIVATIONS:
             row |= {"activation": activation_name(step)} | (
                 {} if step.value is None else {"slope": step.value}
             )
         elif step.operand:
             # In a result of one row, a bias and a residual look alike.
             row["residual" if step.operand.shape == problem.out.shape else "bias"] = 1
-            if len(problem.inputs) > 3:
+            if len(_addends(problem)) > 1:
                 row |= {"bias": 1, "residual": 1}
     return row
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from tuner.cli.output import note
-from tuner.graphs.dtypes import FLOAT_DTYPES, dtype_choices
+from tuner.graphs.dtypes import OPERAND_DTYPES, dtype_choices
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import FORMATS, Defaults, Item
 from tuner.settings import Settings, parse_bytes, resolve
@@ -40,7 +40,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")
 
 
 class WorkloadOptions(NamedTuple):
-    dtype: Annotated[str, _default_option(help=f"{dtype_choices(FLOAT_DTYPES)}.")] = "float16"
+    dtype: Annotated[str, _default_option(help=f"{dtype_choices(OPERAND_DTYPES)}.")] = "float16"
     layout: Annotated[str, _default_option(help="nhwc or nchw.")] = "nhwc"
     batch: Annotated[int | None, _default_option(help="The batch size.")] = None
     direction: Annotated[str, _default_option(help="fprop, dgrad, wgrad or all.")] = "fprop"
@@ -53,10 +53,15 @@ class WorkloadOptions(NamedTuple):
             "--dim", metavar="NAME=VALUE", help="A symbolic size of an ONNX model. May be repeated."
         ),
     ] = None
+    out_dtype: Annotated[str | None, _default_option(help="The result's dtype, for 8-bit operands.")] = None
+    scale: Annotated[
+        str | None,
+        _default_option(help="For 8-bit operands: none, tensor, channel, row, or as in row+channel."),
+    ] = None
 
     def read(self, workloads: Sequence[str]) -> list[Item]:
-        dims = tuple(self.dim or ())
-        defaults = Defaults(self.dtype, self.layout, self.batch, self.direction, self.format, dims)
+        given = (self.dtype, self.layout, self.batch, self.direction, self.format, tuple(self.dim or ()))
+        defaults = Defaults(*given, self.out_dtype, self.scale)
         return read_workloads(workloads, defaults, warn=lambda text: note(f"warning: {text}"))
 
 

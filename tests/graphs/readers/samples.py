@@ -38,7 +38,7 @@ CUTLASS = """Problem,Provider,OperationKind,Operation,gemm_kind,m,n,k,A,B,C,D,be
 1,CUTLASS,gemm,small_tiles,universal,2,3,4,f16:row,f16:row,f32:column,f32:column,1,2,5
 1,CUTLASS,gemm,large_tiles,universal,2,3,4,f16:row,f16:row,f32:column,f32:column,1,2,5
 2,CUTLASS,gemm,no_addend,universal,2,3,4,bf16:column,bf16:row,void:row,bf16:row,0,1,1
-3,CUTLASS,gemm,eight_bits,universal,2,3,4,fe4m3:row,fe4m3:column,f16:row,f16:row,0,1,1
+3,CUTLASS,gemm,four_bits,universal,2,3,4,s4:row,s4:column,f16:row,f16:row,0,1,1
 4,CUTLASS,spgemm,sparse,universal,2,3,4,f16:row,f16:column,f16:row,f16:row,0,1,1
 """
 CUBLASLT = (

@@ -37,10 +37,10 @@ def test_a_row_and_what_is_said_about_it(saved, table, label, warning):
 
 def test_a_second_dtype_that_differs_is_not_ignored(saved):
     items, warnings = read_and_warnings(
-        saved("m,n,k,dtype,weights\n2,3,4,bf16,bf16\n2,3,5,bf16,int8\n2,3,6,bf16,fp32")
+        saved("m,n,k,dtype,weights\n2,3,4,bf16,bf16\n2,3,5,bf16,int4\n2,3,6,bf16,fp32")
     )
     assert [item.problem.sum_length for item in items] == [4]
-    assert "unsupported dtype (1 int8" in warnings
+    assert "unsupported dtype (1 int4" in warnings
     assert "a second dtype, in a column other than out_dtype (1 fp32; line 4)" in warnings
 
 
@@ -56,7 +56,7 @@ def test_cutlass_matmuls_count_once_however_many_kernels_ran(saved):
         ("layers:2", "matmul b5 m3 n2 k4 tt fp16>fp32 +residual", 1),
         ("layers:4", "matmul m2 n3 k4 tn bf16", 1),
     ]
-    assert "unsupported dtype (1 fe4m3" in warnings
+    assert "unsupported dtype (1 s4" in warnings
     assert "not read (1 spgemm" in warnings
 
 

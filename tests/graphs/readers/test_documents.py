@@ -68,7 +68,7 @@ def test_lists_written_by_hand(saved, text):
         ("[" * 33 + "]" * 33, "at most 32 levels"),
         ("a = " + "[" * 10_000, "at most 32 levels"),
         ("[[conv]]\n" + "a." * 10_000 + "a = 1", "at most 32 levels"),
-        (workload_text([MATMUL], "json").replace('"version": 1', '"version": 2'), "upgrade"),
+        (workload_text([MATMUL], "json").replace('"version": 1', '"version": 3'), "upgrade"),
         (workload_text([MATMUL], "json").replace('"op"', '"epilog": [], "op"'), "entry 1: .*'epilog'"),
         (workload_text([MATMUL], "json").replace("[2, 4]", "[2, 5]"), "entry 1: .*5 columns"),
     ],

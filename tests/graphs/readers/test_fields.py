@@ -107,7 +107,8 @@ def test_bad_sources_are_refused_with_the_cause(source, message):
 
 
 @pytest.mark.parametrize(
-    "defaults", [{"dtype": "int8"}, {"layout": "hwcn"}, {"batch": 0}, {"direction": "up"}]
+    "defaults",
+    [{"dtype": "int32"}, {"scale": "block"}, {"layout": "hwcn"}, {"batch": 0}, {"direction": "up"}],
 )
 def test_bad_defaults_are_refused(defaults):
     with pytest.raises(InputError, match=next(iter(defaults))):

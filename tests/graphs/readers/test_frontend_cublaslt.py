@@ -111,13 +111,19 @@ def test_what_cublaslt_logs_of_batches_orders_and_epilogues(saved):
 def test_a_cublaslt_log_counts_calls_and_not_searches(saved):
     search = CUBLASLT.replace("[Trace][cublasLtMatmul]", "[Api][cublasLtMatmulAlgoGetHeuristic]")
     wide = CUBLASLT.replace("R_16F rows=3", "R_32F rows=3").replace("beta=0", "beta=1")
-    log = [search, CUBLASLT, CUBLASLT.replace("LtMatmul", "LtHSHMatmul"), wide, CUBLASLT.replace("16F", "8I")]
+    log = [
+        search,
+        CUBLASLT,
+        CUBLASLT.replace("LtMatmul", "LtHSHMatmul"),
+        wide,
+        CUBLASLT.replace("16F", "64F"),
+    ]
     items, warnings = read_and_warnings(saved("".join(log)))
     words = "matmul m=2 n=3 k=4 trans_b=1 lda=8 bias=1 activation=relu"
     assert [(i.problem, i.count) for i in items] == problems(
         words, words, f"{words} residual=1 out_dtype=fp32"
     )
-    assert "unsupported dtype (1 R_8I; line 5)" in warnings
+    assert "unsupported dtype (1 R_64F; line 5)" in warnings
 
 
 def test_a_log_of_both_libraries_says_so(saved):
@@ -131,7 +137,7 @@ def test_a_log_of_both_libraries_says_so(saved):
     [
         (FRONTEND[:300], "line 1: this graph is cut short"),
         (FRONTEND.replace('"W": "filter"', '"W": "lost"'), "no tensor 'lost'"),
-        (FRONTEND.replace("BFLOAT16", "FP8_E4M3"), "unsupported dtype"),
+        (FRONTEND.replace("BFLOAT16", "FP4_E2M1"), "unsupported dtype"),
         (CUBLASLT[:200], "line 1: the descriptor of D is missing"),
     ],
     ids=["cut graph", "tensor", "dtype", "cut line"],

@@ -40,7 +40,7 @@ def test_a_miopen_log_counts_calls_and_not_searches(saved):
 MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver convfp16 {SIZES} -F 1
 MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 {SIZES} -F 1
 MIOpen(HIP): Command [LogCmdBNorm] ./bin/MIOpenDriver bnorm -n 2
-MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convint8 {SIZES}
+MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convint4 {SIZES}
 \x1b[32mMIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 {SIZES}\x1b[0m
 MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv {SIZES} -F 1
 """
@@ -52,7 +52,7 @@ MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv {SIZES} -F 
         ("layers:7", 1),
     ]
     assert "2 lines: no convolution command (1 bnorm; the first is line 1)" in warnings
-    assert "unsupported dtype (1 convint8; line 5)" in warnings
+    assert "unsupported dtype (1 convint4; line 5)" in warnings
     assert "already counted (line 2)" in warnings
 
 
@@ -115,12 +115,12 @@ def test_a_log_with_a_line_like_a_header_is_no_table(saved, line, log):
 
 def test_benchdnn_names_counts_and_includes(saved):
     saved('# ic1oc1iw1kw1\nic4oc6iw9kw3n"net:one*4" # twice\n2x4:4x3_n"net:two"', "shapes")
-    items, warnings = read_and_warnings(saved("--dt=f32,s8 --batch=shapes\n--pool ic4iw9kw3"), batch=7)
+    items, warnings = read_and_warnings(saved("--dt=f32,s4 --batch=shapes\n--pool ic4iw9kw3"), batch=7)
     assert rows(items) == [
         ("net:one", "conv 7x4x9 k6 3 fp32 nwc", 4),
         ("net:two", "matmul m2 n3 k4 nn fp32", 1),
     ]
-    assert "2 lines: unsupported dtype (2 s8; the first is line 2 of shapes)" in warnings
+    assert "2 lines: unsupported dtype (2 s4; the first is line 2 of shapes)" in warnings
     assert "(1 pool; line 2)" in warnings
 
 
@@ -130,7 +130,7 @@ GemmAndBiasTunableOp_Half_TN,tn_96_40_32_ld_32_32_96,Default,0.25
 GemmAndBiasTunableOp_Half_TN,tn_96_40_32
 GemmStridedBatchedTunableOp_BFloat16_NT,nt_8_5_6_B_3_ld_24_5_8,Gemm_Rocblas_7,inf
 GemmTunableOp_c10::complex<float>_NN,nn_2_2_2
-ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_16_16_16_ld_16_16_16_rw_0_bias_None
+ScaledGemmTunableOp_Float4_e2m1fn_x2_Float4_e2m1fn_x2_Half_TN,tn_16_16_16_ld_16_16_16_rw_0_bias_None
 """
     items, warnings = read_and_warnings(saved(text))
     assert rows(items) == [

@@ -34,8 +34,8 @@ def test_all_that_is_left_out_is_counted(saved):
 0,matmul,2,3,4,half,0.1,"from MIOpenDriver conv -n 1
 # and more"
 1,softmax,,,,half,0.1,
-2,matmul,2,3,4,int8,0.1,
-3,gemm,2,3,4,float8_e4m3fn,0.1,
+2,matmul,2,3,4,int4,0.1,
+3,gemm,2,3,4,float4_e2m1fn,0.1,
 ,op,m,n,k,dtype,time_ms,Notes
 4,matmul,2,3,4,tf32,0.1,
 """
@@ -47,7 +47,7 @@ def test_all_that_is_left_out_is_counted(saved):
     assert [line.split(": ", 1)[1] for line in warnings.splitlines()] == [
         "skipped 1 line: text above the header (line 1)",
         "skipped 1 line: no convolution or matmul (1 softmax; line 6)",
-        "skipped 2 lines: unsupported dtype (1 int8, 1 float8_e4m3fn; the first is line 7)",
+        "skipped 2 lines: unsupported dtype (1 int4, 1 float4_e2m1fn; the first is line 7)",
         "skipped 1 line: the header again (line 9)",
         "ignored the columns '', 'time_ms', 'Notes'",
         "tf32 is read as float32; pass --allow-tf32 to let it be computed in TF32",
@@ -68,7 +68,7 @@ def test_all_that_is_left_out_is_counted(saved):
         ("kernel", "3", "both give the filter's size"),
         ("out_w", "9", "line 2: out_w is 9, but the rest gives 7"),
         ("dtype", "flaot16", "line 2: dtype 'flaot16'"),
-        ("dtype", "int8", "no problem to tune; skipped 1 line: unsupported dtype"),
+        ("dtype", "uint8", "no problem to tune; skipped 1 line: unsupported dtype"),
         ("op", "cnov", "line 2: .*did you mean 'conv'"),
         ("count", "0", "count must be at least 1"),
         ("n", "-2", "n must be at least 1"),
@@ -115,7 +115,7 @@ def test_such_a_column_is_ignored_beside_the_one_that_settles_it(saved):
 
 def test_a_type_that_cannot_be_tuned_is_not_read_as_the_default(saved):
     with pytest.raises(InputError, match="no problem to tune; skipped 2 lines: unsupported dtype"):
-        read(saved("m,n,k,type\n2,3,4,int8\n2,3,5,fp64\n"))
+        read(saved("m,n,k,type\n2,3,4,int4\n2,3,5,fp64\n"))
 
 
 def test_transposes_as_blas_names_them(saved):
