@@ -6,6 +6,7 @@ config that was not swept counts as one that does not build.
 
 import heapq
 import time
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -13,11 +14,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tuner.graphs.problem import Problem
-from tuner.graphs.stages import CudnnStage, Formulation, stage_key
+from tuner.graphs.stages import Formulation, Stage, stage_key
 from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.ladders import is_amount
 from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.space import KnobSpace, needs_compiling
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.recording import RecordedFormulation, RecordedProblem, Recording
 
@@ -35,10 +36,10 @@ class Table:
     def __init__(self, recorded: RecordedFormulation, trials: Sequence[Trial], numbers: dict[Hashable, int]):
         self.spaces_s, stages = recorded.spaces_s, recorded.formulation.stages
         self.keys = [numbers.setdefault(stage_key(stage), len(numbers)) for stage in stages]
-        self.cudnn = [isinstance(stage, CudnnStage) for stage in stages]
+        self.providers = [stage.traits.provider for stage in stages]
         self.compiled = [
-            {engine.id for engine in space.engines if engine.runtime_compiled or not cudnn}
-            for space, cudnn in zip(recorded.spaces, self.cudnn, strict=True)
+            {engine.id for engine in space.engines if needs_compiling(stage, space, EngineConfig(engine.id))}
+            for stage, space in zip(stages, recorded.spaces, strict=True)
         ]
         self.whole = {trial.candidate: trial for trial in trials}
         self.swept: dict[tuple[int, EngineConfig], Swept] = {}
@@ -86,10 +87,10 @@ class Composed:
 
     def __init__(self, recorded: RecordedProblem) -> None:
         self.recorded = recorded
-        numbers: dict[Hashable, int] = {}
+        self.numbers: dict[Hashable, int] = {}
         self.tables = {
             (name := each.formulation.name): Table(
-                each, [t for t in recorded.trials if t.candidate.formulation == name], numbers
+                each, [t for t in recorded.trials if t.candidate.formulation == name], self.numbers
             )
             for each in recorded.formulations
         }
@@ -109,7 +110,8 @@ class ComposedRunner:
         self._problems = {each.recorded.item.problem: each for each in problems}
         self._host_time = host_time
         self._clock_s = 0.0
-        self._free_s = {cudnn: [0.0] * self.compile_slots for cudnn in (False, True)}
+        self._free_s = defaultdict[str, list[float]](lambda: [0.0] * self.compile_slots)
+        self.prepared: list[tuple[Stage, EngineConfig]] = []  # compiled before the next search begins
 
     def now_s(self) -> float:
         return self._clock_s + self._host_time * time.process_time()
@@ -117,7 +119,7 @@ class ComposedRunner:
     def open(self, problem: Problem, limits: Limits) -> tuple[Formulation, ...]:
         """Compiles that the last search left running keep their slots until they end."""
         self._problem = self._problems[problem]
-        self._due_s: dict[tuple[int, EngineConfig], float] = {}
+        self._due_s = {(self._problem.numbers[stage], config): 0.0 for stage, config in self.prepared}
         self._built: set[tuple[int, EngineConfig]] = set()
         self._clock_s += self._problem.recorded.open_s
         return tuple(each.formulation for each in self._problem.recorded.formulations)
@@ -174,10 +176,12 @@ class ComposedRunner:
 
     def _compiled_at_s(self, candidate: Candidate, now_s: float) -> float:
         table, at_s = self._problem.tables[candidate.formulation], float("-inf")
-        for part, compiled, cudnn in zip(table.parts(candidate), table.compiled, table.cudnn, strict=True):
+        for part, compiled, provider in zip(
+            table.parts(candidate), table.compiled, table.providers, strict=True
+        ):
             if part[1].engine in compiled:
                 if part not in self._due_s:
-                    slots = self._free_s[cudnn]
+                    slots = self._free_s[provider]
                     self._due_s[part] = max(slots[0], now_s) + self._problem.compile_s.get(part, 0.0)
                     heapq.heapreplace(slots, self._due_s[part])
                 at_s = max(at_s, self._due_s[part])

@@ -8,7 +8,7 @@ The GPU's times are replayed. The host's time is real, and counts against the bu
 import argparse
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from random import Random
@@ -20,15 +20,26 @@ import optuna
 
 from bench.search.composed import Composed, ComposedRunner
 from bench.search.modelled import modelled_knobs
+from bench.search.priors import left_out
+from tuner.graphs.workload import Item
 from tuner.measure.recording import Recording, read_recording
 from tuner.search import policy
 from tuner.search.budget import Budget
+from tuner.search.likely import likely_compiles
+from tuner.search.priors import Priors
 from tuner.search.samplers import NAMES, sampler_for
 from tuner.search.search import search
 from tuner.search.trial_log import TrialLog
 
 LAYERS = Path(__file__).parent / "layers.json.gz"
-METHODS = ("default", "default, knobs by tpe", "default, knobs by gp", *NAMES, "enqueued only")
+METHODS = (
+    "default, with priors",
+    "default",
+    "default, knobs by tpe",
+    "default, knobs by gp",
+    *NAMES,
+    "enqueued only",
+)
 BUDGETS = {"0.5 s": Budget(0.5), "2 s": Budget(2.0), "10 s": Budget(10.0), "100 trials": Budget(trials=100)}
 
 
@@ -54,13 +65,22 @@ def runs(
     seed: int,
     sampler: str | None = None,
     host_time: bool = False,
+    priors: Callable[[Item], Priors | None] = lambda item: None,
+    ahead: bool = False,
 ) -> Iterator[Run]:
-    """As one process would tune them, so a search inherits the compiles that the last left running."""
+    """As one process would tune them, so a search inherits the compiles that the last left running.
+
+    With `ahead`, each finds its likely compiles done, as it does when the compilers have had a head start.
+    """
     runner = ComposedRunner(recording, problems, host_time)
     for each in Random(seed).sample(problems, len(problems)):
+        problem, limits, known = each.recorded.item.problem, each.recorded.limits, priors(each.recorded.item)
+        if ahead:
+            likely = likely_compiles(TrialLog(ComposedRunner(recording, [each]), problem, limits), (), known)
+            runner.prepared = [(part.stage, part.config) for part in likely]
         start_s = time.process_time()
-        log = TrialLog(runner, each.recorded.item.problem, each.recorded.limits)
-        winner = search(log, budget, seed, sampler=sampler_for(sampler, seed)).winner
+        log = TrialLog(runner, problem, limits)
+        winner = search(log, budget, seed, sampler=sampler_for(sampler, seed), priors=known).winner
         yield Run(winner.time_us / each.optimum_us, log.runs, log.elapsed_s, time.process_time() - start_s)
 
 
@@ -83,12 +103,14 @@ def measured(
         sampler, changed = "random", patch.object(policy, "FRUITLESS_DRAWS", 0)
     elif "knobs by" in method:
         changed = modelled_knobs(method.split()[-1])
+    layers = [*map(Composed, recording.problems)] if method == "default, with priors" else None
+    priors = left_out(recording.platform, layers) if layers else lambda item: None
     with changed:
         return summary(
             [
                 run
                 for seed in range(seeds)
-                for run in runs(recording, problems, budget, seed, sampler, host_time=True)
+                for run in runs(recording, problems, budget, seed, sampler, host_time=True, priors=priors)
             ]
         )
 

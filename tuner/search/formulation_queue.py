@@ -1,15 +1,26 @@
 """Which formulation to open next."""
 
+from collections.abc import Sequence
 from math import inf
 
+from tuner.graphs.stages import Formulation
 from tuner.knob_spaces.floor import stage_floor_us, trusted_us
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.platform import Device
 from tuner.memory_plan import memory_plan
 from tuner.search import policy
 from tuner.search.state import FormulationState, SearchState
 
 
+def formulation_floor_us(
+    formulation: Formulation, once: Sequence[bool], device: Device, limits: Limits
+) -> float:
+    timed = (stage for stage, untimed in zip(formulation.stages, once, strict=True) if not untimed)
+    return sum(stage_floor_us(stage, device, limits.allow_tf32) for stage in timed)
+
+
 class FormulationQueue:
-    """The other formulations that fit the workspace: those with hints first, then the lowest floor."""
+    """The other formulations that fit the workspace: hinted ones first, then by floor and priors."""
 
     def __init__(self, state: SearchState) -> None:
         log, self._state = state.log, state
@@ -19,16 +30,20 @@ class FormulationQueue:
         self.rivals: list[str] = []
         for name in state.names:
             stages, memory = log.formulations[name].stages, memory_plan(log.problem, log.formulations[name])
-            timed = (stage for stage, once in zip(stages, memory.once, strict=True) if not once)
-            self._floors_us[name] = sum(stage_floor_us(stage, device, limits.allow_tf32) for stage in timed)
+            self._floors_us[name] = formulation_floor_us(log.formulations[name], memory.once, device, limits)
             ours = (stage.traits for stage in stages if not stage.traits.precompiled)
             self._compilers[name] = [traits.provider for traits in ours if traits.compiles != "nowhere"]
             most_bytes = inf if limits.max_workspace_bytes is None else limits.max_workspace_bytes
             if name != log.as_given and memory.scratch_bytes + memory.constant_bytes <= most_bytes:
                 self.rivals.append(name)
         self._trusted_us = {name: trusted_us(us, device) for name, us in self._floors_us.items()}
+        self.rivals.sort(key=self._floors_us.__getitem__)
+        if state.priors:
+            self.rivals = state.priors.ranked(
+                log.problem, {name: self._floors_us[name] for name in self.rivals}
+            )
         hinted = {hint.formulation for hint in state.hints}
-        self.rivals.sort(key=lambda name: (name not in hinted, self._floors_us[name]))
+        self.rivals.sort(key=lambda name: name not in hinted)
         self._waiting = list(self.rivals)
         self.settled: set[str] = set()  # timed, or given up
         self._spent_s = 0.0
@@ -63,7 +78,8 @@ class FormulationQueue:
             compilers = self._compilers[name]
             if full.intersection(compilers):
                 continue
-            if not compiled_only or len(compilers) == len(log.formulations[name].stages):
+            early = compilers and name in self.rivals[: policy.EARLY_RIVALS]
+            if not compiled_only or early or len(compilers) == len(log.formulations[name].stages):
                 self._waiting.remove(name)
                 start_s, formulation = log.elapsed_s, state.formulation(name)
                 self._spent_s += log.elapsed_s - start_s

@@ -14,6 +14,7 @@ from tuner.search import policy
 from tuner.search.baseline import Baseline, listed_candidates
 from tuner.search.budget import Budget
 from tuner.search.formulation_queue import FormulationQueue
+from tuner.search.priors import Priors
 from tuner.search.state import SearchState
 from tuner.search.trial_log import TrialLog
 
@@ -24,10 +25,10 @@ class Likely(Struct, frozen=True, array_like=True):
     config: EngineConfig
 
 
-def likely_compiles(log: TrialLog, hints: Sequence[Candidate] = ()) -> list[Likely]:
+def likely_compiles(log: TrialLog, hints: Sequence[Candidate], priors: Priors | None) -> list[Likely]:
     """The most worth first. Each is allowed and has passed the screen."""
     worths: dict[tuple[Stage, EngineConfig], float] = {}
-    for worth, candidate in _likely_candidates(SearchState(log, Budget(), Random(0), None, hints)):
+    for worth, candidate in _likely_candidates(SearchState(log, Budget(), Random(0), None, hints, priors)):
         stages, spaces = log.formulations[candidate.formulation].stages, log.spaces(candidate.formulation)
         for stage, space, config in zip(stages, spaces, candidate.configs, strict=True):
             if needs_compiling(stage, space, config):
@@ -48,8 +49,8 @@ def _likely_candidates(state: SearchState) -> Iterator[tuple[float, Candidate]]:
         yield 1 / (1 + place), opening
         formulation = state.formulation(name)
         for stage in formulation.tuned_stages:
-            compiled = (each for each in state.entries(formulation, stage) if stage.compiler(each.engine))
-            others = (c for each in compiled if (c := stage.put(opening, each)) != opening)
-            most = policy.PROBES if stage.problem else 1
-            for rank, candidate in enumerate(islice(filter(log.admit, others), most)):
-                yield 1 / (1 + place) / (2 + rank), candidate
+            for configs in (state.predicted(stage, opening), state.entries(formulation, stage)):
+                compiled = (stage.put(opening, each) for each in configs if stage.compiler(each.engine))
+                others = (each for each in compiled if each != opening and log.admit(each))
+                for rank, candidate in enumerate(islice(others, policy.PROBES if stage.problem else 1)):
+                    yield 1 / (1 + place) / (2 + rank), candidate

@@ -9,6 +9,8 @@ MOST_BUDGETS = 2  # a slow host may overrun for what PyTorch would time, but the
 NEAR_FLOOR = (0.95, 1.03)  # nothing is left to gain; a time further below shows that the floor does not hold
 FRUITLESS_DRAWS = 500  # in a row, after which a sampler has nothing new that builds
 WAIT_S = 0.25  # for a compile, before the budget is looked at again
+LAST_COMPILE_S = 0.25  # before the end; a later move would only hold up the next search's compiles
+LAST_RUNS = 3  # of what has compiled by the end, out of the final rounds' time
 POLL_EVERY = 3  # trials, as asking which compiles have ended costs a tenth of one
 
 # The final rounds
@@ -26,7 +28,17 @@ SURE_SLOTS = 6  # of a provider while others fill the host; above PROBES, so tha
 OPENINGS_SHARE = 0.35  # of the budget; the rest is for tuning what has been opened
 OPENING_TRIES = 12  # entries that may fail before a formulation is given up
 OWED_RIVALS, FAR_ABOVE_FLOOR = 2, 3.0  # formulations worth an overrun, if the best is this far above theirs
+EARLY_RIVALS = (
+    2  # formulations whose compiles start before the first entries, as a short search waits for them
+)
 CONTENDER = 1.5  # of the best time; within it, a formulation's lists go before any moves
+
+# Priors
+NEIGHBOURS, REACH = 24, 2.0  # recorded ones that count, and the distance at which one counts 1/e as much
+DOUBT = 0.3  # the weight, against the nearest's, of the guess that a formulation is as the others are
+PREDICTED = 6  # configs of a stage at most, which bounds the cost of priors that mislead
+LEAST_PREDICTED_GAIN = 0.003  # of the time, expected
+PREDICTED_SHARE = 4  # their draws for each of an engine's list
 
 # Compiling ahead of a search
 AHEAD_RIVALS = 6  # formulations, about as many as a short search opens

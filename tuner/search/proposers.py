@@ -108,7 +108,7 @@ class EngineProposer(Proposer):
             return inf if self._entries and probing else policy.DESPERATE_DRAWS
         if time_us < inf:
             rule = policy.LIST if self._entries else policy.MOVES
-        elif probing and (self._named or self._worth_the_risk()):
+        elif probing and (self._named or _worth_the_risk(state, self.stage, self._engine)):
             rule = policy.LIST if self._entries else policy.UNLISTED
             time_us = self.formulation.time_us if self.formulation.best else state.best_us
         else:
@@ -140,19 +140,60 @@ class EngineProposer(Proposer):
                 )
         return chain(*(self._around[centre] for centre in centres), self._fresh)
 
-    def _worth_the_risk(self) -> bool:
-        """Whether an engine that no heuristic names could win, and is affordable if it does not."""
-        state, problem, engine = self._state, self.stage.problem, self._engine
-        if self.compiler and problem and problem.op == "matmul" and state.effort < policy.DEEP_EFFORT:
-            return False
-        affordable_us = policy.LONGEST_RISK_S * state.effort * 1e6
-        quick = "TENSOR_CORE" in engine.numerical_notes or "CUBLASLT_DEPENDENCY" in engine.behavior_notes
-        if quick or not (problem and self.stage.traits.precompiled):
-            return state.best_us * policy.SLOWEST_WITH_TENSOR_CORES < affordable_us
-        device = state.log.runner.platform.device
-        flops = 0 if DTYPES[problem.dtype].needs_tf32 else problem.flops  # Winograd and FFT engines do less
-        least_us = trusted_us(flops / peak_flops(device, "float32") * 1e6, device)
-        return least_us < state.best_us < affordable_us / policy.SLOWEST_WITHOUT
+
+class Predicted(Proposer):
+    """The priors' configs for one stage, of whatever engines. The lists go on beside it as they would."""
+
+    listed = True
+
+    def __init__(
+        self,
+        state: SearchState,
+        formulation: FormulationState,
+        stage: StageState,
+        configs: list[EngineConfig],
+    ) -> None:
+        self._state, self.formulation, self.stage, self._configs = state, formulation, stage, deque(configs)
+        self.compiler = stage.compiler(configs[0].engine)
+
+    @property
+    def record_us(self) -> float:
+        return self.formulation.time_us
+
+    def patience(self) -> float:
+        if not self._configs or self.compiling >= policy.PROBES:
+            return 0
+        rule = policy.LIST if self.stage.problem else policy.COPIES
+        lead = min(self._state.best_us / self.formulation.time_us, 1.0)
+        return policy.PREDICTED_SHARE * rule.draws * self._state.effort * lead**rule.steepness
+
+    def draw(self) -> Candidate | None:
+        state, stage, config = self._state, self.stage, self._configs.popleft()
+        named = any(each.engine == config.engine for each in stage.space.heuristics)
+        if config in stage.drawn or not (
+            named or _worth_the_risk(state, stage, stage.engines[config.engine])
+        ):
+            return None
+        stage.drawn.add(config)
+        return candidate if state.log.admit(candidate := self.formulation.changed(stage, config)) else None
+
+    def refreshed(self, candidate: Candidate) -> Candidate:
+        return self.formulation.changed(self.stage, candidate.configs[self.stage.positions[0]])
+
+
+def _worth_the_risk(state: SearchState, stage: StageState, engine: Engine) -> bool:
+    """Whether an engine that no heuristic names could win, and is affordable if it does not."""
+    problem = stage.problem
+    if stage.compiler(engine.id) and problem and problem.op == "matmul" and state.effort < policy.DEEP_EFFORT:
+        return False
+    affordable_us = policy.LONGEST_RISK_S * state.effort * 1e6
+    quick = "TENSOR_CORE" in engine.numerical_notes or "CUBLASLT_DEPENDENCY" in engine.behavior_notes
+    if quick or not (problem and stage.traits.precompiled):
+        return state.best_us * policy.SLOWEST_WITH_TENSOR_CORES < affordable_us
+    device = state.log.runner.platform.device
+    flops = 0 if DTYPES[problem.dtype].needs_tf32 else problem.flops  # Winograd and FFT engines do less
+    least_us = trusted_us(flops / peak_flops(device, "float32") * 1e6, device)
+    return least_us < state.best_us < affordable_us / policy.SLOWEST_WITHOUT
 
 
 def engine_proposers(state: SearchState, formulation: FormulationState) -> Iterator[EngineProposer]:
@@ -162,3 +203,13 @@ def engine_proposers(state: SearchState, formulation: FormulationState) -> Itera
         order = dict.fromkeys([*(config.engine for config in entries), *stage.engines])
         for engine in filter(None, map(stage.engines.get, order)):
             yield EngineProposer(state, formulation, stage, engine, entries)
+
+
+def predicted_proposers(state: SearchState, formulation: FormulationState) -> Iterator[Predicted]:
+    """For a formulation that has a time. Configs that compile go apart, so that the others need no slot."""
+    assert formulation.best
+    for stage in formulation.tuned_stages:
+        predicted = state.predicted(stage, formulation.best)
+        for compiles in (True, False):
+            if configs := [each for each in predicted if bool(stage.compiler(each.engine)) == compiles]:
+                yield Predicted(state, formulation, stage, configs)

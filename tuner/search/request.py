@@ -18,6 +18,7 @@ from tuner.result import Source, TuneResult
 from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
 from tuner.search.importing import import_optuna
+from tuner.search.priors import Priors
 from tuner.search.trial_log import TrialLog
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Request(Struct, frozen=True):
     storage: "StudyStorage | None" = None
     sampler: "BaseSampler | str | None" = None
     hints: tuple[Candidate, ...] = ()
+    priors: Priors | None = None
     allot_s: Callable[[float | None], float] | None = None
     earlier: tuple[Trial, ...] = ()  # the trials of a search that this one goes on from
 
@@ -70,6 +72,7 @@ def run_search(runner: Runner, item: Item, request: Request, source: Source) -> 
             request.space,
             sampler=sampler_for(request.sampler, request.seed),
             hints=request.hints,
+            priors=request.priors,
             path=runner.path if isinstance(runner, ReplayRunner) and request.sampler is None else (),
         )
     elapsed_s = log.elapsed_s

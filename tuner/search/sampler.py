@@ -11,7 +11,7 @@ from tuner.knob_spaces.trials import Candidate
 from tuner.result import time_of
 from tuner.search import policy
 from tuner.search.formulation_queue import FormulationQueue
-from tuner.search.proposers import Opening, Proposer, engine_proposers
+from tuner.search.proposers import Opening, Proposer, engine_proposers, predicted_proposers
 from tuner.search.state import FormulationState, SearchState
 from tuner.search.study import params_of, trial_of
 
@@ -70,11 +70,13 @@ class PolicySampler(optuna.samplers.BaseSampler):
             self._active[proposer] = None
             if time_us < proposer.record_us * policy.GAIN:
                 proposer.stale = 0
-        first = not formulation.best and formulation.name != state.log.as_given
+        first = not formulation.best
         formulation.observe(candidate, time_us)
-        if first:
+        if first and formulation.name != state.log.as_given:
             self._queue.settled.add(formulation.name)
             self._proposers[formulation] = [*engine_proposers(state, formulation)]
+        if first:
+            self._proposers[formulation] += predicted_proposers(state, formulation)
         if formulation.best == candidate or not proposer:
             self._active.update(dict.fromkeys(self._proposers[formulation]))
 
@@ -113,6 +115,8 @@ class PolicySampler(optuna.samplers.BaseSampler):
         state, urgency = self._state, {}
         for each in list(self._active):
             if each.compiler in full or (state.compiles_only and not (each.compiler and each.listed)):
+                continue
+            if each.compiler and not each.listed and state.left_s < policy.LAST_COMPILE_S:
                 continue
             hopeless = each.engine_key in state.log.fatal or not self._queue.could_win(each.formulation)
             if hopeless or each.stale == inf or (patience := each.patience()) < each.stale + 1:

@@ -20,6 +20,7 @@ from tuner.search.baseline import Baseline
 from tuner.search.budget import Budget
 from tuner.search.finals import Finalists, decide
 from tuner.search.formulation_queue import FormulationQueue
+from tuner.search.priors import Priors
 from tuner.search.sampler import NothingToDrawError, PolicySampler
 from tuner.search.state import SearchState
 from tuner.search.study import TRIAL_ATTRIBUTE, encoded, enqueue, new_study, suggest
@@ -34,12 +35,13 @@ def search(
     *,
     sampler: BaseSampler | None = None,
     hints: Sequence[Candidate] = (),
+    priors: Priors | None = None,
     path: Sequence[Candidate] = (),
 ) -> Finalists:
     """`hints` are candidates of similar problems, and `path` is tried before the sampler is asked."""
     if within:
         check_belongs(within, log.spaces(log.as_given)[0])
-    state = SearchState(log, budget, Random(seed), within, hints)
+    state = SearchState(log, budget, Random(seed), within, hints, priors)
     _Loop(state, sampler, deque(filter(state.eligible, path))).run()
     if within and state.best_us == inf:
         for engine in within.engines:  # denied engines were never drawn, yet they explain the failure
@@ -86,6 +88,9 @@ class _Loop:
                 ready = log.runner.ready(list(self._compiling), wait_s)
             else:
                 break
+        for candidate in log.runner.ready(list(self._compiling))[: policy.LAST_RUNS]:
+            if log.elapsed_s < state.budget.seconds * policy.MOST_BUDGETS and log.runs < state.budget.trials:
+                self._run(self._compiling.pop(candidate), self._policy.compiled(candidate))
 
     def _goes_on(self, first: Candidate | None) -> bool:
         state, seconds = self._state, self._state.budget.seconds

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from math import inf
 from random import Random
 
@@ -13,8 +14,10 @@ from tuner.knob_spaces.ladders import reduce, value_counts
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate
 from tuner.memory_plan import memory_plan
+from tuner.search import policy
 from tuner.search.budget import Budget
 from tuner.search.moves import nearest, projected
+from tuner.search.priors import Priors
 from tuner.search.trial_log import TrialLog, family_of
 
 
@@ -22,7 +25,7 @@ class StageState:
     """One stage, with any equal stages of its formulation: they always share a config."""
 
     def __init__(self, stage: Stage, whole: KnobSpace, denials: Denials, within: KnobSpace | None) -> None:
-        self.family, self.traits = family_of(stage), stage.traits
+        self.stage, self.family, self.traits = stage, family_of(stage), stage.traits
         self.problem = stage.problem  # None if it only copies
         self.positions: list[int] = []
         self.once = True  # it only repacks constants, outside the timed region
@@ -124,6 +127,7 @@ class SearchState:
     rng: Random
     within: KnobSpace | None
     hints: Sequence[Candidate]  # good on similar problems
+    priors: Priors | None = None
     best_us: float = inf
     until_s: float = inf  # when the final rounds are due, once there is something that may win
     compiles_only: bool = False  # while the first heuristic entries have the GPU
@@ -153,6 +157,18 @@ class SearchState:
         hinted = (hint.configs[stage.positions[0]] for hint in hints)
         adapted = (stage.adapted(config) for config in hinted if config.engine in stage.engines)
         return list(dict.fromkeys([*adapted, *stage.space.heuristics]))
+
+    def predicted(self, stage: StageState, around: Candidate) -> list[EngineConfig]:
+        """The priors' configs for one stage of a candidate. Each is on offer here, and passes the screen."""
+
+        def applies(config: EngineConfig) -> bool:
+            if config.engine not in stage.engines:
+                return False
+            changed = stage.put(around, stage.adapted(config))
+            return changed in self.log.ran or self.log.admit(changed)
+
+        configs = self.priors.configs(stage.stage, applies) if self.priors else ()
+        return list(dict.fromkeys(map(stage.adapted, islice(configs, policy.PREDICTED))))
 
     def eligible(self, candidate: Candidate) -> bool:
         """Whether a candidate may win. The baseline is timed even where it may not."""

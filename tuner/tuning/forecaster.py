@@ -16,6 +16,7 @@ from tuner.measure.compiling import NICENESS
 from tuner.measure.runner import Runner
 from tuner.providers.registry import Providers, offered
 from tuner.search.likely import Likely, likely_compiles
+from tuner.search.priors import priors_for
 from tuner.search.trial_log import TrialLog
 
 
@@ -30,7 +31,9 @@ class Forecaster:
         self.platform, self._providers = platform, Providers(platform, ordinal)
 
     def likely(self, problem: AnyProblem, limits: Limits, hints: tuple[Candidate, ...]) -> list[Likely]:
-        return likely_compiles(TrialLog(cast(Runner, self), problem, limits), hints)
+        return likely_compiles(
+            TrialLog(cast(Runner, self), problem, limits), hints, priors_for(self.platform)
+        )
 
     def open(self, problem: AnyProblem, limits: Limits) -> tuple[Formulation, ...]:
         self._formulations = {each.name: each for each in offered(problem)}

@@ -17,6 +17,7 @@ from tuner.knob_spaces.platform import Platform
 from tuner.measure.recording import Recorder, Tape
 from tuner.program import Program
 from tuner.result import TuneResult
+from tuner.search.priors import priors_for
 from tuner.search.request import Request, run_search
 from tuner.settings import Settings
 from tuner.text import label
@@ -94,6 +95,8 @@ def search_on(
     with gpu_runner(ordinal) as runner:
         from tuner.measure.compiling import why_no_compilers
 
+        if not (tape or request.space):
+            request = replace(request, priors=priors_for(runner.platform))
         recorder, complete = Recorder(runner), False
         try:
             result = run_search(recorder if tape else runner, item, request, "searched")
