@@ -25,12 +25,17 @@ static uint3 threadIdx, blockIdx, blockDim, gridDim;
 // Declared here because <math.h> would double the compile time.
 extern "C" {
 float erff(float), tanhf(float), expf(float), fabsf(float), sqrtf(float), rintf(float);
+float expm1f(float), logf(float), log1pf(float), floorf(float), ceilf(float), truncf(float);
+float sinf(float), cosf(float), tanf(float), asinf(float), acosf(float), atanf(float);
+float sinhf(float), coshf(float), asinhf(float), acoshf(float), atanhf(float), powf(float, float), fmodf(float, float);
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float);
 double erf(double), tanh(double), exp(double), fabs(double), sqrt(double);
 double fma(double, double, double), fmax(double, double), fmin(double, double);
 }
 #define __expf expf
 
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned word) { return __builtin_bit_cast(float, word); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -124,12 +129,12 @@ inline void run_block(unsigned threads) {
     }
 }
 
-static char* buffers[64];
+static char* buffers[128];
 static char* dynamic_shared;
 
 // Each argument names a file that holds a buffer, and gets it back after the run.
 inline int run(int argc, char** argv, void (*call)(), uint3 grid, uint3 block, size_t shared_bytes, bool waits) {
-    size_t sizes[64];
+    size_t sizes[128];
     for (int n = 1; n < argc; ++n) {
         FILE* file = fopen(argv[n], "rb");
         fseek(file, 0, SEEK_END), sizes[n] = ftell(file), rewind(file);

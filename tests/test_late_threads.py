@@ -54,11 +54,14 @@ def test_a_model_compiles_its_kernels_and_is_timed():
         from tuner.graphs.stages import CudnnStage
         from tests.problems import problem
         from tuner.model.benchmark import time_threads
-        from tuner.model.parts import compiled
+        from tuner.knob_spaces.limits import Limits
+        from tuner.model.untuned import AttentionPlanner, Untuned
 
         offered = formulations(problem("matmul m=64 n=64 k=64 bias=1 activation=gelu"))
         ours = next(stage for each in offered for stage in each.stages if not isinstance(stage, CudnnStage))
-        (kernel,) = compiled([ours], 90, {}).values()
+        untuned = Untuned(AttentionPlanner.for_profile("h100"), Limits())
+        untuned.compile([ours])
+        (kernel,) = untuned.binaries.values()
         print(kernel.code[1:4].decode(), time_threads([int, int], 3).runs)
     """)
     assert result.stdout == "ELF 6\n", result.stderr

@@ -8,7 +8,8 @@ from tests.problems import kernels_of, problems_of
 from tuner.graphs.model.schedule import schedule
 from tuner.knob_spaces.limits import Limits
 from tuner.model.file import VERSION, preamble, read_model, write_model
-from tuner.model.parts import digest, inherited_limits
+from tuner.model.parts import inherited_limits
+from tuner.model.untuned import digest
 
 # A convolution's winner on an H200, then max pooling and a batch norm. Every release must open it.
 FIXTURE = Path(__file__).with_name("version1.model")

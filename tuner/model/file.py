@@ -15,7 +15,7 @@ from tuner.cache.format import DamagedEntryError, NewerEntryError, read_entry
 from tuner.errors import InputError
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
-from tuner.program import CompiledKernel
+from tuner.program import Binary
 
 VERSION = 2
 
@@ -33,8 +33,9 @@ class SavedModel(Struct, frozen=True):
     platform: Platform
     limits: Limits
     entries: tuple[bytes, ...]  # each as the cache writes it
-    kernels: dict[str, CompiledKernel]  # by the digest of their work
+    kernels: dict[str, Binary]  # the code of the work that is not tuned, by its digest
     version: int = 1  # of the file, and of the schedule that its plans are for
+    unfused: dict[str, str] = {}
 
     def decoded_entries(self) -> list[Entry]:
         try:

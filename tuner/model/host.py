@@ -18,6 +18,8 @@ def host_view(name: str, array: Any) -> np.ndarray | None:
     """A NumPy array, or a view of a PyTorch tensor on the CPU; None for anything else."""
     if isinstance(array, np.ndarray):
         return array
+    if isinstance(array, np.generic):
+        return np.broadcast_to(array, ())  # read-only, as it is
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor) and array.is_cpu and array.layout == torch.strided:
         dtype = numpy_dtype(checked_dtype(name, str(array.dtype).removeprefix("torch.")))

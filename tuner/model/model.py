@@ -16,7 +16,7 @@ from tuner.graphs.batches import bucket_sizes
 from tuner.graphs.builder import Graph
 from tuner.graphs.describe import describe
 from tuner.graphs.dtypes import numpy_dtype
-from tuner.graphs.model.schedule import schedule
+from tuner.graphs.model.schedule import Schedule, schedule
 from tuner.graphs.tensor import Shape
 from tuner.knob_spaces.trials import Trial
 from tuner.model.benchmark import Benchmark, time_threads
@@ -26,7 +26,9 @@ from tuner.model.parts import Parts, inherited_limits
 from tuner.model.ports import FIXED, Arrays, Ports, by_name
 from tuner.model.run import Run
 from tuner.model.server import Server
+from tuner.model.summary import Summary, summarize
 from tuner.model.transfer import leading_library
+from tuner.model.untuned import Fuses
 from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.captures import tidy
@@ -107,13 +109,17 @@ class Model:
         self._json, self._buckets = graph.to_json(), bucket_sizes(graph.batch_sizes, buckets)
         self._version = saved.version if saved else VERSION
         graphs = {size: graph.with_batch(size) for size in self._buckets} or {FIXED: graph}
-        schedules = {size: schedule(each, version=self._version) for size, each in graphs.items()}
-        self._ports = ports = Ports(graph, schedules)
-        self._constants = {name: t for name, t in graph.input_tensors.items() if name not in ports.inputs}
         source = resolve_allocator(allocator)
         self._ordinal = current_ordinal() if device is None else integer("device", device, least=0)
+
+        def scheduler(fuses: Fuses) -> dict[int, Schedule]:
+            return {size: schedule(each, fuses, self._version) for size, each in graphs.items()}
+
         with on_device(self._ordinal):
-            self._parts = Parts(schedules.values(), settings, self._ordinal, saved, trust)
+            self._parts = Parts(scheduler, settings, self._ordinal, saved, trust)
+        schedules = self._parts.schedules
+        self._ports = ports = Ports(graph, schedules)
+        self._constants = {name: t for name, t in graph.input_tensors.items() if name not in ports.inputs}
         names = tuple(self._constants)
         self._server = Server(schedules, ports, self._parts, names, self._num_runtimes, source, self._ordinal)
         # At exit the driver may be gone, and the process gives everything back anyway.
@@ -170,6 +176,19 @@ class Model:
     def winners(self) -> list[tuple[str, Trial]]:
         """Each distinct problem in words, with the candidate that runs it."""
         return [(describe(problem), entry.winner) for problem, entry in self._parts.entries.items()]
+
+    def summary(self, batch: int | None = None) -> Summary:
+        """What a run does, and what runs each part: at this batch size, or else at the largest.
+
+        Its `notes` say what runs dequantised or unfused, and why.
+        """
+        sizes, parts = self._ports.batch_sizes, self._parts
+        if batch is not None and integer("batch", batch, least=1) not in (sizes or ()):
+            way_out = f"from {sizes[0]} to {sizes[-1]}" if sizes else "left out, as the shapes are fixed"
+            raise InputError(f"batch is {batch}, but must be {way_out}")
+        bucket = max(parts.schedules) if batch is None else self._ports.at(batch)[0]
+        planned = parts.schedules[bucket]
+        return summarize(planned, parts.entries, parts.untuned.notes if planned.notes else ())
 
     def set_constant(self, name: str, array: Any) -> None:
         """Copy a constant's value from the host or a device. Runs that have begun use the old value."""
@@ -246,11 +265,18 @@ class Model:
         """Write the graph, the constants that are set, and the plans with their code, as one file."""
         constants = {name: array.tobytes() for name, array in self._open().constants.items()}
         parts = self._parts
-        entries = parts.encoded_entries()
         saved = SavedModel(
-            self._json, self._buckets, constants, parts.platform, parts.limits, entries, parts.kernels
+            self._json,
+            self._buckets,
+            constants,
+            parts.platform,
+            parts.limits,
+            parts.encoded_entries(),
+            parts.untuned.binaries,
+            self._oldest_version(),
+            parts.untuned.unfused,
         )
-        write_model(path, replace(saved, version=self._version))
+        write_model(path, saved)
 
     def close(self) -> None:
         """Wait for the runs that have begun, and give the memory back. Closing again does nothing."""
@@ -268,6 +294,17 @@ class Model:
     def __repr__(self) -> str:
         state = "closed" if self._server.runtimes.closed else f"on GPU {self._ordinal}"
         return f"<Model {list(self.input_names)} -> {list(self.output_names)}, {state}>"
+
+    def _oldest_version(self) -> int:
+        """The first release can load a model for which its scheduler needs no other plans or kernels."""
+        graph = Graph.from_json(self._json)
+        if graph._document().version > 1:
+            return self._version
+        for size, own in self._parts.schedules.items():
+            first = schedule(graph.with_batch(size) if self._buckets else graph, version=1)
+            if [task.work for task in first.tasks] != [task.work for task in own.tasks]:
+                return self._version
+        return 1
 
     def _open(self) -> Server:
         self._server.runtimes.check_open()

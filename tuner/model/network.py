@@ -11,14 +11,15 @@ from tuner.execution.executable import Executable
 from tuner.graphs.model.schedule import Schedule, Task
 from tuner.graphs.model.weights import Constants, Weight, memory_image
 from tuner.graphs.tensor import block_bytes
-from tuner.model.parts import KernelExecutable, Parts
+from tuner.model.parts import Parts
+from tuner.model.untuned import UntunedExecutable
 from tuner.providers.cudnn.handles import Handle
 from tuner.runtime.allocators import Allocator, Block, note_copy
 
 
 class _Launch(NamedTuple):
     task: Task
-    executable: Executable | KernelExecutable
+    executable: Executable | UntunedExecutable
     # For each pointer: a buffer's number and an offset into it. A weight is its address into buffer -1.
     refs: tuple[tuple[int, int], ...]
     repacked: int  # the address of the constants as its plan wants them

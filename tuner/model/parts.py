@@ -1,10 +1,8 @@
 """The plans and kernels that a model's tasks run: from a saved model, the cache, or as `on_miss` says."""
 
-import hashlib
-import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec.structs import replace
@@ -12,48 +10,30 @@ from msgspec.structs import replace
 from tuner.cache import Entry, open_cache
 from tuner.cache.entry import outdated
 from tuner.cache.format import encode
-from tuner.cuda.launch import load_kernel
 from tuner.errors import CacheMissError, CacheWarning, CudaError, NoCandidateError
 from tuner.execution.executable import Executable
 from tuner.execution.stand_ins import why_withheld
 from tuner.graphs.describe import describe
-from tuner.graphs.model.schedule import Kernel, Schedule
-from tuner.graphs.pooling import MaxPooling
+from tuner.graphs.model.schedule import Schedule
+from tuner.graphs.model.work import Kernel, Work
 from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.limits import Limits
 from tuner.model.file import SavedModel
-from tuner.program import CompiledKernel
-from tuner.providers.cudnn.handles import Handle
+from tuner.model.untuned import Fuses, Untuned, UntunedExecutable
+from tuner.providers.cudnn.attention import AttentionPlanner
 from tuner.providers.platform import live_platform
 from tuner.providers.registry import Providers
 from tuner.settings import Settings
-from tuner.thread_pool import ThreadPool
 from tuner.tuning.lookup import find, load_entry
 from tuner.tuning.models import tune_missing
 
 
-class KernelExecutable:
-    """One of our kernels, launched as an Executable is."""
-
-    workspace_bytes = constant_bytes = 0
-
-    def __init__(self, work: Kernel, code: CompiledKernel, ordinal: int) -> None:
-        self._kernel = load_kernel(code, 2 if isinstance(work, MaxPooling) else len(work.refs), ordinal)
-        self._lock = threading.Lock()
-
-    def launch(
-        self, pointers: list[int], workspace: int, constants: int, stream: int, handle: Handle
-    ) -> None:
-        with self._lock:
-            self._kernel.launch(pointers, 0, stream)
-
-
 class Parts:
-    """`executables` has one for each distinct work in the schedules."""
+    """`executables` has one for each distinct work in the `schedules`, which are by bucket."""
 
     def __init__(
         self,
-        schedules: Iterable[Schedule],
+        scheduler: Callable[[Fuses], dict[int, Schedule]],
         settings: Settings,
         ordinal: int,
         saved: SavedModel | None = None,
@@ -61,8 +41,11 @@ class Parts:
     ) -> None:
         self.platform, self.limits = live_platform(ordinal), settings.limits
         self.entries: dict[AnyProblem, Entry] = {}
-        self.executables: dict[AnyProblem | Kernel, Executable | KernelExecutable] = {}
-        works = Counter(task.work for schedule in schedules for task in schedule.tasks)
+        self.executables: dict[Work, Executable | UntunedExecutable] = {}
+        self.untuned = Untuned(AttentionPlanner.for_device(ordinal), self.limits, saved, trust)
+        self.schedules = self.untuned.scheduled(scheduler)
+        tasks = [task for schedule in self.schedules.values() for task in schedule.tasks]
+        works = Counter(task.work for task in tasks)
         offered = {entry.key.problem: entry for entry in saved.decoded_entries()} if saved else {}
         served = {problem for problem, entry in offered.items() if not self._mismatch(entry)}
         needed = {work: n for work, n in works.items() if isinstance(work, AnyProblem) and work not in served}
@@ -72,12 +55,10 @@ class Parts:
             found = self._plan(problem, offered.get(problem), trust, settings, ordinal)
             self.entries[problem], self.executables[problem] = found
 
-        architecture = self.platform.device.architecture
-        fits = saved and trust and saved.platform.device.architecture == architecture
-        kernels = [work for work in works if not isinstance(work, AnyProblem)]
-        self.kernels = compiled(kernels, architecture, saved.kernels if saved and fits else {})
-        for work in kernels:
-            self.executables[work] = KernelExecutable(work, self.kernels[digest(work)], ordinal)
+        self.untuned.compile(work for work in works if isinstance(work, Kernel))
+        for task in tasks:
+            if not isinstance(task.work, AnyProblem) and task.work not in self.executables:
+                self.executables[task.work] = self.untuned.load(task.work, len(task.locations), ordinal)
 
     def encoded_entries(self) -> tuple[bytes, ...]:
         return tuple(encode(replace(entry, trials=())) for entry in self.entries.values())
@@ -124,6 +105,7 @@ class Parts:
             too_large
             or limits.deterministic > key.limits.deterministic
             or limits.allow_tf32 < key.limits.allow_tf32
+            or limits.fast_accumulation < key.limits.fast_accumulation
         ):
             return f"does not meet {limits}"
         return None
@@ -134,32 +116,6 @@ def inherited_limits(saved: Limits, configured: Limits, given: Mapping[str, obje
     chosen = msgspec.to_builtins(configured)  # leaves out the defaults
     chosen |= {name: value for name, value in given.items() if value is False and hasattr(saved, name)}
     return replace(saved, **chosen)
-
-
-def digest(work: Kernel) -> str:
-    return hashlib.sha256(msgspec.json.encode(work)).hexdigest()[:32]
-
-
-def compiled(
-    works: Sequence[Kernel], architecture: int, known: Mapping[str, CompiledKernel]
-) -> dict[str, CompiledKernel]:
-    """Each kernel by its digest. Those that are not `known` are compiled side by side."""
-    missing = [work for work in works if digest(work) not in known]
-    with ThreadPool() as pool:
-        codes = pool.map(lambda work: _compile(work, architecture), missing)
-        every = {**known, **dict(zip(map(digest, missing), codes, strict=True))}
-    return {name: every[name] for name in map(digest, works)}
-
-
-def _compile(work: Kernel, architecture: int) -> CompiledKernel:
-    # A saved model does without these imports.
-    from tuner.providers.kernels import compile_kernel, kernel_source, kernel_space
-    from tuner.providers.kernels.pool import max_pool_source
-
-    if isinstance(work, MaxPooling):
-        return compile_kernel(max_pool_source(work), architecture)
-    sources = (kernel_source(work, config) for config in kernel_space(work).heuristics)
-    return compile_kernel(next(filter(None, sources)), architecture)
 
 
 def _rebuilt(entry: Entry, ordinal: int) -> Entry:

@@ -6,13 +6,14 @@ from importlib.resources import files
 import pytest
 
 from tests.cards import CARDS
-from tests.providers.kernels import depthwises, gathers, halos
+from tests.providers.kernels import depthwises, fusions, gathers, halos
 from tuner.graphs.pooling import MaxPooling, window_for
 from tuner.graphs.tensor import packed
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.measure.launch import SOURCES
 from tuner.providers.kernels import compile_cubin, kernel_source
 from tuner.providers.kernels.compiler import read_code
+from tuner.providers.kernels.fused import fused_sources
 from tuner.providers.kernels.gather import DIRECT, TILED
 from tuner.providers.kernels.pool import max_pool_source
 
@@ -28,9 +29,11 @@ def sources():
         stages.append((depthwises.stage_of(depthwises.CASES[name]), 0))
     image = packed((2, 16, 8, 8), "bfloat16", gathers.NHWC)
     pooling = MaxPooling(image, image, window_for(image.shape, 3, 1, 1, 1, False))
+    fused = [fusions.CASES[name] for name in ("to_channels_last", "softmax_apart", "average_split")]
     return [
         *(kernel_source(stage, EngineConfig(engine)).code for stage, engine in stages),
         max_pool_source(pooling).code,
+        *(each.code for work in fused for each in fused_sources(work, 2).kernels),
         read_code(*SOURCES),
         read_code("common.cuh", "convert.cu"),
         read_code("watch.cu"),

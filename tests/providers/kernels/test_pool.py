@@ -27,6 +27,8 @@ CASES = [
     (pooling((2, 3, 4, 5, 6), "float32", "nchw nchw", (2, 3, 4), (1, 2, 3), 1, 1, True), 1),
     (pooling((3, 8, 11), "float32", "nhwc nchw", 4, None, 2, 1, False), 1),
     (pooling((2, 8, 5, 5), "float32", "nhwc nhwc", 5, None, 0, 1, False), 4),
+    (pooling((2, 32, 9, 8), "int8", "nhwc nhwc", 3, 2, 1, 1, False), 16),
+    (pooling((1, 6, 5, 5), "float8_e4m3fn", "nhwc nhwc", 3, 2, 1, 1, True), 2),
 ]
 
 
@@ -35,7 +37,7 @@ def test_max_pooling_matches_pytorch_with_the_widest_accesses(work, vector):
     buffers = [np.zeros(tensor.size_bytes, np.uint8) for tensor in (work.source, work.target)]
     source = view(buffers, Ref(0), work.source)
     source[...] = np.random.default_rng(0).normal(-2, 1, source.shape)  # below the zeros of padding
-    source.flat[::97] = np.nan
+    source.flat[::97] = -128 if work.source.dtype == "int8" else np.nan
     kernel = max_pool_source(work)
     assert f"VECTOR = {vector};" in kernel.code
     emulate(kernel, buffers, [Ref(0), Ref(1)])

@@ -25,14 +25,14 @@ _lower = lru_cache(maxsize=64)(lower)
 
 
 class CudnnPlan:
-    """A built engine config."""
+    """A built engine config. Without a `problem`, the graph takes the pointers as they are."""
 
-    def __init__(self, graph: Any, problem: AnyProblem, ordinal: Any) -> None:
+    def __init__(self, graph: Any, problem: AnyProblem | None, ordinal: Any) -> None:
         _plans.add(self)
         self._graph, self._ordinal = graph, ordinal
         self._execute = graph._execute_with_raw_ptrs
-        self._scalars = [ctypes.c_float(value) for value in _lower(problem).scalars]
-        self._aliases = _lower(problem).aliases
+        self._scalars = [ctypes.c_float(value) for value in _lower(problem).scalars] if problem else []
+        self._aliases = _lower(problem).aliases if problem else ()
         self._scalar_pointers = [ctypes.addressof(scalar) for scalar in self._scalars]
         with calling("get_workspace_size"):
             self.workspace_bytes: int = graph.get_workspace_size()
@@ -132,7 +132,7 @@ class Planner(OnDevice):
                 raise
             return CudnnPlan(graph, problem, self.ordinal)
 
-    def restore(self, problem: AnyProblem, code: bytes) -> CudnnPlan:
+    def restore(self, problem: AnyProblem | None, code: bytes) -> CudnnPlan:
         """The plan that `CudnnPlan.serialize` wrote, without compiling or running it."""
         with self._current(), calling("deserialize"):
             graph = empty_graph(**self._target)

@@ -2,6 +2,7 @@
 //
 // The prelude defines Element, Offset, THREADS, VECTOR, COUNT (of vectors), `locate`, which gives a vector's
 // index on each of the five axes, and for each tensor's axes and each window's the constants used below.
+// An element is compared as a Held, from LOWEST up; HOLD and STORE convert.
 
 struct __align__(VECTOR * sizeof(Element)) Vector {
     Element lanes[VECTOR];
@@ -17,9 +18,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) max_pool(const Element* so
     const Index at = locate(index);
     source += at.n * SOURCE_N + at.c * VECTOR * SOURCE_C;
 
-    float best[VECTOR];
+    Held best[VECTOR];
 #pragma unroll
-    for (int lane = 0; lane < VECTOR; ++lane) best[lane] = __uint_as_float(0xff800000u);
+    for (int lane = 0; lane < VECTOR; ++lane) best[lane] = LOWEST;
 
 #pragma unroll UNROLL
     for (Offset tap = 0; tap < TAPS_D * TAPS_H * TAPS_W; ++tap) {
@@ -31,14 +32,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) max_pool(const Element* so
         const Vector found = *(const Vector*)(source + (inside ? d * SOURCE_D + h * SOURCE_H + w * SOURCE_W : 0));
 #pragma unroll
         for (int lane = 0; lane < VECTOR; ++lane) {
-            const float value = to_float(found.lanes[lane]);
+            const Held value = HOLD(found.lanes[lane]);
             best[lane] = inside & ((value > best[lane]) | (value != value)) ? value : best[lane];
         }
     }
 
     Vector result;
 #pragma unroll
-    for (int lane = 0; lane < VECTOR; ++lane) result.lanes[lane] = from_float<Element>(best[lane]);
+    for (int lane = 0; lane < VECTOR; ++lane) result.lanes[lane] = STORE(best[lane]);
     *(Vector*)(target + at.n * TARGET_N + at.c * VECTOR * TARGET_C + at.d * TARGET_D + at.h * TARGET_H +
                at.w * TARGET_W) = result;
 }

@@ -2,6 +2,7 @@
 
 from math import gcd, prod
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.pooling import MaxPooling
 from tuner.graphs.tensor import Shape, Tensor
 from tuner.providers.kernels.compiler import KernelSource, read_code
@@ -9,6 +10,16 @@ from tuner.providers.kernels.indexing import VECTOR_BYTES
 
 _THREADS = 128
 _MOST_UNROLLED = 9
+
+_AS_FLOAT = """typedef float Held;
+#define LOWEST __uint_as_float(0xff800000u)
+#define HOLD to_float
+#define STORE from_float<Element>"""
+# Converting each tap to a float would take longer than reading it.
+_AS_INTEGER = """typedef decltype(+Element()) Held;
+#define LOWEST Held(1ull << (8 * sizeof(Held) - 1))
+#define HOLD Held
+#define STORE Element"""
 
 
 def max_pool_source(pooling: MaxPooling) -> KernelSource:
@@ -40,6 +51,7 @@ def max_pool_source(pooling: MaxPooling) -> KernelSource:
     wide = max(source.span_bytes, target.span_bytes, *constants.values()) >= 2**30
     prelude = [
         f"typedef {source.dtype} Element;",
+        _AS_INTEGER if DTYPES[source.dtype].is_integer else _AS_FLOAT,
         f"typedef {'i64' if wide else 'int'} Offset;",
         *(f"constexpr Offset {name} = {value};" for name, value in constants.items()),
         "struct Index { Offset n, c, d, h, w; };",
