@@ -1,4 +1,8 @@
-"""Adding pointwise steps to a layer, with constant factors and addends folded as far back as they go."""
+"""Adding pointwise steps to a layer, with constant factors and addends folded as far back as they go.
+
+A factor in 16-bit weights rounds them again, and may push them out of range. So those take only a batch
+norm's, a residual branch's, and a power of two that is near 1. Any other stays a step, in float32.
+"""
 
 from math import isfinite, prod
 
@@ -6,12 +10,11 @@ from msgspec.structs import replace
 
 from tuner.graphs import nodes
 from tuner.graphs.dtypes import DTYPES, FLOAT_DTYPES, RESULT_DTYPES
-from tuner.graphs.model.flow import Apply, Checked, Flow, Layer, operands_of
+from tuner.graphs.model.flow import Apply, Checked, Flow, Layer, NormScale, operands_of
 from tuner.graphs.problem import ACTIVATIONS, Step
 
 _MOST_STEPS = 12
-# A known factor goes into the weights only if it overflows none, and pushes few below the normal range.
-_LEAST_FOLDED_FACTOR = 2**-4
+_EXACT_FACTORS = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
 
 
 def extended(flow: Flow, layer: Layer, node: Apply, position: int) -> Layer | None:
@@ -28,15 +31,21 @@ def extended(flow: Flow, layer: Layer, node: Apply, position: int) -> Layer | No
     return longer if not isinstance(layer.head, nodes.GroupNorm) or _norm_takes(flow, longer) else None
 
 
-def unrounded(flow: Flow, layer: Layer, scale: int) -> Layer:
-    """An 8-bit layer's result times `scale`, saturated as it would have been but not rounded."""
+def dequantized(flow: Flow, layer: Layer, scale: int) -> Layer | None:
+    """A layer with an int8 result, times `scale`; None if it cannot round within its epilogue."""
     row = DTYPES[layer.result.dtype]
+    if not (row.is_8_bit and row.is_integer and DTYPES[flow.dtype(layer.sources[0])].is_integer):
+        return None
     layer = replace(layer, result=replace(layer.result, dtype="float32"))
-    return times(flow, _then(layer, Step("clamp", bounds=(row.least, row.largest))), scale)
+    layer = _then(layer, Step("clamp", bounds=(row.least, row.largest)))
+    return _then(_then(layer, Step("round")), "mul", scale)
 
 
 def times(flow: Flow, layer: Layer, factor: int, positive: bool = False) -> Layer:
-    folded = _folded(flow, layer, factor, positive) if _is_per_channel(flow, layer, factor) else None
+    if not _is_per_channel(flow, layer, factor):
+        return _then(layer, "mul", factor)
+    of_norm = isinstance(flow.nodes[flow.viewed(factor)[0]], NormScale)
+    folded = _folded(flow, layer, factor, of_norm or not _rounds_weights(flow, layer), positive)
     return folded or _then(layer, "mul", factor)
 
 
@@ -64,7 +73,9 @@ def _with_node(flow: Flow, layer: Layer, node: Apply, position: int) -> Layer | 
             return _plus(flow, _scaled(flow, layer, -1.0), other)
         case "div", 0 if number and DTYPES["float32"].smallest < abs(number) < DTYPES["float32"].largest:
             return _scaled(flow, layer, 1 / number)
-        case ("div" | "quantize", 0) if constant and (number is None or node.function == "quantize"):
+        case "div", 0 if constant and number is None:
+            return _then(layer, "mul", flow.apply("reciprocal", other))  # an infinity must not be folded
+        case "quantize", 0 if constant:
             return times(flow, layer, flow.apply("reciprocal", other), flow.is_positive(other))
         case ("maximum" | "minimum", _) if number is not None and isfinite(number):
             bounds = (number, None) if node.function == "maximum" else (None, number)
@@ -77,60 +88,64 @@ def _then(layer: Layer, step: Step | str, operand: int = -1) -> Layer:
 
 
 def _scaled(flow: Flow, layer: Layer, number: float) -> Layer:
-    row = DTYPES[flow.dtype(layer.sources[0])]
-    safe = row.is_8_bit or _LEAST_FOLDED_FACTOR <= abs(number) <= 1
-    folded = (
-        _folded(flow, layer, flow.literal(number)) if safe and isinstance(layer.head, nodes.Product) else None
-    )
+    harmless = abs(number) in _EXACT_FACTORS or not _rounds_weights(flow, layer)
+    is_product = isinstance(layer.head, nodes.Product)
+    folded = _folded(flow, layer, flow.literal(number), harmless) if is_product else None
     return folded or _then(layer, Step("scale", value=number))
 
 
 def _plus(flow: Flow, layer: Layer, addend: int) -> Layer:
+    *earlier, (step, operand) = layer.epilogue or [("", -1)]
+    shorter, after_constant = (
+        layer.changed(epilogue=earlier),
+        operand >= 0 and _is_per_channel(flow, layer, operand),
+    )
     if flow.function(addend) == "dequantize" and not flow.constant[addend]:
         narrow, scale = flow.operands(addend)
         if flow.is_positive(scale) and isinstance(layer.head, nodes.Product):
             # In the residual's own units it needs no scale, so that no number becomes part of the problem.
             units = flow.apply("reciprocal", scale)
-            layer = times(flow, layer, units, True) if _is_8_bit(flow, layer) else _then(layer, "mul", units)
+            layer = _folded(flow, layer, units, False, True) or _then(layer, "mul", units)
             return _then(_then(layer, "add", narrow), "mul", scale)
-    if not _is_per_channel(flow, layer, addend) or flow.number(addend) is not None:
+    if not _is_per_channel(flow, layer, addend):
+        own = flow.dtype(layer.sources[0]) == layer.result.dtype and flow.shape(addend) == layer.result.shape
+        if step == "mul" and after_constant and own and flow.function(operand) != "reciprocal":
+            # What a layer scale loses to underflow is lost beside the residual too.
+            layer = _folded(flow, shorter, operand, True) or layer
         return _then(layer, "add", addend)
+    of_norm = isinstance(flow.nodes[flow.viewed(addend)[0]], Checked)
+    if step == "add" and after_constant and (of_norm or not _rounds_weights(flow, layer) or earlier):
+        layer, addend = shorter, flow.apply("add", operand, addend)
     if _is_8_bit(flow, layer):
         addend = flow.apply("cast", addend)
-    *earlier, (step, bias) = layer.epilogue or [("", -1)]
-    if step == "add" and _is_per_channel(flow, layer, bias):
-        return _biased(flow, layer.changed(epilogue=earlier), flow.apply("add", bias, addend))
-    if not layer.steps and isinstance(flow.nodes[layer.sources[1]], Checked):
-        return _biased(flow, layer, addend)
+    elif of_norm and not layer.steps and flow.dtype(layer.sources[0]) == layer.result.dtype:
+        # cuBLASLt and cuDNN's precompiled fused engines take a bias only in the product's own dtype.
+        addend = flow.fitted(addend, layer.result.dtype)
     return _then(layer, "add", addend)
 
 
-def _biased(flow: Flow, layer: Layer, bias: int) -> Layer:
-    """cuBLASLt and cuDNN's precompiled fused engines take a bias only in the product's own dtype."""
-    own = not layer.steps and flow.dtype(layer.sources[0]) == layer.result.dtype
-    return _then(layer, "add", flow.fitted(bias, layer.result.dtype) if own else bias)
-
-
-def _folded(flow: Flow, layer: Layer, factor: int, positive: bool = False) -> Layer | None:
+def _folded(flow: Flow, layer: Layer, factor: int, in_weights: bool, positive: bool = False) -> Layer | None:
     """The layer times a constant for each channel, with no further step; None if it takes one."""
     if not layer.steps:
-        return _in_weights(flow, layer, factor)
+        return _in_weights(flow, layer, factor) if in_weights else None
     *earlier, (step, operand) = layer.epilogue
     shorter = layer.changed(epilogue=earlier)
     if isinstance(step, Step):
-        folded = _folded(flow, shorter, factor, positive) if positive and step.kind == "relu" else None
+        commutes = positive and step.kind == "relu"
+        folded = _folded(flow, shorter, factor, in_weights, positive) if commutes else None
         return folded and _then(folded, step)
     if not _is_per_channel(flow, layer, operand):
         return None
+    scaled = flow.apply("mul", operand, factor)
     if step == "mul":
-        return _then(shorter, "mul", flow.apply("mul", operand, factor))
-    folded = _folded(flow, shorter, factor, positive)
-    return folded and _biased(flow, folded, flow.apply("mul", operand, factor))
+        return _then(shorter, "mul", scaled)
+    keeps_dtype = not earlier and flow.dtype(operand) == layer.result.dtype
+    folded = _folded(flow, shorter, factor, in_weights, positive)
+    return folded and _then(folded, "add", flow.fitted(scaled, layer.result.dtype) if keeps_dtype else scaled)
 
 
 def _in_weights(flow: Flow, layer: Layer, factor: int) -> Layer | None:
     (a, b), head = layer.sources, layer.head
-    # The factor of a quantisation is large, and the result that it gives is exact only if it is.
     if not flow.constant[b] or _is_8_bit(flow, layer) or layer.result.dtype not in FLOAT_DTYPES:
         return None
     shape, dtype = flow.shape(b), flow.dtype(b)
@@ -163,6 +178,10 @@ def _is_per_channel(flow: Flow, layer: Layer, value: int) -> bool:
 def is_affine(flow: Flow, layer: Layer) -> bool:
     """Whether each of its steps adds or multiplies by a constant for each channel."""
     return all(isinstance(step, str) and _is_per_channel(flow, layer, at) for step, at in layer.epilogue)
+
+
+def _rounds_weights(flow: Flow, layer: Layer) -> bool:
+    return DTYPES[flow.dtype(layer.sources[0])].rounds_sums
 
 
 def _is_8_bit(flow: Flow, layer: Layer) -> bool:

@@ -47,11 +47,20 @@ class Apply(Operation, frozen=True, tag="apply"):
 class Checked(Operation, frozen=True, tag="checked"):
     """A constant in `dtype`, which is refused when it is set if it breaks a rule that a rewrite relies on."""
 
-    rule: Literal["fits", "scale", "variance"]
+    rule: Literal["fits", "scale"]
     dtype: str
 
     def infer(self, operands: Sequence[Tensor]) -> Tensor:
         return packed(operands[0].shape, self.dtype)
+
+
+class NormScale(Operation, frozen=True, tag="norm_scale"):
+    """What a batch norm multiplies by. The operands are its variance and perhaps its weight."""
+
+    eps: float
+
+    def infer(self, operands: Sequence[Tensor]) -> Tensor:
+        return packed(operands[0].shape, "float32")
 
 
 class AttentionWeights(Operation, frozen=True, tag="attention_weights"):

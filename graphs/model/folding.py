@@ -14,7 +14,7 @@ from tuner.graphs.dtypes import DTYPES, rounded
 from tuner.graphs.errors import InputError
 from tuner.graphs.meaning import MEANINGS, converted, evaluate, widened
 from tuner.graphs.model import windows
-from tuner.graphs.model.flow import Apply, Checked, Flow, Given
+from tuner.graphs.model.flow import Apply, Checked, Flow, Given, NormScale
 from tuner.graphs.model.fused_builder import _LOWEST_MASK
 from tuner.graphs.model.tasks import Stored
 from tuner.graphs.model.weights import Constants
@@ -120,6 +120,12 @@ def _evaluate(part: Expression, operands: list[np.ndarray], constants: Constants
         return MEANINGS[type(node)](node, *operands)
     if isinstance(node, Checked):
         return _checked(part, node, widened(operands[0]))
+    if isinstance(node, NormScale):
+        variance, *weight = map(widened, operands)
+        if (variance + node.eps <= 0).any():
+            name = part.operands[0].names[0]
+            raise InputError(f"{name} is a variance, so with eps={node.eps} it must be above 0")
+        return (weight[0] if weight else 1) / np.sqrt(variance + node.eps)
     if isinstance(node, Apply):
         return _applied(node, *map(widened, operands))
     if type(node) in windows.MEANINGS:
@@ -148,9 +154,7 @@ def _checked(part: Expression, node: Checked, x: np.ndarray) -> np.ndarray:
         extremes = np.array([np.min(x), np.max(x)])
         if (np.isfinite(extremes) & np.isinf(converted(extremes, node.dtype))).any():
             raise InputError(f"folding {names} gives values too large for {node.dtype}; use a wider dtype")
-    elif node.rule == "variance" and (x <= 0).any():
-        raise InputError(f"{names} is a variance, so with its batch norm's eps it must be above 0")
-    elif node.rule == "scale" and not 0 < x < np.inf:
+    elif not 0 < x < np.inf:
         raise InputError(
             f"{names} is the scale of a quantised value, so it must be finite and above 0, not {x}"
         )

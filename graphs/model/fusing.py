@@ -6,17 +6,12 @@ from msgspec.structs import replace
 
 from tuner.graphs import nodes
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.model.epilogues import extended, is_affine, unrounded
+from tuner.graphs.model.epilogues import dequantized, extended, is_affine
 from tuner.graphs.model.flow import Apply, Flow, Layer, Notes, Rearranging, operands_of
 from tuner.graphs.model.groups import is_fused
 from tuner.graphs.model.quantized import in_8_bits
 from tuner.graphs.model.views import inverse
 from tuner.graphs.nodes import Operation
-
-_CLIPPING = ("relu", "relu6", "clamp")
-_SKIPPED_ROUNDING = (
-    "A product that is quantised again after a residual or a clamp is rounded to 8 bits once, not twice"
-)
 
 
 def fused(flow: Flow, notes: Notes) -> Flow:
@@ -71,8 +66,7 @@ class _Fuser:
 
     def _joined(self, value: int, node: Apply, position: int) -> int | None:
         flow, operand = self._new, operands_of(node)[position]
-        reopened = self._requantized(value, node, position)
-        root, views = flow.viewed(operand if reopened is None else reopened)
+        root, views = flow.viewed(self._dequantizing(operand))
         producer = flow.nodes[root]
         if isinstance(producer, Layer):
             if root in self._narrowed or self._widens_for_a_kernel(value, producer):
@@ -92,8 +86,6 @@ class _Fuser:
             return self._viewed(flow.add(moved), views)
         if (layer := extended(flow, producer, moved, position)) is None:
             return None
-        if reopened is not None:
-            self._notes.add(_SKIPPED_ROUNDING)
         result = flow.add(layer)
         if node.function == "cast" and DTYPES[node.dtype].rounds_sums:
             self._narrowed.add(result)
@@ -105,27 +97,20 @@ class _Fuser:
         widens = old.function(value) == "cast" and old.tensors[value].item_bytes > layer.result.item_bytes
         return widens and all(reader >= 0 and is_fused(old.nodes[reader]) for reader in self._readers[value])
 
-    def _requantized(self, value: int, node: Apply, position: int) -> int | None:
-        """The operand without its rounding to 8 bits, where that alone parts a product from its epilogue.
-
-        onnxruntime's quantiser rounds between a product and its residual or clamp, and again after them.
-        """
-        flow, old, operands = self._new, self._old, operands_of(node)
-        if not all(flow.function(each) == "dequantize" for each in operands[: 1 + (node.function == "add")]):
-            return None
-        if node.function not in ("add", "quantize", *_CLIPPING) or (position and node.function != "add"):
-            return None
-        for _ in _CLIPPING:
-            if old.function(value) in ("add", *_CLIPPING) and len(self._readers[value]) == 1:
-                value = reader if (reader := self._readers[value][0]) >= 0 else value
-        narrow, scale = flow.operands(operands[position])
-        root, views = flow.viewed(narrow)
-        layer = flow.nodes[root]
-        if old.function(value) != "quantize" or not isinstance(layer, Layer) or not flow.is_positive(scale):
-            return None
-        if not DTYPES[layer.result.dtype].is_8_bit:
-            return None
-        return self._viewed(flow.add(unrounded(flow, layer, scale)), views)
+    def _dequantizing(self, value: int) -> int:
+        """The same value, from its product's own epilogue if it is that product quantised and dequantised."""
+        flow = self._new
+        if flow.function(value) == "dequantize":
+            narrow, scale = flow.operands(value)
+            root, views = flow.viewed(narrow)
+            layer = flow.nodes[root]
+            longer = (
+                dequantized(flow, layer, scale)
+                if isinstance(layer, Layer) and flow.is_positive(scale)
+                else None
+            )
+            return self._viewed(flow.add(longer), views) if longer else value
+        return value
 
     def _in_order_of_addend(
         self, root: int, views: list[int], others: Sequence[int]

@@ -37,7 +37,7 @@ def view_of(node: Operation, x: Tensor) -> tuple[Tensor, int] | None:
         return expanded(x, node.shape), 0
     assert isinstance(node, nodes.Reshape)
     tensor = reshaped(x, node.shape)
-    return tensor and (tensor, 0)
+    return (tensor, 0) if tensor else None
 
 
 def has_vectors(tensor: Tensor) -> bool:
@@ -112,7 +112,7 @@ class Layouts:
             del self.homes[value]
         home = self.homes.get(value)
         wish = _Wish(True, home.tensor.order) if home else wish
-        if isinstance(node, nodes.Attention) and wish and wish.order[-1] != 3:
+        if wish and not _grants(node, wish):
             wish = None
         free = wish and not isinstance(node, Layer | nodes.MaxPool)
         order = self.orders[value] = wish.order if wish and free else guess.order
@@ -138,13 +138,14 @@ class Layouts:
                     )
         elif wish and not isinstance(node, nodes.Take):
             for each in operands:
-                if len(flow.shape(each)) == guess.rank:
+                if _has_axes_of(flow.shape(value), flow.shape(each)):
                     self._wish(each, False, order)
 
     def _wish(self, value: int, firm: bool, order: Shape) -> None:
         """Of equally firm wishes the earliest reader's counts."""
-        if firm or not self._wishes.get(value, _Wish(False, ())).firm:
-            self._wishes[value] = _Wish(firm, order)
+        guess = self._guesses.get(value)
+        if guess and (firm or not self._wishes.get(value, _Wish(False, ())).firm):
+            self._wishes[value] = _Wish(firm, guess.order if guess.is_ordered(order) else order)
 
     def _for_product(self, layer: Layer, value: int) -> None:
         flow, rank = self._flow, layer.result.rank
@@ -181,7 +182,7 @@ class Layouts:
             if home:
                 self.homes.setdefault(x, home.seen_as(home.tensor.permuted(inverse(node.axes))))
         elif isinstance(node, nodes.Slice) and wish:
-            self._wish(x, wish.firm, wish.order)
+            self._wish(x, wish.firm, self._guesses[x].order if guess.is_ordered(wish.order) else wish.order)
 
     def _can_live(self, value: int, home: Stored, wish: _Wish | None) -> bool:
         """Whether its kernel can write there, and its other readers can read it there."""
@@ -199,6 +200,19 @@ class Layouts:
             or (wish and isinstance(reader, nodes.Reshape) and reshaped(tensor, reader.shape) is None)
             for reader in readers
         )
+
+
+def _grants(node: Operation, wish: _Wish) -> bool:
+    if isinstance(node, nodes.Attention):
+        return wish.order[-1] == 3
+    return wish.firm or not isinstance(node, nodes.Concat)  # its producers would pay for it
+
+
+def _has_axes_of(shape: Shape, other: Shape) -> bool:
+    """Whether an order of its axes says something of all the other's."""
+    return len(shape) == len(other) and all(
+        own > 1 or size == 1 for own, size in zip(shape, other, strict=True)
+    )
 
 
 def _has_channels(node: Operation) -> bool:

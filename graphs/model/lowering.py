@@ -151,17 +151,15 @@ class _Lowering:
         self._stored |= targets
 
     def _steps(self, layer: Layer, result: Tensor) -> Steps:
+        order = channels_last(result.rank) if is_convolution(layer) else channels_first(result.rank)
         steps: Steps = []
         for step, value in layer.epilogue:
             if isinstance(step, Step):
                 steps.append((step, None))
                 continue
-            x = self._found(value, result.order)
+            x = self._found(value, order)
             if x.tensor.shape == result.shape and isinstance(layer.head, nodes.Product):
-                order = channels_last(result.rank) if is_convolution(layer) else channels_first(result.rank)
-                x = self._usable(
-                    value, order, lambda t, order=order: t.is_ordered(order) or t.is_ordered(result.order)
-                )
+                x = self._usable(value, order, lambda t: t.is_ordered(order) or t.is_ordered(result.order))
             elif not x.is_aligned or x.tensor.overlaps:
                 x = self._packed(value, channels_first(x.tensor.rank))
             steps.append((Step(step, with_rank(x.tensor, result.rank)), x))

@@ -15,6 +15,7 @@ from tuner.graphs.model.flow import (
     Checked,
     Flow,
     Given,
+    NormScale,
     Notes,
     Rearranging,
     operands_of,
@@ -188,11 +189,11 @@ class _Simplifier(Flow):
 
     def _batch_norm(self, node: nodes.BatchNorm, x: int) -> int:
         given = {role: self._along(int(vector), 1, x) for role, vector in node.parameters.items()}
-        variance = self.apply("add", given["variance"], self.literal(node.eps))
-        scale = self.apply("rsqrt", self.add(Checked((variance,), "variance", "float32")))
-        scale = self.apply("mul", scale, given["weight"]) if node.has_weight else scale
+        scale = self.add(
+            NormScale(tuple(given[role] for role in ("variance", "weight") if role in given), node.eps)
+        )
         bias = given["bias"] if node.has_bias else self.literal(0)
-        shift = self.apply("sub", bias, self.apply("mul", given["mean"], scale))
+        shift = self.fitted(self.apply("sub", bias, self.apply("mul", given["mean"], scale)), "float32")
         return self.apply("add", self.apply("mul", x, scale, dtype=self.dtype(x)), shift, dtype=self.dtype(x))
 
     def _matmul(self, node: nodes.Matmul, a: int, b: int) -> int:
@@ -251,6 +252,8 @@ class _Simplifier(Flow):
 
     def _attention(self, node: nodes.Attention, q: int, k: int, v: int, *given: int) -> int:
         masks = [self.with_rank(self.unexpanded(mask), 4) for mask in given]
+        (q, q_factor), (k, k_factor) = self._unscaled(q), self._unscaled(k)
+        node = replace(node, scale=node.scale * q_factor * k_factor)
         if self.shape(keys := self._unrepeated(k))[1] == self.shape(values := self._unrepeated(v))[1]:
             k, v = keys, values
         (batch, heads, queries, size), (_, shared, length, _) = self.shape(q), self.shape(k)
@@ -271,6 +274,21 @@ class _Simplifier(Flow):
         scores = self.reshape(self.put(nodes.Matmul(pair, "float32")), (batch, heads, queries, length))
         weights = self.add(AttentionWeights((scores, *masks), node.scale, node.causal, dtype))
         return self.reshape(self.put(nodes.Matmul((self.reshape(weights, (*stacked, length)), v))), result)
+
+    def _unscaled(self, value: int) -> tuple[int, float]:
+        """Queries or keys without a factor that the attention can apply itself, and that factor."""
+        root, views = self.viewed(value)
+        node = self.nodes[root]
+        factor = node.step.value if isinstance(node, Apply) and node.step and node.function == "scale" else 0
+        if (
+            not factor
+            or not 0 < factor <= 1
+            or self.dtype(inner := self.operands(root)[0]) != self.dtype(root)
+        ):
+            return value, 1.0
+        for view in views:
+            inner = self.put(replace(self.nodes[view], operands=(inner,)))
+        return inner, factor
 
     def _unrepeated(self, heads: int) -> int:
         """Keys or values without the repeats that exporters write for grouped heads."""

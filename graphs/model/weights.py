@@ -26,6 +26,8 @@ class Weight(Protocol):
 
     def values(self, constants: Constants) -> np.ndarray: ...
 
+    def __hash__(self) -> int: ...
+
 
 class Plain(Struct, frozen=True):
     """A constant as it was given, in the layout of `tensor`."""

@@ -1,6 +1,6 @@
 """Convolutions, pools and group norms of constants, in NumPy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -18,7 +18,12 @@ def _taps(geometry: Conv | Window, size: Shape, padded: Array, result: Shape) ->
     """Each tap's index in a filter, and a view of the elements that it meets."""
     for tap in np.ndindex(*size):
         axes = zip(tap, geometry.dilation, geometry.stride, result[2:], strict=True)
-        yield (..., *tap), padded[(..., *(slice(t * d, t * d + n * s - s + 1, s) for t, d, s, n in axes))]
+        yield (..., *tap), _part(padded, (slice(t * d, t * d + n * s - s + 1, s) for t, d, s, n in axes))
+
+
+def _part(x: Array, last_axes: Iterable[slice]) -> Array:
+    index: Any = (..., *last_axes)
+    return x[index]
 
 
 def _padded(x: Array, conv: Conv) -> Array:
@@ -43,7 +48,7 @@ def _dgrad(node: nodes.ConvDgrad, dy: Array, w: Array) -> Array:
     for tap, met in _taps(conv, w.shape[2:], dx, dy.shape):
         met += np.einsum("ngk...,gkc->ngc...", _grouped(dy, 1, conv), _grouped(w, 0, conv)[tap])
     inside = (slice(start, start + size) for start, size in zip(conv.pre_padding, shape[2:], strict=True))
-    return dx[(..., *inside)].reshape(shape)
+    return _part(dx, inside).reshape(shape)
 
 
 def _wgrad(node: nodes.ConvWgrad, x: Array, dy: Array) -> Array:
