@@ -91,6 +91,10 @@ _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", "a lay
 PARAMETERS = "_parameters"  # in a module's `__dict__`
 if PARAMETERS not in vars(torch.nn.Module()):
     _warn(f"torch.nn:Module.{PARAMETERS}", "a slower way is taken")
+CAN_SCALE = _all_found(
+    scaled_mm := _find("torch:_scaled_mm", "8-bit matmuls are left to Inductor"),
+    int_mm := _find("torch:_int_mm", "8-bit matmuls are left to Inductor"),
+)
 
 
 _abandoned: list[torch.cuda.CUDAGraph] = []

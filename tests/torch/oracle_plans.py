@@ -34,7 +34,7 @@ class OraclePlan:
         problem, views = self.op.problem(), self.op.tensors()
         for view, each in zip(views, [*inputs[:: -1 if self.op.swapped else 1], out], strict=True):
             assert view.shape == each.shape and view.has_strides(each.stride())
-            assert each.dtype is self.op.dtype
+            assert each.dtype is getattr(torch, view.dtype)
         pairs = zip(inputs, problem.inputs, strict=True)
         arrays = [each.detach().as_strided(t.shape, t.strides).double().numpy() for each, t in pairs]
         values = torch.from_numpy(numpy.ascontiguousarray(evaluate(problem, arrays)))
@@ -104,6 +104,7 @@ def use_oracle(
         "eager.norm_layers",
         "compile.kernels",
         "compile.norm_operators",
+        "compile.scaled_operator",
         "compile.estimates",
     ):
         monkeypatch.setattr(f"tuner.torch.{module}.decide", decide)

@@ -7,6 +7,7 @@ from tuner.torch.compile.matching import find_patterns
 from tuner.torch.compile.norms import find_norms
 from tuner.torch.compile.respelling import respell
 from tuner.torch.compile.rewriting import rewrite
+from tuner.torch.compile.scaled import find_scaled
 
 
 def rewritten(function, seen=None, norms=False, **options):
@@ -17,6 +18,7 @@ def rewritten(function, seen=None, norms=False, **options):
         respell(module.graph)
         patterns = find_patterns(module.graph)
         patterns += find_norms(module.graph, patterns) if norms else []
+        patterns += find_scaled(module.graph, patterns)
         if seen is not None:
             seen.extend(pattern.op for pattern in patterns)
         for pattern in patterns:

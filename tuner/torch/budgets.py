@@ -35,7 +35,7 @@ def searches_for(ops: Iterable[AnyOp], device: torch.device) -> list[Search]:
     for op in ops:
         with suppress(InputError, UnavailableError):  # which `decide` reports
             if (flags := flags_of(op)).enabled:
-                key = Key(op.problem(), live_platform(device.index), flags.applied(in_force.limits))
+                key = Key(op.problem(), live_platform(device.index), flags.applied(in_force.limits, op))
                 if decisions.may_search(key, device.index) and not decisions.cached(
                     open_cache(in_force), key
                 ):

@@ -73,11 +73,15 @@ def decide(op: AnyOp, device: torch.device, benchmark: bool) -> OpDecision:
 
 
 def cached(cache: Cache, key: Key) -> Entry | None:
-    """TF32 concerns float32 alone, but `tune --allow-tf32` puts it in the keys of a whole mixed workload."""
-    entry = cache.get(key)
-    if entry is None and not DTYPES[key.problem.dtype].needs_tf32:
-        return cache.get(replace(key, limits=replace(key.limits, allow_tf32=not key.limits.allow_tf32)))
-    return entry
+    """TF32 and fast accumulation concern few dtypes, but `tune` puts them in a whole workload's keys."""
+    row, limits = DTYPES[key.problem.dtype], key.limits
+    for fast in (limits.fast_accumulation, not limits.fast_accumulation)[: 1 if row.is_float8 else 2]:
+        for tf32 in (limits.allow_tf32, not limits.allow_tf32)[: 1 if row.needs_tf32 else 2]:
+            if entry := cache.get(
+                replace(key, limits=replace(limits, allow_tf32=tf32, fast_accumulation=fast))
+            ):
+                return entry
+    return None
 
 
 def may_search(key: Key, ordinal: int) -> bool:
@@ -101,7 +105,7 @@ def _decided(op: AnyOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDecisi
     if not flags.enabled:
         return OpDecision(op, reason="torch.backends.cudnn.enabled is False")
     problem = op.problem()
-    in_force = replace(settings.current(), limits=flags.applied(settings.current().limits))
+    in_force = replace(settings.current(), limits=flags.applied(settings.current().limits, op))
     cache = open_cache(in_force)
     comparison = compared = None
     key = Key(problem, live_platform(ordinal), in_force.limits)

@@ -19,8 +19,12 @@ class Flags(NamedTuple):
     deterministic: bool
     tf32: bool | None  # None where the dtype is not float32
 
-    def applied(self, limits: Limits) -> Limits:
-        """PyTorch alone decides about TF32. Determinism holds if either side asks for it."""
+    def applied(self, limits: Limits, op: object = None) -> Limits:
+        """PyTorch alone decides about TF32, and an op's own call about fast accumulation.
+
+        Determinism holds if either side asks for it.
+        """
+        limits = replace(limits, fast_accumulation=getattr(op, "fast_accumulation", limits.fast_accumulation))
         tf32 = limits.allow_tf32 if self.tf32 is None else self.tf32
         return replace(limits, deterministic=limits.deterministic or self.deterministic, allow_tf32=tf32)
 

@@ -17,6 +17,7 @@ from tuner.torch.comparisons import Comparison, Cost
 from tuner.torch.flags import benchmarking
 from tuner.torch.launches import repacked, single
 from tuner.torch.norms import AnyOp, NormOp
+from tuner.torch.scaled import ScaledOp
 
 _ROUNDS = 4
 _MOST_REPEATS = 8
@@ -46,6 +47,8 @@ def rivals(op: AnyOp, inputs: list[torch.Tensor]) -> dict[str, Work]:
     """PyTorch's ways to run an op, under the names of Comparison's fields. Repeats are left out."""
     if isinstance(op, NormOp):
         return {"pytorch": op.rival(inputs)}
+    if isinstance(op, ScaledOp):
+        return op.rivals(inputs)
     works: dict[str, Work] = {"pytorch": lambda: op.in_pytorch(inputs)}
     # cuBLAS adds a bias for nothing.
     bare = op.bare(op.direction)._replace(bias=op.bias and not op.geometry.stride, constants=op.constants)
@@ -89,7 +92,12 @@ def rotated(works: dict[str, Work], inputs: list[torch.Tensor], cold: ColdWeight
 
 def random_filled(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     generator = torch.Generator(tensors[0].device).manual_seed(0)  # the user's numbers stay as they were
-    return [each.normal_(0.0, 0.5, generator=generator) for each in tensors]
+    for each in tensors:
+        if each.itemsize > 1:
+            each.normal_(0.0, 0.5, generator=generator)
+        else:  # PyTorch draws no 8-bit floats
+            each.copy_(torch.empty_like(each, dtype=torch.float16).normal_(0.0, 30.0, generator=generator))
+    return tensors
 
 
 def measured(

@@ -13,6 +13,7 @@ from tuner.graphs.norm import Norm, Statistics, norm_problem
 from tuner.graphs.tensor import Shape, Tensor, packed
 from tuner.torch.activations import activated, step_of, through_activation
 from tuner.torch.ops import DTYPES, Geometry, LayerOp
+from tuner.torch.scaled import ScaledOp
 
 NORMS = ("group_norm", "instance_norm", "batch_norm")
 
@@ -193,4 +194,4 @@ class NormOp(NamedTuple):
         return [dx, *(gradient for gradient, operand in pairs if operand is not None)]
 
 
-AnyOp = LayerOp | NormOp
+AnyOp = LayerOp | NormOp | ScaledOp

@@ -30,6 +30,7 @@ from tuner.torch.compile.norms import find_norms
 from tuner.torch.compile.reporting import Reporter
 from tuner.torch.compile.respelling import respell
 from tuner.torch.compile.rewriting import Replacement, rewrite
+from tuner.torch.compile.scaled import find_scaled
 from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
 from tuner.torch.compile.trials import Trial, copied, real_values, unseen
 from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, is_in_doubt, search
@@ -83,7 +84,8 @@ def _patterns(module: GraphModule, frozen: bool) -> list[Pattern]:
     """The same, in the same order, for every copy of a graph."""
     respell(module.graph, frozen)
     products = find_patterns(module.graph)
-    return [*products, *find_norms(module.graph, products)]
+    others = [*products, *find_norms(module.graph, products)]
+    return [*others, *find_scaled(module.graph, others)]
 
 
 class _Graph:

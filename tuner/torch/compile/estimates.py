@@ -18,6 +18,7 @@ from tuner.torch.compile.nodes import name_of, value_of
 from tuner.torch.compile.rewriting import Replacement
 from tuner.torch.decisions import OpDecision, decide
 from tuner.torch.norms import AnyOp, NormOp
+from tuner.torch.scaled import ScaledOp
 from tuner.torch.summaries import Row, row_of
 
 _FIRST_ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
@@ -128,6 +129,8 @@ def wanted_op(pattern: Pattern, frozen: bool, own_layout: bool = False) -> AnyOp
     Under freezing its weight and bias are constants, unless its sizes change, and its plans with them.
     """
     op, fixed = pattern.op, all(isinstance(size, int) for size in value_of(pattern.x).shape)
+    if isinstance(op, ScaledOp):
+        return op
     if isinstance(op, NormOp):  # which follows the convolutions round it
         x = value_of(pattern.x)
         return op._replace(geometry=op.geometry.laid_out_for(x, x)) if own_layout else op

@@ -21,6 +21,7 @@ from tuner.torch.compile.nodes import (
 )
 from tuner.torch.compile.norms import bare_norm
 from tuner.torch.compile.products import is_product
+from tuner.torch.compile.scaled import bare_scaled, is_scaled
 from tuner.torch.compile.upsampling import foldable_factors, upsampled_convolution
 from tuner.torch.summaries import GraphTime, Row, note_compiled
 
@@ -77,6 +78,8 @@ def _why_unmatched(node: Node) -> str:
             bare_pattern(node)
         elif is_measuring_norm(node):
             bare_norm(node)
+        elif is_scaled(node):
+            bare_scaled(node)
     except InputError as error:
         return str(error)
     if is_attention(node):

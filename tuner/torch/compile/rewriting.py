@@ -21,6 +21,7 @@ from tuner.torch.compile.nodes import (
 )
 from tuner.torch.compile.norms import NormPattern
 from tuner.torch.compile.operators import ALL, fprop, frozen_fprop, repack
+from tuner.torch.compile.scaled import ScaledPattern
 from tuner.torch.ops import LINEAR, Geometry
 
 
@@ -85,7 +86,7 @@ class _Rewriter:
 
     def _call(self, pattern: Pattern, w: Node, bias: Node | None) -> Node:
         op, planned, winner, constant_bytes = self._known[pattern]
-        if isinstance(pattern, NormPattern):
+        if isinstance(pattern, NormPattern | ScaledPattern):
             return pattern.call(op, self._add, self._operand)
         geometry, add = op.geometry, self._add
         x, w = (self._operand(node, op.dtype, geometry) for node in (pattern.x, w))
