@@ -55,7 +55,7 @@ class FusedBuilder(Generic[Location]):
     def gather(
         self, tensor: Tensor, location: Location, coordinates: Sequence[int], offset_bytes: int = 0
     ) -> int:
-        """The element at these coordinates; 0, with nothing read, if one is outside the tensor."""
+        """The element at these coordinates; 0 if one is outside the tensor, where nothing is ever read."""
         assert len(coordinates) == tensor.rank
         at = tuple(self._as(each, "int") for each in coordinates)
         return self._add(Op("gather", holder(tensor.dtype), at, self._input(tensor, location, offset_bytes)))
@@ -156,7 +156,7 @@ class FusedBuilder(Generic[Location]):
         return apply("minimum", place, apply("sub", constant(2 * size - 2), place))
 
     def additive_mask(self, mask: int, dtype: str) -> int:
-        """What an `Attention` in `dtype` takes for a boolean or additive mask. Finite values stay finite."""
+        """An `Attention`'s mask in `dtype`, from a boolean or additive one. Finite values stay finite."""
         apply, never = self.apply, self.constant(-inf)
         if self.holds(mask) != "float":
             return apply("where", mask, self.constant(0.0), never)

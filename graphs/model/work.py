@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.pooling import MaxPooling
 from tuner.graphs.problem import AnyProblem
 from tuner.graphs.stages import ALIGNMENT_BYTES, Gather
@@ -16,9 +17,16 @@ Holds = Literal["bool", "int", "float"]
 REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin")
 LARGEST_HEAD = 256
 
+_HOLDERS: dict[str, Holds] = {"bool": "bool", "integer": "int", "float": "float"}
+
 
 def holder(dtype: str) -> Holds:
-    return "float" if "float" in dtype else "int" if "int" in dtype else "bool"
+    return _HOLDERS[DTYPES[dtype].kind]
+
+
+def mask_dtype(given: str, q: str) -> str:
+    """Of an attention's additive mask. One of another float dtype might not fit into q's."""
+    return q if given == q or holder(given) != "float" else "float32"
 
 
 class Op(Struct, frozen=True, array_like=True):
@@ -75,7 +83,7 @@ class Attention(Struct, frozen=True, tag="attention"):
     v: Tensor
     out: Tensor
     scale: float
-    mask: Tensor | None = None  # as `FusedBuilder.additive_mask` gives it
+    mask: Tensor | None = None  # as `FusedBuilder.additive_mask` gives it, in q's dtype or in float32
     causal: bool = False  # a query sees the keys up to its own index
 
     @property
@@ -85,7 +93,7 @@ class Attention(Struct, frozen=True, tag="attention"):
 
     def objection(self) -> str | None:
         """Why the fused engine runs this on no card, if that is so."""
-        if self.q.item_bytes != 2 or any(tensor.dtype != self.q.dtype for tensor in self.tensors):
+        if self.q.item_bytes != 2 or any(each.dtype != self.q.dtype for each in (self.k, self.v, self.out)):
             return "the fused engine takes only float16 and bfloat16"
         for size in (self.q.shape[-1], self.v.shape[-1]):
             if size > LARGEST_HEAD or size % 8:

@@ -25,9 +25,13 @@ class AttentionPlanner(Planner):
 
 def _graph(work: Attention, target: dict[str, Any]) -> Any:
     """Uids follow the work's pointers. The scale is a part of the plan."""
-    graph, dtype = empty_graph(**target), getattr(frontend().data_type, DTYPES[work.q.dtype].cudnn_name)
+
+    def data_type(tensor: Tensor) -> Any:
+        return getattr(frontend().data_type, DTYPES[tensor.dtype].cudnn_name)
+
+    graph = empty_graph(**target)
     *given, out = map(_regular, work.tensors)
-    q, k, v, *mask = (graph.tensor(t.shape, t.strides, dtype, uid=uid) for uid, t in enumerate(given, 1))
+    q, k, v, *mask = (graph.tensor(t.shape, t.strides, data_type(t), uid=n) for n, t in enumerate(given, 1))
     result, _ = graph.sdpa(
         q,
         k,
@@ -37,7 +41,7 @@ def _graph(work: Attention, target: dict[str, Any]) -> Any:
         bias=mask[0] if mask else None,
         diagonal_band_right_bound=0 if work.causal else None,
     )
-    result.set_dim(out.shape).set_stride(out.strides).set_data_type(dtype).set_output(True)
+    result.set_dim(out.shape).set_stride(out.strides).set_data_type(data_type(out)).set_output(True)
     result.set_uid(len(work.tensors))
     return graph
 
