@@ -79,20 +79,23 @@ DTYPES = {
     ),
     "int8": Dtype(
         1, 0, 0.5, 127, 2, 75, ("int8", "i8", "s8"),
-        cudnn_name="INT8", cudnn_code=3, onnx_code=3, miopen_verb="convint8",
+        cudnn_name="INT8", cudnn_code=3, kernel_code=4, onnx_code=3, miopen_verb="convint8",
         cuda_name="R_8I", torch_code=1, kind="integer", sum_dtype="int32",
     ),
     "float8_e4m3fn": Dtype(
         1, 2**-4, 2**-10, 448.0, 2, 89, ("e4m3", "fp8", "f8", "e4m3fn", "fp8_e4m3", "f8_e4m3"),
-        cudnn_name="FP8_E4M3", cudnn_code=12, onnx_code=17, cuda_name="R_8F_E4M3", torch_code=24,
+        cudnn_name="FP8_E4M3", cudnn_code=12, kernel_code=5,
+        onnx_code=17, cuda_name="R_8F_E4M3", torch_code=24,
     ),
     "float8_e5m2": Dtype(
         1, 2**-3, 2**-17, 57344.0, 2, 89, ("e5m2", "bf8", "fp8_e5m2", "f8_e5m2"),
-        cudnn_name="FP8_E5M2", cudnn_code=13, onnx_code=19, cuda_name="R_8F_E5M2", torch_code=23,
+        cudnn_name="FP8_E5M2", cudnn_code=13, kernel_code=6,
+        onnx_code=19, cuda_name="R_8F_E5M2", torch_code=23,
     ),
     "int32": Dtype(
         4, 0, 0.5, 2**31 - 1, 0, 0, ("int32", "i32", "s32"),
-        cudnn_name="INT32", cudnn_code=4, onnx_code=6, cuda_name="R_32I", torch_code=3, kind="integer",
+        cudnn_name="INT32", cudnn_code=4, kernel_code=7, onnx_code=6,
+        cuda_name="R_32I", torch_code=3, kind="integer",
     ),
     "int64": Dtype(
         8, 0, 0.5, 2**63 - 1, 0, 0, ("int64", "i64", "s64"),

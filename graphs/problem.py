@@ -38,6 +38,10 @@ _Entry = TypeVar("_Entry")
 _Kind = TypeVar("_Kind", bound=type)
 
 
+class SumTooLongError(InputError):
+    """An integer sum could overflow."""
+
+
 class ByOp(dict[str, _Entry]):
     """A table with an entry for each `op` that it serves. Any other is refused."""
 
@@ -231,7 +235,7 @@ class Problem(Struct, frozen=True, omit_defaults=True):
         if not row.is_integer and any(step.kind == "round" for step in self.epilogue):
             raise InputError(f"only exact int8 sums may be rounded within an epilogue, not {self.dtype} ones")
         if row.is_integer and self.sum_length > (most := DTYPES[row.sum_dtype].largest // row.least**2):
-            raise InputError(
+            raise SumTooLongError(
                 f"a sum of {self.sum_length} {self.dtype} products can overflow {row.sum_dtype}; "
                 f"split it into sums of at most {most}"
             )
@@ -274,6 +278,11 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     def dtype(self) -> str:
         """That of `a`. Only with 8-bit floats may `b` have another."""
         return self.a.dtype
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether its operands or its result have 8 bits. Such a result is rounded only once."""
+        return DTYPES[self.dtype].is_8_bit or DTYPES[self.out.dtype].is_8_bit
 
     @property
     def layout(self) -> Shape:

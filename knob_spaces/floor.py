@@ -51,7 +51,7 @@ def peak_flops(device: Device, dtype: str, allow_tf32: bool = False) -> float:
     cycles = device.multiprocessors * device.clock_khz * 1e3
     architecture = max((each for each in _RATES if each <= device.architecture), default=min(_RATES))
     (plain, float16), row = _RATES[architecture], DTYPES[dtype]
-    if architecture < row.tensor_cores_since or (row.needs_tf32 and not allow_tf32):
+    if max(architecture, device.architecture) < row.tensor_cores_since or (row.needs_tf32 and not allow_tf32):
         return cycles * plain
     return cycles * float16 * row.tensor_core_rate * (_SUSTAINED_FLOPS if _is_measured(device) else 1)
 

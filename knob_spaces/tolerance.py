@@ -11,6 +11,10 @@ ELEMENT_TOLERANCES = 8
 
 _SUM_ROUNDOFF = DTYPES["float32"].roundoff
 _TF32_ROUNDOFF = 2.0**-11
+# FP8 tensor cores before Blackwell's cut each product, and the sum so far, to 14 bits of the largest of them.
+_FLOAT8_SUM_STEP = 2.0**-13
+_LONGEST_FLOAT8_RUN = 256  # terms that are summed so, before the sum is added to a float32 one
+_FAST_ACCUMULATION_LIMIT = 0.1
 
 _TRANSFORM_ERROR = 3e-5  # Winograd and FFT engines in float32
 _TRUE_FLOAT32_LIMIT = 1e-4  # TF32 gives about 3e-4, whatever the length of the sum
@@ -25,10 +29,12 @@ NORM_MEAN_ERROR = 32 * _SUM_ROUNDOFF
 _APPROXIMATED = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 
 
-def tolerance(problem: Problem, allow_tf32: bool = False) -> float:
-    """The bound on the relative L2 error of the output."""
+def tolerance(problem: Problem, allow_tf32: bool = False, fast_accumulation: bool = False) -> float:
+    """The bound on the relative L2 error of the output; where `is_quantised`, before its one rounding."""
+    if DTYPES[problem.dtype].is_integer:
+        return 0.0 if problem.out.dtype == DTYPES[problem.dtype].sum_dtype else exact_bounds(problem)[0]
     # One rounding costs about 0.4 units. Serial split-K and unfused epilogues round several times.
-    rounding = 2.5 * DTYPES[problem.out.dtype].roundoff
+    rounding = 0.0 if problem.is_quantised else 2.5 * DTYPES[problem.out.dtype].roundoff
     length = problem.sum_length
     if DTYPES[problem.dtype].needs_tf32 and not allow_tf32:
         # Rounding to nearest is unbiased, so its errors add up as a random walk.
@@ -41,6 +47,10 @@ def tolerance(problem: Problem, allow_tf32: bool = False) -> float:
         # TF32 may truncate both operands too, and takes half as many terms in an instruction.
         total += 4 * _TF32_ROUNDOFF
         truncation *= 2
+    if DTYPES[problem.dtype].is_float8:
+        # What the products lose has either sign. What the sum loses in each instruction is a bias.
+        run = length if fast_accumulation else min(length, _LONGEST_FLOAT8_RUN)
+        total += min(_FLOAT8_SUM_STEP * (sqrt(run) + run / 64), _FAST_ACCUMULATION_LIMIT)
     if any(step.kind in _APPROXIMATED for step in problem.epilogue):
         total += _FAST_ACTIVATION_ERROR
     return total + min(truncation, _TRUNCATION_LIMIT)
@@ -51,16 +61,26 @@ def norm_tolerance(out: Tensor) -> float:
     return 2.5 * DTYPES[out.dtype].roundoff + _NORM_ERROR
 
 
-def exact_bounds(problem: Problem, allow_tf32: bool = False) -> tuple[float, float]:
+def exact_bounds(
+    problem: Problem, allow_tf32: bool = False, fast_accumulation: bool = False
+) -> tuple[float, float]:
     """What one element may be off by where float32 sums are exact: of its value, and of a partial sum.
 
     The second is for engines that transform their operands. It is a few times what a plain float32 sum
     loses on other data, and always well below one rounding to 16 bits.
     """
-    relative = (2 + len(problem.epilogue)) * DTYPES[problem.out.dtype].roundoff + 16 * _SUM_ROUNDOFF
+    row, steps = DTYPES[problem.dtype], len(problem.epilogue)
+    if problem.is_quantised:  # each step may round its number and its result, in either order of the steps
+        relative = 4 * (1 + steps) * _SUM_ROUNDOFF
+    else:
+        relative = (2 + steps) * DTYPES[problem.out.dtype].roundoff + 16 * _SUM_ROUNDOFF
     if any(step.kind in _APPROXIMATED for step in problem.epilogue):
         is_true_float32 = DTYPES[problem.dtype].needs_tf32 and not allow_tf32
         relative += _TRANSFORM_ERROR if is_true_float32 else 4 * _FAST_ACTIVATION_ERROR
+    if row.is_integer:
+        return relative, 0.0
+    if row.is_float8 and fast_accumulation:
+        return relative, _FLOAT8_SUM_STEP * problem.sum_length
     return relative, min(16 + 4 * sqrt(problem.sum_length), 256) * _SUM_ROUNDOFF
 
 
@@ -70,6 +90,8 @@ def rounds_partial_sums(problem: Problem, error: float) -> bool:
     One rounding costs 0.425 units, and each rounded partial sum adds to that.
     An epilogue may round once more.
     """
+    if problem.is_quantised:  # none was stored before the hard data that shows it
+        return False
     units = (0.7 if problem.epilogue else 0.48) * (1 + 3 / sqrt(problem.out.elements))
     explained = hypot(units * DTYPES[problem.out.dtype].roundoff, _TRUNCATION_PER_TERM * problem.sum_length)
     return problem.out.dtype == problem.dtype and DTYPES[problem.dtype].rounds_sums and error > explained

@@ -31,6 +31,7 @@ float sinhf(float), coshf(float), asinhf(float), acoshf(float), atanhf(float), p
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float);
 double erf(double), tanh(double), exp(double), fabs(double), sqrt(double);
 double fma(double, double, double), fmax(double, double), fmin(double, double);
+double rint(double), frexp(double, int*), ldexp(double, int);
 }
 #define __expf expf
 

@@ -1,34 +1,39 @@
 """The ways to compute a problem. A rule gives the formulations that apply to a problem, often none."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from tuner.graphs.dtypes import DTYPES, FLOAT_DTYPES
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.convolutions import as_forward, as_matmul, shift_add
 from tuner.graphs.formulations.cublaslt import cublaslt, cublaslt_alone
 from tuner.graphs.formulations.depthwise import channels_last_depthwise, depthwise
 from tuner.graphs.formulations.folds import folded, padded_channels, patches, phases
 from tuner.graphs.formulations.halo import halo
 from tuner.graphs.formulations.implicit_gemm import triton
-from tuner.graphs.formulations.layout import as_given, relayout, unfused, widened
+from tuner.graphs.formulations.layout import as_given, converted, relayout, unfused, widened
 from tuner.graphs.formulations.norms import norm_formulations
 from tuner.graphs.formulations.products import as_convolution, padded_sizes, repacked
 from tuner.graphs.formulations.sketch import Sketch
 from tuner.graphs.formulations.splitting import split_batch, split_k
 from tuner.graphs.formulations.views import simplified
 from tuner.graphs.norm import NORM_OPS
-from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem, Step
+from tuner.graphs.problem import PRODUCT_OPS, AnyProblem, ByOp, Problem, Step, SumTooLongError
 from tuner.graphs.stages import CudnnStage, Formulation, Stage
 
 Rule = Callable[[Problem], Iterable[Formulation]]
 
 
 def _widens(problem: Problem) -> bool:
-    """Whether it is a plain convolution from a narrower dtype to float32, for which cuDNN has no engine."""
+    """Whether it is a plain convolution from 16 bits to float32, for which cuDNN has no engine."""
     keeps_sums = problem.dtype != problem.out.dtype and not DTYPES[problem.out.dtype].rounds_sums
-    return bool(problem.conv) and not problem.epilogue and keeps_sums
+    return bool(problem.conv) and not problem.epilogue and keeps_sums and not problem.is_quantised
+
+
+def _quantised(rule: Rule) -> Rule:
+    return lambda problem: rule(problem) if problem.is_quantised else ()
 
 
 def _widening_as_matmul(problem: Problem) -> Iterable[Formulation]:
@@ -71,6 +76,13 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (split_k,),
     (widened,),
     (triton,),
+    # For results of another dtype than the operands', and for 8 bits, whose engines take fewer layouts.
+    (converted,),
+    (converted, relayout),
+    (converted, repacked),
+    (converted, as_convolution),
+    (repacked, _quantised(padded_sizes)),
+    (repacked, _quantised(cublaslt_alone)),
 )
 
 
@@ -94,29 +106,18 @@ def _of_product(problem: Problem) -> Iterator[Formulation]:
     def apply(chain: tuple[Rule, ...]) -> list[Formulation]:
         if chain not in made:
             *earlier, rule = chain
-            if earlier:
-                made[chain] = [
-                    each for outer in apply(tuple(earlier)) for each in _refined(problem, outer, rule)
-                ]
-            else:
-                made[chain] = list(rule(problem))
+            made[chain] = []
+            with suppress(SumTooLongError):  # padding lengthens a sum
+                if not earlier:
+                    made[chain] += rule(problem)
+                for outer in apply(tuple(earlier)) if earlier else ():
+                    made[chain] += _refined(problem, outer, rule)
         return made[chain]
 
     yield as_given(problem)
     # Shorter chains first, so that equal formulations go by the simplest name.
     for each in (each for chain in sorted(_CHAINS, key=len) for each in apply(chain)):
-        if not any(stage.traits.provider in _AWAITING and _is_narrow(stage) for stage in each.stages):
-            yield replace(each, stages=tuple(map(_served, each.stages)))
-
-
-_AWAITING = ("halo", "kernels")  # providers whose rules do not yet know 8 bits
-
-
-def _is_narrow(stage: Stage) -> bool:
-    if stage.problem is None:
-        return False
-    scaled = any(step.kind == "add_scaled" for step in stage.problem.epilogue)
-    return scaled or any(tensor.dtype not in FLOAT_DTYPES for tensor in stage.problem.tensors)
+        yield replace(each, stages=tuple(map(_served, each.stages)))
 
 
 RULES = ByOp[Callable[[Any], Iterator[Formulation]]](
@@ -126,11 +127,7 @@ RULES = ByOp[Callable[[Any], Iterator[Formulation]]](
 
 def _served(stage: Stage) -> Stage:
     """The engines of fused graphs write any dtype, and a step that does nothing reaches them."""
-    if (
-        isinstance(stage, CudnnStage)
-        and _widens(stage.problem)
-        and not DTYPES[stage.problem.out.dtype].is_integer
-    ):
+    if isinstance(stage, CudnnStage) and _widens(stage.problem):
         return replace(stage, problem=replace(stage.problem, epilogue=(Step("scale", value=1.0),)))
     return stage
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
+from tuner.graphs.formulations.rounding import may_add_parts
 from tuner.graphs.formulations.sketch import NO_EPILOGUE, Indices, Place, Sketch, aligned
 from tuner.graphs.formulations.views import merged_like
 from tuner.graphs.problem import Conv, Problem
@@ -88,7 +89,7 @@ def shift_add(problem: Problem) -> Iterator[Formulation]:
     k, c, *taps = problem.w.shape
     if conv is None or conv.groups > 1 or k > _FEW_OUTPUTS or k >= c or prod(taps) == 1:
         return
-    if problem.op != "conv_fprop" and set(conv.stride) != {1}:
+    if (problem.op != "conv_fprop" and set(conv.stride) != {1}) or not may_add_parts(problem):
         return
     sketch, order = Sketch(problem), channels_last(rank)
     n, _, *sizes = problem.x.shape
@@ -98,7 +99,7 @@ def shift_add(problem: Problem) -> Iterator[Formulation]:
     spread, stacked = (
         sketch.result(shape, order, summed=op == "conv_fprop")
         if op == problem.op
-        else sketch.scratch(shape, order)
+        else sketch.scratch(shape, order, problem.b.dtype)
         for op, shape in shapes.items()
     )
     axes = list(zip(conv.stride, conv.dilation, conv.pre_padding, strict=True))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import ceil, prod
 
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import Indices, Sketch
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Depthwise, Formulation
@@ -15,6 +16,7 @@ _MOST_STAGED_TAPS = 121  # the kernel transposes filters up to this size itself,
 # A row of the filter is straight code, and a thread holds the inputs under it in registers.
 _MOST_ROW_TAPS = 64
 _MOST_STRIDE = 8
+_MOST_EXACT_TAPS = 1024  # it sums in float32, which holds so many int8 products exactly
 _MOST_PHASES = 64
 _MOST_STRIDED_REACH = 128
 
@@ -98,6 +100,8 @@ def _is_depthwise(problem: Problem) -> bool:
     axes = zip(w.shape[2:], conv.stride, conv.dilation, strict=True)
     return (
         1 < conv.groups == x.shape[1] == y.shape[1]
+        and problem.a.dtype == problem.b.dtype
+        and (not DTYPES[problem.dtype].is_integer or problem.sum_length <= _MOST_EXACT_TAPS)
         and max(conv.stride) <= _MOST_STRIDE
         and prod(conv.stride) <= _MOST_PHASES
         and all(stride == 1 or taps * dilation <= _MOST_STRIDED_REACH for taps, stride, dilation in axes)
@@ -116,7 +120,8 @@ def _fits_planes(problem: Problem) -> bool:
         n * dilation + stride for n, dilation, stride in zip(taps, conv.dilation, conv.stride, strict=True)
     )
     return (
-        all(image.strides[-1] == 1 or image.shape[-1] == 1 for image in (problem.x, problem.y))
+        not problem.is_quantised
+        and all(image.strides[-1] == 1 or image.shape[-1] == 1 for image in (problem.x, problem.y))
         and prod(taps) <= _MOST_PLANES_TAPS
         # Each row is padded to keep its alignment.
         and prod(outer) * (row + 32) <= _MOST_PLANES_REACH

@@ -60,7 +60,8 @@ class Folding:
         y = _Role(self.y_shape, self._view_y, self._pack_y, self._unpack_y)
         *inputs, result = {"conv_fprop": (x, w, y), "conv_dgrad": (y, w, x)}.get(self.problem.op, (x, y, w))
         a, b = (
-            role.view(place) or role.pack(sketch, place, sketch.scratch(role.shape, self._order))
+            role.view(place)
+            or role.pack(sketch, place, sketch.scratch(role.shape, self._order, place.tensor.dtype))
             for role, place in zip(inputs, (sketch.a, sketch.b), strict=True)
         )
         conv = Conv(*zip(*(fold.geometry for fold in self.folds), strict=True))  # type: ignore[arg-type]
@@ -177,11 +178,15 @@ class Folding:
             return sketch.epilogue
         places = sketch.epilogue.places
         per_channel = (1, self._k, *[1] * len(self.folds))
-        if not all(place.shape == per_channel or self._view_y(place) for place in places):
+
+        def viewed(place: Place) -> Place | None:
+            return place if self.problem.is_quantised and place.tensor.elements == 1 else self._view_y(place)
+
+        if not all(place.shape == per_channel or viewed(place) for place in places):
             return None
         folded = []
         for place in places:
-            if not (view := self._view_y(place)):
+            if not (view := viewed(place)):
                 at = Indices()
                 n, (_, k) = at.axis(1), at.split(prod(self._groups), self._k)
                 shape = (1, self.y_shape[1], *per_channel[2:])

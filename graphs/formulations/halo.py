@@ -82,7 +82,7 @@ def _widths(problem: Problem) -> tuple[int, int]:
 
 def _applies(problem: Problem) -> bool:
     conv = problem.conv
-    if conv is None or problem.a.item_bytes != 2:
+    if conv is None or problem.a.item_bytes != 2 or problem.is_quantised:
         return False
     reaches = [
         (taps + 1) * max(pair)

@@ -36,6 +36,18 @@ def unfused(problem: Problem) -> Iterator[Formulation]:
         yield sketch.formulation("unfused_tail")
 
 
+def converted(problem: Problem) -> Iterator[Formulation]:
+    """The sums in 32 bits, and a kernel that rounds them. Few engines write other dtypes than these."""
+    is_rare = problem.is_quantised or not DTYPES[problem.dtype].rounds_sums
+    # With steps that precede the rounding, the other rules do this already.
+    if is_rare and DTYPES[problem.out.dtype].rounds_sums and not unrounded_steps(problem):
+        sketch = Sketch(problem)
+        sums = sketch.sums(problem.out.shape, problem.layout)
+        sketch.contract(problem.op, sketch.a, sketch.b, sums, problem.conv)
+        sketch.finish(sums)
+        yield sketch.formulation("converted")
+
+
 def relayout(problem: Problem) -> Iterator[Formulation]:
     """A convolution on packed copies in one layout, with symmetric padding."""
     if problem.conv is None:
@@ -43,11 +55,14 @@ def relayout(problem: Problem) -> Iterator[Formulation]:
     rank = problem.out.rank
     orders = {"channels_last": channels_last(rank)}
     # Tensor cores work channels-last, so only layers that do without them can gain from leaving it.
-    if DTYPES[problem.dtype].needs_tf32 or problem.conv.groups > 1 or problem.layout == channels_first(rank):
+    row = DTYPES[problem.dtype]
+    if not row.is_8_bit and (
+        row.needs_tf32 or problem.conv.groups > 1 or problem.layout == channels_first(rank)
+    ):
         orders["channels_first"] = channels_first(rank)
     for name, order in orders.items():
         for sketch in sketches(problem):
-            if _add_relaid(sketch, problem.conv, order, problem.dtype):
+            if _add_relaid(sketch, problem.conv, order):
                 yield sketch.formulation(name)
 
 
@@ -56,15 +71,19 @@ def widened(problem: Problem) -> Iterator[Formulation]:
 
     Few engines write another dtype than they read. Between this and `relayout`, cuDNN serves every layer.
     """
-    needed = unrounded_steps(problem) or problem.out.dtype != problem.dtype
-    if problem.conv and DTYPES[problem.dtype].rounds_sums and needed:
+    row = DTYPES[problem.dtype]
+    if row.is_8_bit:  # it lacks engines only for FP8 in narrow groups
+        needed = bool(row.is_float8 and problem.conv and problem.conv.groups > 1)
+    else:
+        needed = unrounded_steps(problem) > 0 or problem.out.dtype != problem.dtype
+    if problem.conv and row.rounds_sums and needed:
         sketch = Sketch(problem)
         _add_relaid(sketch, problem.conv, problem.layout, "float32")
         yield sketch.formulation("widened")
 
 
-def _add_relaid(sketch: Sketch, conv: Conv, order: Shape, dtype: str) -> bool:
-    """Whether anything had to be copied for its layout."""
+def _add_relaid(sketch: Sketch, conv: Conv, order: Shape, dtype: str = "") -> bool:
+    """Whether anything had to be copied for its layout. With a `dtype`, all three tensors get it."""
     problem = sketch.problem
     # The image takes on the padding by which one side exceeds the other.
     shared = tuple(map(min, conv.pre_padding, conv.post_padding))
@@ -78,7 +97,7 @@ def _add_relaid(sketch: Sketch, conv: Conv, order: Shape, dtype: str) -> bool:
         a = sketch.packed(sketch.a, order, padded, [-by for by in before], dtype)
         shape, shifts = problem.out.shape, []
     b = sketch.packed(sketch.b, order, dtype=dtype)
-    out = sketch.target(order, shape) if dtype == problem.dtype else sketch.scratch(shape, order, dtype)
+    out = sketch.scratch(shape, order, dtype) if dtype else sketch.target(order, shape)
     symmetric = replace(conv, pre_padding=shared, post_padding=shared)
     sketch.contract(problem.op, a, b, out, symmetric, sketch.epilogue_for(out, order, shifts))
     sketch.finish(out, shifts)

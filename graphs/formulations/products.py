@@ -84,6 +84,7 @@ def padded_sizes(problem: Problem) -> Iterator[Formulation]:
     """Rows padded to multiples of 16 bytes, without which a matmul runs at a fraction of its speed.
 
     The sizes themselves must grow: only spacing the rows out does not bring the fast engines back.
+    Tensor cores take 8-bit operands only with the sum along memory, so those are also laid out that way.
     """
     if problem.conv or problem.out.rank != 3:
         return
@@ -93,10 +94,14 @@ def padded_sizes(problem: Problem) -> Iterator[Formulation]:
         COLUMN_MAJOR if t.is_ordered(COLUMN_MAJOR) and not t.is_ordered(ROW_MAJOR) else ROW_MAJOR
         for t in tensors
     ]
+    is_turned = False
+    if DTYPES[problem.dtype].is_8_bit:
+        orders = [ROW_MAJOR, COLUMN_MAJOR, ROW_MAJOR]
+        is_turned = not all(t.is_packed(order) for t, order in zip(tensors, orders, strict=True))
     sizes = dict(zip("mkn", (*problem.a.shape[1:], problem.out.shape[2]), strict=True))
     inner = {axes[order[-1] - 1] for axes, order in zip(names, orders, strict=True)}
     rounded = {axis: aligned(size, problem.dtype) if axis in inner else size for axis, size in sizes.items()}
-    if rounded == sizes:
+    if rounded == sizes and not is_turned:
         return
 
     shapes = [(t.shape[0], *(rounded[axis] for axis in axes)) for t, axes in zip(tensors, names, strict=True)]
@@ -109,7 +114,7 @@ def padded_sizes(problem: Problem) -> Iterator[Formulation]:
             out = sketch.target(orders[2], shapes[2])
             sketch.contract("matmul", a, b, out, epilogue=sketch.epilogue_for(out, orders[2]))
             sketch.finish(out)
-        yield sketch.formulation("padded")
+        yield sketch.formulation("k_major" if is_turned else "padded")
 
 
 def broadcast(
@@ -118,4 +123,4 @@ def broadcast(
     """A packed copy, repeated along its size-1 axes to fill `shape`."""
     indices = Indices()
     at = [indices.axis(size) * (own > 1) for size, own in zip(shape, place.shape, strict=True)]
-    return sketch.gather(sketch.scratch(shape, order), indices, place, at)
+    return sketch.gather(sketch.scratch(shape, order, place.tensor.dtype), indices, place, at)

@@ -7,6 +7,7 @@ from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Formulation, Gather
 
 _SCALING = ("scale", "mul")
+_ADDING = ("add", "add_scaled")
 
 
 def unrounded_steps(problem: Problem) -> int:
@@ -15,14 +16,23 @@ def unrounded_steps(problem: Problem) -> int:
     A scale can bring a product back into a narrow range. A matmul's first addend can cancel it, and
     `torch.addmm` adds that in float32. PyTorch rounds before every other step too.
     """
+    if problem.is_quantised:
+        return len(problem.epilogue)
     dtype = DTYPES[problem.out.dtype]
     if not dtype.rounds_sums:
         return 0
     kinds = [step.kind for step in problem.epilogue]
     counts = [n for n, kind in enumerate(kinds, 1) if kind in _SCALING and dtype.has_narrow_range]
     if not problem.conv:
-        counts += [n for n, kind in enumerate(kinds, 1) if kind == "add" and {*kinds[: n - 1]} <= {*_SCALING}]
+        counts += [
+            n for n, kind in enumerate(kinds, 1) if kind in _ADDING and {*kinds[: n - 1]} <= {*_SCALING}
+        ]
     return max(counts, default=0)
+
+
+def may_add_parts(problem: Problem) -> bool:
+    """Whether our copy kernel may add up partial sums. It does so in float32, and int8's must stay exact."""
+    return not DTYPES[problem.dtype].is_integer
 
 
 def rounding_fault(problem: Problem, formulation: Formulation) -> str | None:

@@ -178,9 +178,17 @@ class Sketch:
 
     def result(self, shape: Sequence[int], order: Sequence[int], summed: bool = False) -> Place:
         """Scratch for a contraction's result: its 32-bit sums, unless rounding them now loses nothing."""
-        row = DTYPES[self.problem.dtype]
-        rounds = self.may_round and not summed and row.rounds_sums
-        return self.scratch(shape, order, self.out.tensor.dtype if rounds else row.sum_dtype)
+        rounds = self.may_round and not summed and DTYPES[self.problem.dtype].rounds_sums
+        return self.scratch(shape, order, self.out.tensor.dtype) if rounds else self.sums(shape, order)
+
+    def sums(self, shape: Sequence[int], order: Sequence[int]) -> Place:
+        """Scratch for sums that go on to an epilogue or a rounding, which take them as float32.
+
+        Of int8 products, cuDNN's best convolutions write only that, and cuBLASLt only int32.
+        """
+        return self.scratch(
+            shape, order, "float32" if self.problem.conv else DTYPES[self.problem.dtype].sum_dtype
+        )
 
     def target(self, order: Sequence[int], shape: Sequence[int] = ()) -> Place:
         """The output itself if it is packed in `order` and has `shape`, else scratch for `finish` to crop."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import gcd, prod
 
+from tuner.graphs.formulations.rounding import may_add_parts
 from tuner.graphs.formulations.sketch import Indices, Place, Sketch, aligned, ceil_div
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import ALIGNMENT_BYTES, Formulation
@@ -15,7 +16,7 @@ _SHORTEST_PART = 256
 
 def split_k(problem: Problem) -> Iterator[Formulation]:
     """A long sum with a small result, as a batch of shorter ones in float32, which are then added."""
-    if problem.conv or problem.out.shape[:-2] != (1,):
+    if problem.conv or problem.out.shape[:-2] != (1,) or not may_add_parts(problem):
         return
     (_, m, n), k = problem.out.shape, problem.sum_length
     tiles = ceil_div(m, _TILE) * ceil_div(n, _TILE)

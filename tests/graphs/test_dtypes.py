@@ -59,9 +59,11 @@ def test_a_row_agrees_with_cudnn_onnx_and_our_kernels(name, row):
 
 def test_no_code_outside_the_table_tells_dtypes_apart_by_name():
     def names(node):
-        return {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)} & DTYPES.keys() - {
-            "bool"
-        }
+        """Those in it, but for any that only look up a row."""
+        if isinstance(node, ast.Constant):
+            return {node.value} & DTYPES.keys() - {"bool"}
+        parts = () if isinstance(node, ast.Subscript) else ast.iter_child_nodes(node)
+        return {name for part in parts for name in names(part)}
 
     found = []
     for path in (path for top in ("graphs", "knob_spaces", "tuner") for path in (ROOT / top).rglob("*.py")):
@@ -77,7 +79,7 @@ def test_a_row_reaches_all_that_needs_no_kernel():
     assert describe(problem) == "matmul m64 n64 k72 nn e4m3>fp16"
     assert problem.traffic_bytes == 2 * 64 * 72 + 2 * 64 * 64
     assert peak_flops(CARDS["h100"], problem.dtype) == 2 * peak_flops(CARDS["h100"], "float16")
-    padded = next(each for each in formulations(problem) if each.name.startswith("padded"))
+    padded = next(each for each in formulations(problem) if each.name == "k_major")
     assert padded.stages[-1].problem.sum_length == 80  # whole vectors of 16 bytes
 
 

@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from tests import emulator
+from tuner.graphs import dtypes
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import packed
 from tuner.measure import launch
@@ -25,7 +25,6 @@ _KERNELS = (
     *("fill_random", "fill_integers", "hash_words", "measure", "compare"),
     *("contract", "contract_thin", "apply_step", "norm_pass"),
 )
-_DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 
 # The kernels loop over their work, so a few blocks do, and each is slow to emulate.
 _MOST_BLOCKS = 3
@@ -113,7 +112,7 @@ def write_bytes(pointer, raw):
 
 def _view(raw, tensor):
     strides = [stride * tensor.item_bytes for stride in tensor.strides]
-    return np.ndarray(tensor.shape, _DTYPES[tensor.dtype], raw, strides=strides)
+    return np.ndarray(tensor.shape, dtypes.numpy_dtype(tensor.dtype), raw, strides=strides)
 
 
 def read(pointer, tensor, part=...):
@@ -130,8 +129,7 @@ def write(pointer, tensor, values):
 
 
 def rounded(values, dtype):
-    with np.errstate(over="ignore"):
-        return np.asarray(values).astype(_DTYPES[dtype]).astype(np.float64)
+    return dtypes.rounded(values, dtype).astype(np.float64)
 
 
 def matmul(m, n, k, dtype="float16", epilogue=(), out_dtype=None):

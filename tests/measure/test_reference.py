@@ -10,6 +10,7 @@ from tests.problems import step_named
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import ACTIVATIONS, Conv, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_last, packed, packed_strides
+from tuner.knob_spaces.limits import Limits
 from tuner.measure.data import GUARD_BYTES, Data, GuardedBuffer, fill_random
 from tuner.measure.kinds import random_inputs
 from tuner.measure.launch import download
@@ -24,7 +25,7 @@ def computed(problem):
     """Random inputs, and the reference's values for them."""
     inputs, out = random_inputs(problem, 1), problem.out
     reference = ProductReference(problem)
-    (expected,) = reference.compute([buffer.pointer for buffer in inputs], Data.USUAL, False)
+    (expected,) = reference.compute([buffer.pointer for buffer in inputs], Data.USUAL, Limits())
     values = download(expected.values, out.elements, np.float64)
     strides = [8 * stride for stride in packed_strides(out.shape, out.order)]
     return inputs, np.ndarray(out.shape, np.float64, values, strides=strides)

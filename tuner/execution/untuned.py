@@ -19,6 +19,7 @@ from tuner.knob_spaces.space import needs_compiling
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.memory_plan import memory_plan
 from tuner.program import Binary, Program
+from tuner.providers.platform import require_dtypes
 from tuner.providers.protocol import LoadedStage
 from tuner.providers.registry import Providers, offered
 
@@ -45,6 +46,7 @@ def untuned_choice(
     None where only a worker can answer: a kernel's shared memory is known only once it is launched.
     """
     platform, most_shared_bytes = providers.platform, limits.max_shared_memory_bytes
+    require_dtypes(problem, platform.device)
     if most_shared_bytes is not None and most_shared_bytes < platform.device.shared_memory_bytes:
         return None
 

@@ -2,8 +2,9 @@
 
 from enum import Enum
 from math import ceil, log2, prod, sqrt
+from typing import NamedTuple
 
-from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.dtypes import DTYPES, Dtype
 from tuner.graphs.problem import ACTIVATIONS, Problem
 from tuner.graphs.tensor import Tensor
 from tuner.measure.launch import (
@@ -18,7 +19,7 @@ from tuner.measure.launch import (
 )
 
 GUARD_BYTES = 64 * 1024
-POISON = 0xFF  # repeated, it is NaN in every dtype; as in verify.cu
+POISON = 0xFF  # repeated, it is NaN in every float and -1 in an integer; as in verify.cu
 
 # Large enough that a lost addend shows, and small enough not to hide the contraction's errors.
 _ADDEND_SCALE = 0.5
@@ -39,6 +40,49 @@ class Data(Enum):
     TOP = "data at the top of the range"
     BOTTOM = "data at the bottom of the range"
     NAN = "NaN"
+    INTEGERS = "small integers"
+    SATURATING = "data whose results saturate"
+
+
+SummedAxes = dict[int, tuple[int, int]]  # for each, how long a run one sum covers, and in what steps
+_ALONE, _LESS_PARTNER, _MIRRORED = range(3)  # as in verify.cu
+
+
+class Uniform(NamedTuple):
+    scale: float
+    centre: float = 0.0
+
+    def write(self, pointer: int, tensor: Tensor, seed: int) -> None:
+        fill_random(pointer, tensor, seed, self.scale, self.centre)
+
+
+class Integers(NamedTuple):
+    """`step` times one of `choices` integers from `least` on. The second half of a mirror is negated."""
+
+    choices: int
+    least: int
+    step: float = 1.0
+    mirrored_along: SummedAxes | None = None
+
+    @property
+    def mean(self) -> float:
+        return self.least + (self.choices - 1) / 2
+
+    @property
+    def variance(self) -> float:
+        return (self.choices**2 - 1) / 12
+
+    def write(self, pointer: int, tensor: Tensor, seed: int) -> None:
+        _fill_integers(
+            pointer, tensor, seed, self.choices, self.least, self.step, self.mirrored_along or {}, _MIRRORED
+        )
+
+
+def uniform(row: Dtype, size: float) -> Uniform:
+    """With a standard deviation of `size` once stored. Small integers are then mostly zeros."""
+    if row.is_integer and size**2 < 2 / 3:
+        return Uniform(0.5 / (1 - max(size**2, 2**-9)) / sqrt(3))
+    return Uniform(size)
 
 
 def hard_for_product(problem: Problem) -> list[Data]:
@@ -80,10 +124,11 @@ def fill_product(problem: Problem, buffers: list[GuardedBuffer], seed: int, data
     # Both operands take half of the shrinking, which keeps float16 clear of its subnormals.
     scales = [sqrt(size) * problem.sum_length**-0.25] * 2
     for step in problem.epilogue:
-        if step.operand and step.kind == "add":
-            scales.append(min(_ADDEND_SCALE * size, DTYPES[step.operand.dtype].largest / 4))
-        elif step.operand:
-            scales.append(_TOP_FACTOR if data is Data.TOP else 1.0)
+        if step.operand:
+            row = DTYPES[step.operand.dtype]
+            addend = min(_ADDEND_SCALE * size / abs(step.value or 1), row.largest / 4)
+            factor = _TOP_FACTOR if data is Data.TOP else 1.0
+            scales.append(uniform(row, factor if step.kind == "mul" else addend).scale)
     for position, (buffer, tensor, scale) in enumerate(zip(buffers, problem.inputs, scales, strict=True)):
         fill_random(buffer.pointer, tensor, seed * len(buffers) + position, scale)
     if data is Data.CANCELLING and can_cancel(problem):
@@ -113,7 +158,7 @@ def product_size(problem: Problem, data: Data) -> float:
 
 def can_cancel(problem: Problem) -> bool:
     """Not where the terms of a sum may share an element of `b`, as two partners then could."""
-    b, summed = problem.b, _summed(problem)
+    b, summed = problem.b, summed_axes(problem)
     shape = tuple(size if b.strides[axis] or axis in summed else 1 for axis, size in enumerate(b.shape))
     return not Tensor(shape, b.strides, b.dtype).overlaps
 
@@ -130,12 +175,12 @@ def _fill_cancelling(problem: Problem, a: int, b: int, seed: int) -> None:
     a_step = 0.25
     _fill_integers(a, problem.a, 2 * seed, _NOISES, _MEAN - _NOISES // 2, a_step, {})
     _fill_integers(
-        b, problem.b, 2 * seed + 1, choices, 0, 2.0 ** -round(log2(size * a_step)), _summed(problem)
+        b, problem.b, 2 * seed + 1, choices, 0, 2.0 ** -round(log2(size * a_step)), summed_axes(problem)
     )
 
 
-def _summed(problem: Problem) -> dict[int, tuple[int, int]]:
-    """The axes of `b` that one sum runs along: for each, how long a run it covers, and in what steps."""
+def summed_axes(problem: Problem) -> SummedAxes:
+    """The axes of `b` that one sum runs along."""
     shape, conv = problem.b.shape, problem.conv
     if conv is None:
         return {len(shape) - 2: (shape[-2], 1)}
@@ -153,7 +198,8 @@ def _fill_integers(
     choices: int,
     least: int,
     step: float,
-    paired_along: dict[int, tuple[int, int]],
+    paired_along: SummedAxes,
+    pairing: int = _LESS_PARTNER,
 ) -> None:
     axes = [
         (tensor.shape[axis], tensor.strides[axis], *paired_along.get(axis, (1, 1)))
@@ -161,9 +207,18 @@ def _fill_integers(
         if tensor.shape[axis] > 1 and tensor.strides[axis]
     ]
     count = prod(axis[0] for axis in axes)
-    paired = any(length > period for _, _, length, period in axes)  # else every weight would be zero
+    if not any(length > period for _, _, length, period in axes):  # every weight would be zero
+        pairing = _ALONE
     job = pack(
-        pointer, dtype_code(tensor.dtype), count, seed % 2**63, choices, least, paired, step, len(axes)
+        pointer,
+        dtype_code(tensor.dtype),
+        count,
+        seed % 2**63,
+        choices,
+        least,
+        pairing,
+        float(step),
+        len(axes),
     )
     job += pack(*(number for axis in axes for number in axis), *[0] * (4 * (MAX_RANK - len(axes))))
     launch("fill_integers", blocks_for(count), job)

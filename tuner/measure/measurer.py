@@ -1,6 +1,7 @@
 """What the GPU worker does with a candidate: build it, hold it to the limits, verify it and time it."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -107,9 +108,12 @@ class Measurer:
         if limits.cold_l2 != self._timer.cold_l2:
             self._timer = Timer(self._stream.ptr, limits.cold_l2)
         free_bytes = self.free_bytes()
-        self._verifier = self._hard = Verifier(problem, allow_tf32=limits.allow_tf32)
+        verifier = partial(
+            Verifier, problem, allow_tf32=limits.allow_tf32, fast_accumulation=limits.fast_accumulation
+        )
+        self._verifier = self._hard = verifier()
         if free_bytes - self.free_bytes() < free_bytes * _TWO_SETS_SHARE:
-            self._hard = Verifier(problem, allow_tf32=limits.allow_tf32, data=Data.CANCELLING)
+            self._hard = verifier(data=Data.CANCELLING)
         cold = None if keep_warm or limits.cold_l2 else cold_weights(problem, self._providers.platform.device)
         try:
             self._rotation = Rotation(problem, self._verifier.pointers, cold, self._stream.ptr)

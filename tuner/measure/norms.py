@@ -7,6 +7,7 @@ from math import sqrt
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.norm import Norm
 from tuner.graphs.tensor import channels_first, packed_strides
+from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.tolerance import ELEMENT_TOLERANCES, NORM_MEAN_ERROR, norm_tolerance
 from tuner.measure.data import Data, GuardedBuffer, fill_random
 from tuner.measure.launch import FLOAT64_CODE, THREADS, dtype_code, launch, pack, pack_layout, set_bytes
@@ -71,7 +72,7 @@ class NormReference:
         self._sums = GuardedBuffer(problem.samples * problem.groups * _GROUP_SUMS_BYTES)
         self._totals = GuardedBuffer(16)
 
-    def compute(self, inputs: Sequence[int], data: Data, allow_tf32: bool) -> Sequence[Expected]:
+    def compute(self, inputs: Sequence[int], data: Data, limits: Limits) -> Sequence[Expected]:
         problem = self._problem
         for buffer in (self._sums, *self.buffers):
             set_bytes(buffer.pointer, 0, buffer.size_bytes)

@@ -10,6 +10,7 @@ from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.errors import InputError
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Shape, packed_strides
+from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.tolerance import ELEMENT_TOLERANCES, exact_bounds, tolerance
 from tuner.measure.data import CANCELLATION, Data, GuardedBuffer, product_size
 from tuner.measure.launch import (
@@ -23,6 +24,7 @@ from tuner.measure.launch import (
     pack_layout,
     set_bytes,
 )
+from tuner.measure.quantised import is_exact, recipe
 
 # As in reference.cu.
 _TILE = 64
@@ -41,7 +43,7 @@ STEP_KINDS: tuple[str, ...] = (
     "hardsigmoid",
     "hardswish",
 )
-STEP_KINDS += ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+STEP_KINDS += ("add_scaled", "round", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 
 _ENOUGH_TASKS = 2048  # with fewer tiles than this, blocks share a tile's sum
 _MAX_BLOCKS = 2**20
@@ -62,12 +64,13 @@ class Expected(NamedTuple):
     underflow: float  # what it may lose besides
     norm: float  # the denominator of the relative L2 error
     tolerance: float  # the bound on that error, on the usual data
+    rounds_once: bool = False  # the bounds are of the value before it is rounded to the output's dtype
 
 
 class Reference(Protocol):
     buffers: list[GuardedBuffer]  # all that `Expected` points to
 
-    def compute(self, inputs: Sequence[int], data: Data, allow_tf32: bool) -> Sequence[Expected]:
+    def compute(self, inputs: Sequence[int], data: Data, limits: Limits) -> Sequence[Expected]:
         """One for each of the problem's outputs, from inputs that were filled with `data`."""
 
 
@@ -81,17 +84,23 @@ class ProductReference:
         self.scales = self.buffers[1].pointer if problem.epilogue else 0
         self._totals = GuardedBuffer(16)
 
-    def compute(self, inputs: Sequence[int], data: Data, allow_tf32: bool) -> Sequence[Expected]:
+    def compute(self, inputs: Sequence[int], data: Data, limits: Limits) -> Sequence[Expected]:
         problem, out = self._problem, self._problem.out
         set_bytes(self.values, 0, out.elements * 8)
         _contract(problem, inputs[0], inputs[1], self.values)
         squares, nonzero = measure(self._totals, self.values, FLOAT64_CODE, out.elements)
-        most_error = tolerance(problem, allow_tf32)
-        if data is Data.CANCELLING:
-            bound, of_parts = exact_bounds(problem, allow_tf32)
-            unit = CANCELLATION * of_parts / bound
+        most_error = tolerance(problem, limits.allow_tf32, limits.fast_accumulation)
+        if problem.is_quantised:
+            _, size, part_size = recipe(problem, data)
         else:
-            bound, size = ELEMENT_TOLERANCES * most_error, product_size(problem, data)
+            size, part_size = product_size(problem, data), CANCELLATION * (data is Data.CANCELLING)
+        if part_size or DTYPES[problem.dtype].is_integer:
+            # Only a sum that cancels outgrows what fast accumulation holds exactly.
+            is_short = limits.fast_accumulation and data is Data.CANCELLING
+            bound, of_parts = exact_bounds(problem, limits.allow_tf32, is_short)
+            unit = part_size * of_parts / bound or 1.0
+        else:
+            bound = ELEMENT_TOLERANCES * most_error
             unit = sqrt((squares + _EXTRA_ELEMENTS * size**2) / (nonzero + _EXTRA_ELEMENTS))
         typical = unit**2
         if problem.epilogue:
@@ -99,15 +108,20 @@ class ProductReference:
             scale_squares, nonzero = measure(self._totals, self.scales, dtype_code("float32"), out.elements)
             squares = max(measure(self._totals, self.values, FLOAT64_CODE, out.elements)[0], scale_squares)
             typical = scale_squares / max(nonzero, 1)
-        underflow = DTYPES[out.dtype].smallest * (1 + len(problem.epilogue))  # the steps may each round
         norm = sqrt(squares + _EXTRA_ELEMENTS * typical)
+        if problem.is_quantised:
+            bound *= not (most_error == 0 or is_exact(problem, data))
+            underflow = DTYPES["float32"].smallest * bool(bound)
+            return [Expected(self.values, self.scales, unit, bound, underflow, norm, most_error, True)]
+        underflow = DTYPES[out.dtype].smallest * (1 + len(problem.epilogue))  # the steps may each round
         return [Expected(self.values, self.scales, unit, bound, underflow, norm, most_error)]
 
     def _apply_epilogue(self, operands: Sequence[int], unit: float, bound: float) -> None:
         out, pointers = self._problem.out, iter(operands)
         for position, step in enumerate(self._problem.epilogue):
             job = pack(self.values, self.scales, out.elements, 0.0 if position else unit, bound)
-            job += pack(STEP_KINDS.index(step.kind), *(*step.numbers, 0.0, 0.0)[:2])
+            numbers = (*[0.0] * bool(step.operand), *step.numbers, 0.0, 0.0)  # an operand is the first
+            job += pack(STEP_KINDS.index(step.kind), *numbers[:2])
             if step.operand:
                 job += pack(next(pointers), dtype_code(step.operand.dtype))
                 job += pack_layout(out.shape, _broadcast(step.operand.shape, step.operand.strides), out.order)
@@ -221,7 +235,7 @@ def _contract(problem: Problem, a: int, b: int, c: int) -> None:
     chunk = -(-_count(terms) // (max(_ENOUGH_TASKS // tiles, 1) * THREADS)) * THREADS
     tasks = tiles * -(-_count(terms) // chunk)
 
-    job = pack(a, dtype_code(problem.dtype), b, dtype_code(problem.dtype), c)
+    job = pack(a, dtype_code(problem.dtype), b, dtype_code(problem.b.dtype), c)
     job += _pack_space(groups, _IN_A) + _pack_space(rows, _IN_A)
     job += _pack_space(columns, _IN_B) + _pack_space(terms, _IN_A)
     job += pack(_IN_C if problem.op == "conv_dgrad" else _IN_A, *corner, *extent)

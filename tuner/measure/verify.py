@@ -8,6 +8,7 @@ from msgspec import Struct
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import AnyProblem
 from tuner.graphs.tensor import Tensor
+from tuner.knob_spaces.limits import Limits
 from tuner.measure.data import GUARD_BYTES, Data, GuardedBuffer, guarded_bytes
 from tuner.measure.kinds import CHECKS
 from tuner.measure.launch import blocks_for, download, dtype_code, launch, pack, pack_layout, set_bytes
@@ -30,11 +31,16 @@ class Verifier:
     """
 
     def __init__(
-        self, problem: AnyProblem, seed: int = 0, allow_tf32: bool = False, data: Data = Data.USUAL
+        self,
+        problem: AnyProblem,
+        seed: int = 0,
+        allow_tf32: bool = False,
+        data: Data = Data.USUAL,
+        fast_accumulation: bool = False,
     ) -> None:
         self.problem = problem
         self.data = data
-        self._seed, self._allow_tf32 = seed, allow_tf32
+        self._seed, self._limits = seed, Limits(allow_tf32=allow_tf32, fast_accumulation=fast_accumulation)
         self._inputs = [GuardedBuffer(tensor.span_bytes) for tensor in problem.inputs]
         self._outputs = [GuardedBuffer(tensor.span_bytes) for tensor in problem.outputs]
         self._reference = CHECKS[problem.op].reference(problem)
@@ -122,18 +128,19 @@ class Verifier:
     def _fill(self) -> None:
         CHECKS[self.problem.op].fill(self.problem, self._inputs, self._seed, self.data)
         inputs = self.pointers[: len(self._inputs)]
-        self._expected = self._reference.compute(inputs, self.data, self._allow_tf32)
+        self._expected = self._reference.compute(inputs, self.data, self._limits)
         self._inputs_digest = self._hash(self._inputs + self._reference.buffers)
         self._comparisons = [self._comparison(position) for position in range(len(self._outputs))]
 
     def _comparison(self, position: int) -> tuple[int, bytes]:
         """The blocks, and all of `Compare` but the workspace: packed once, as every trial is checked."""
         out, pointer = self.problem.outputs[position], self._outputs[position].pointer
-        values, scales, unit, bound, underflow, *_ = self._expected[position]
+        values, scales, unit, bound, underflow, *_, rounds_once = self._expected[position]
         span = out.span_bytes // out.item_bytes
         return blocks_for(max(span, GUARD_BYTES)), (
             pack(self._results.pointer + position * _FINDINGS * 8, pointer, dtype_code(out.dtype), span)
             + pack(values, scales, *map(float, (unit, bound, underflow, DTYPES[out.dtype].largest)))
+            + pack(rounds_once)
             + pack_layout(out.shape, out.strides, out.order)
             + pack(GUARD_BYTES, pointer, out.span_bytes)
         )

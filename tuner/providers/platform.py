@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from tuner.cuda.driver import capability, device_attribute, device_name, driver
-from tuner.errors import InputError
+from tuner.errors import InputError, NoCandidateError
+from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.platform import Device, Libraries, Platform
 from tuner.providers.cudnn.library import cublaslt, dotted, frontend
 
@@ -74,6 +76,17 @@ def profile_device(profile: str) -> Device:
     values = json.loads(profile)
     numbers = {field: int(values[key]) for field, (_, key) in _FIELDS.items()}
     return Device(values["deviceName"], int(values["deviceVer"]) // 10, **numbers)
+
+
+def require_dtypes(problem: AnyProblem, device: Device) -> None:
+    """Refuse 8-bit operands where the card has no tensor cores for them. Our kernels write 8 bits on any."""
+    row = DTYPES[problem.dtype]
+    if row.is_8_bit and device.architecture < row.tensor_cores_since:
+        own, needed = (f"{each // 10}.{each % 10}" for each in (device.architecture, row.tensor_cores_since))
+        raise NoCandidateError(
+            f"{device.name} (compute capability {own}) cannot multiply {problem.dtype}, which needs {needed} "
+            "or later; convert the operands to float16, which holds them exactly"
+        )
 
 
 class OnDevice:

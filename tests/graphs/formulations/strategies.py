@@ -1,7 +1,9 @@
 """Small random problems."""
 
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from tuner.graphs.dtypes import DTYPES, FLOAT_DTYPES, OPERAND_DTYPES
 from tuner.graphs.problem import Conv, Problem, Step
 from tuner.graphs.tensor import Tensor, channels_first, channels_last, packed, packed_strides
 
@@ -35,7 +37,7 @@ def epilogues(draw, out, order):
 
 
 @st.composite
-def convolutions(draw, dtype="float16"):
+def convolutions(draw, dtype="float16", only_forward=False):
     axes = draw(st.sampled_from([1, 2, 2, 2, 3]))
     groups = draw(st.sampled_from([1, 1, 1, 1, 2, 8]))
     c, k = (1, 1) if groups == 8 else (draw(CHANNELS), draw(CHANNELS))
@@ -55,9 +57,8 @@ def convolutions(draw, dtype="float16"):
     w = (k * groups, c, *taps)
     order = draw(st.sampled_from([channels_last, channels_last, channels_first]))(axes + 2)
     x, w, y = (draw(tensors(shape, order, dtype)) for shape in (x, w, conv.output_shape(x, w)))
-    op, a, b, out = draw(
-        st.sampled_from([("conv_fprop", x, w, y), ("conv_dgrad", y, w, x), ("conv_wgrad", x, y, w)])
-    )
+    directions = [("conv_fprop", x, w, y), ("conv_dgrad", y, w, x), ("conv_wgrad", x, y, w)]
+    op, a, b, out = draw(st.sampled_from(directions[:1] if only_forward else directions))
     return Problem(op, a, b, out, conv, draw(epilogues(out, order)), draw(st.sampled_from([(), (1,)])))
 
 
@@ -72,3 +73,41 @@ def matmuls(draw, dtype="float16"):
     a, b = (draw(tensors(shape, draw(orders), dtype)) for shape in ((*left, m, k), (*right, k, n)))
     out = draw(tensors((*map(max, left, right), m, n), order, dtype))
     return Problem("matmul", a, b, out, None, draw(epilogues(out, order)), draw(st.sampled_from([(), (1,)])))
+
+
+MIXED_EPILOGUES = [
+    (),
+    ("scale",),
+    ("mul:channel", "add:channel", "relu"),
+    ("mul:any", "mul:channel", "add_scaled:all", "relu", "mul:one"),
+    ("add:channel", "scale", "clamp", "round", "mul:one", "add:all"),
+]
+
+
+@st.composite
+def mixed_problems(draw):
+    """Operands of any dtype, mostly of 8 bits, with a result and an epilogue of others."""
+    eight = [name for name, row in OPERAND_DTYPES.items() if row.is_8_bit]
+    a = draw(st.sampled_from(["int8", "int8", *eight, *OPERAND_DTYPES]))
+    b = draw(st.sampled_from(eight[1:])) if DTYPES[a].is_float8 else a
+    plain = draw(convolutions(only_forward=a in eight) | matmuls())
+    order, steps = plain.layout, []
+    for word in draw(st.sampled_from(MIXED_EPILOGUES)):
+        kind, _, axes = word.partition(":")
+        if axes:
+            channels = 1 if plain.conv else order[-1]
+            kept = {"one": (), "channel": (channels,), "all": order}.get(
+                axes, (draw(st.sampled_from(order)),)
+            )
+            shape = [size if axis in kept else 1 for axis, size in enumerate(plain.out.shape)]
+            dtypes = ["float32", *FLOAT_DTYPES] if kind == "mul" else ["float32", "int32", *OPERAND_DTYPES]
+            operand = draw(tensors(shape, order, draw(st.sampled_from(dtypes))))
+            steps.append(Step(kind, operand, 0.5 if kind == "add_scaled" else None))
+        elif kind != "round" or a == "int8":
+            bounds = (-128, 127) if kind == "clamp" else None
+            steps.append(Step(kind, value=0.125 if kind == "scale" else None, bounds=bounds))
+    out = draw(st.sampled_from([*["int32"] * 3 * (a == "int8" and not steps), *eight, *OPERAND_DTYPES]))
+    a, b, out = (
+        replace(t, dtype=name) for t, name in zip(plain.tensors[:2] + plain.outputs, (a, b, out), strict=True)
+    )
+    return replace(plain, a=a, b=b, out=out, epilogue=tuple(steps))

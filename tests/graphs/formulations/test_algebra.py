@@ -1,13 +1,17 @@
 """Every formulation computes what its problem says, and writes nothing else."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from tests.graphs.formulations.strategies import convolutions, matmuls
+from tests.graphs.formulations.strategies import convolutions, matmuls, mixed_problems
 from tests.interpreter import run_stage, view
 from tests.oracle import evaluate
 from tests.problems import problem
+from tests.quantised import scaled
+from tuner.graphs.dtypes import numpy_dtype, rounded
 from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.folds import mixtures
 from tuner.graphs.formulations.rounding import rounding_fault
@@ -26,12 +30,15 @@ def poisoned(size_bytes):
 
 
 def check(problem, offered):
-    # Small integers add up exactly in float16, in any order.
+    # Small integers add up exactly in float16, in any order. With 8 bits, an early rounding must show.
+    most = 7 if problem.is_quantised else 1
     generator = np.random.default_rng(0)
-    values = [generator.integers(-1, 2, tensor.shape) for tensor in problem.inputs]
+    values = [generator.integers(-most, most + 1, tensor.shape) for tensor in problem.inputs]
     expected = [poisoned(tensor.span_bytes) for tensor in problem.tensors]
     for number, value in enumerate([*values, evaluate(problem, values)]):
-        view(expected, Ref(number), problem.tensors[number])[...] = value
+        view(expected, Ref(number), problem.tensors[number])[...] = rounded(
+            value, problem.tensors[number].dtype
+        )
 
     assert len({formulation.name for formulation in offered}) == len(offered)
     for formulation in offered:
@@ -44,16 +51,29 @@ def check(problem, offered):
                 buffers[number][:] = expected[number]
             for stage in (stage for stage, flag in stages if flag == once):
                 run_stage(stage, buffers)
-        for got, wanted in zip(buffers, expected, strict=False):
-            np.testing.assert_array_equal(
-                got.view(problem.dtype), wanted.view(problem.dtype), formulation.name
-            )
+        for tensor, *pair in zip(problem.tensors, buffers, expected, strict=False):
+            got, wanted = (each.view(numpy_dtype(tensor.dtype)).astype(np.float64) for each in pair)
+            np.testing.assert_array_equal(got, wanted, formulation.name)
 
 
 @EXAMPLES
 @given(convolutions() | matmuls() | convolutions("float32") | matmuls("float32"))
 def test_everything_on_offer(problem):
     check(problem, formulations(problem))
+
+
+@settings(EXAMPLES, max_examples=80)
+@given(mixed_problems())
+def test_every_rule_with_mixed_dtypes(problem):
+    plain = simplified(problem)
+    seldom = [*islice(mixtures(plain), 0, None, 4), *split_batch(plain, problem.a.span_bytes // 2)]
+    check(problem, {each.name: each for each in (*formulations(problem), *seldom)}.values())
+
+
+def test_no_int8_sum_is_added_up_in_float32():
+    for words in ("matmul m=5 n=3 k=131071", "conv n=1 c=2048 h=4 w=4 k=2 r=3 s=3 pad=1"):
+        offered = formulations(scaled(words, ("int8", "int8", "int32")))
+        assert not any(getattr(stage, "sums", ()) for each in offered for stage in each.stages)
 
 
 @EXAMPLES

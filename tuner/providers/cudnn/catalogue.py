@@ -81,7 +81,7 @@ class Catalogue:
             lowered.results[0],
         )
         for step in lowered.pointwise:
-            operations.append(self._pointwise(source, step))
+            operations.append(self._pointwise(step.source or source, step))
             source = step.result
         on_handle: list[Attribute] = [] if handle is None else [(800, Type.HANDLE, handle)]
         graph = Descriptor(Kind.OPERATION_GRAPH, (801, Type.DESCRIPTOR, operations), *on_handle)
@@ -160,11 +160,11 @@ class Catalogue:
         operands = list(map(self._tensor, names, lowered.inputs + lowered.results))
         conv = problem.conv
         if conv is None:
-            matmul = Descriptor(Kind.MATMUL, (1500, Type.DATA_TYPE, _COMPUTE_TYPE))
+            matmul = Descriptor(Kind.MATMUL, (1500, Type.DATA_TYPE, lowered.compute_type.code))
             return Descriptor(kind, *operands, (geometry, Type.DESCRIPTOR, matmul))
         convolution = Descriptor(
             Kind.CONVOLUTION,
-            (100, Type.DATA_TYPE, _COMPUTE_TYPE),
+            (100, Type.DATA_TYPE, lowered.compute_type.code),
             (101, Type.CONVOLUTION_MODE, 1),  # cross-correlation
             (106, Type.INT64, len(conv.stride)),
             (105, Type.INT64, conv.pre_padding),

@@ -17,6 +17,19 @@ _METHODS = {"silu": "swish", "gelu_tanh": "gelu_approx_tanh"}
 _LARGEST = DTYPES["float32"].largest
 
 
+class ComputeType(NamedTuple):
+    name: str  # in the frontend's `data_type`
+    code: int  # in cudnnDataType_t
+
+
+def _compute_type(dtype: str) -> ComputeType:
+    return ComputeType(DTYPES[dtype].cudnn_name, DTYPES[dtype].cudnn_code)
+
+
+# In the first, FP8 engines add the tensor cores' sums to float32 ones every few steps. In the second, never.
+_FLOAT, _FAST_FLOAT = _compute_type("float32"), ComputeType("FAST_FLOAT_FOR_FP8", 14)
+
+
 class Operand(NamedTuple):
     uid: int
     tensor: Tensor
@@ -27,13 +40,14 @@ class Operand(NamedTuple):
 class Pointwise(NamedTuple):
     """An operation on the result so far. `method` is the frontend's name for it.
 
-    A virtual `operand` is an earlier result.
+    A virtual `operand` is an earlier result. With a `source`, it works on that instead.
     """
 
     method: str
     operand: Operand | None
     options: dict[str, float]  # the method's keyword arguments
     result: Operand
+    source: Operand | None = None
 
 
 class Gate(NamedTuple):
@@ -50,9 +64,18 @@ class _Earlier(NamedTuple):
     operations: int
 
 
+class _Times(NamedTuple):
+    """Starts a branch: the operation works on `operand` and `factor`, and not on the result so far."""
+
+    operand: Operand
+    factor: float
+
+
 # A method, its second operand and its options. A number is an operand that is passed by value.
-_Operation = tuple[str, Operand | _Earlier | float | None, dict[str, float]]
+_Operation = tuple[str, Operand | _Earlier | _Times | float | None, dict[str, float]]
 _RELU6: _Operation = ("relu", None, {"lower_clip": 0.0, "upper_clip": 6.0})
+# A float32 from 2^23 to 2^24 has no fraction, so adding this rounds to nearest even. cuDNN has no such step.
+_ROUNDER = 1.5 * 2**23
 _HARDSIGMOID: list[_Operation] = [("add", 3.0, {}), _RELU6, ("mul", 1 / 6, {})]
 
 
@@ -73,10 +96,12 @@ class Lowered(NamedTuple):
     aliases: tuple[int, ...] = ()
     roles: tuple[str, ...] = ()  # of a norm's inputs and then its results
     gate: Gate | None = None
+    compute_type: ComputeType = _FLOAT  # of the first operation
 
 
-def lower(problem: AnyProblem) -> Lowered:
-    return LOWERINGS[problem.op](problem)
+def lower(problem: AnyProblem, fast_accumulation: bool = False) -> Lowered:
+    lowered = LOWERINGS[problem.op](problem)
+    return lowered._replace(compute_type=_FAST_FLOAT) if fast_accumulation else lowered
 
 
 def _lower_product(problem: Problem) -> Lowered:
@@ -88,7 +113,8 @@ def _lower_product(problem: Problem) -> Lowered:
     if [step.kind for step, _ in steps[:2]] == ["add", "add"]:
         steps[:2] = sorted(steps[:2], key=lambda pair: -pair[1].tensor.elements if pair[1] else 0)
     operations = [each for pair in steps for each in _operations(*pair)]
-    scalars = tuple(second for _, second, _ in operations if isinstance(second, float))
+    numbers = (second.factor if isinstance(second, _Times) else second for _, second, _ in operations)
+    scalars = tuple(each for each in numbers if isinstance(each, float))
     scalar = packed((1,) * out.tensor.rank, "float32")
     by_value = (Operand(out.uid + 1 + number, scalar, by_value=True) for number in range(len(scalars)))
 
@@ -97,18 +123,27 @@ def _lower_product(problem: Problem) -> Lowered:
     results = [*(Operand(first_uid + n, between, virtual=True) for n in range(len(operations))), out]
     pointwise = []
     for n, (method, second, options) in enumerate(operations):
+        source = None
+        if isinstance(second, _Times):
+            source, second = second.operand, second.factor
+            results[n + 1] = results[n + 1]._replace(tensor=replace(source.tensor, dtype="float32"))
         if isinstance(second, float | _Earlier):
             second = results[n - second.operations] if isinstance(second, _Earlier) else next(by_value)
-        pointwise.append(Pointwise(method, second, options, results[n + 1]))
+        pointwise.append(Pointwise(method, second, options, results[n + 1], source))
     names = ("pre_padding", "post_padding", "stride", "dilation") if problem.conv else ()
     geometry = {name: getattr(problem.conv, name) for name in names}
-    return Lowered(problem, problem.op, geometry, (a, b), (results[0],), tuple(pointwise), scalars)
+    lowered = Lowered(problem, problem.op, geometry, (a, b), (results[0],), tuple(pointwise), scalars)
+    return lowered._replace(compute_type=_compute_type(DTYPES[problem.dtype].sum_dtype))
 
 
 def _operations(step: Step, operand: Operand | None) -> list[_Operation]:
     match step.kind, step.numbers:
         case "scale", (factor,):
             return [("mul", factor, {})]
+        case "add_scaled", (factor,) if operand:
+            return [("mul", _Times(operand, factor), {}), ("add", _Earlier(1), {})]
+        case "round", _:
+            return [("add", _ROUNDER, {}), ("add", -_ROUNDER, {})]
         case "leaky_relu", (slope,):
             return [("leaky_relu", None, {"negative_slope": slope})]
         case "clamp", (low, high):
@@ -215,13 +250,19 @@ def frontend_graph(lowered: Lowered, **target: Any) -> Any:
             inputs.insert(0, frontend().norm_forward_phase.TRAINING)
         elif lowered.method == "batchnorm" and not lowered.aliases:
             inputs[3:] = None, None, inputs[3], None  # no running averages
-        values = getattr(graph, lowered.method)(*inputs, **lowered.attributes)
+        attributes = lowered.attributes
+        if lowered.compute_type != _FLOAT:
+            attributes = attributes | {
+                "compute_data_type": getattr(frontend().data_type, lowered.compute_type.name)
+            }
+        values = getattr(graph, lowered.method)(*inputs, **attributes)
         pairs = zip(values if len(lowered.results) > 1 else [values], lowered.results, strict=False)
         results = {operand.uid: made(value, operand) for value, operand in pairs}
         value = results[lowered.results[0].uid]
         for step in lowered.pointwise:
             other = step.operand
             extra = [results[other.uid] if other.virtual else given(other)] if other else []
+            value = given(step.source) if step.source else value
             value = made(getattr(graph, step.method)(value, *extra, **step.options), step.result)
             results[step.result.uid] = value
         graph.validate()

@@ -6,7 +6,7 @@ import sys
 import weakref
 from array import array
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from tuner.cuda.driver import on_device
@@ -73,8 +73,11 @@ atexit.register(lambda: sys.modules.update({f"{__name__}.farewell": _Farewell()}
 class Planner(OnDevice):
     """cuDNN for one device. Use it from the thread that made it."""
 
-    def __init__(self, platform: Platform, ordinal: int | None, profile: str | None) -> None:
+    def __init__(
+        self, platform: Platform, ordinal: int | None, profile: str | None, fast_accumulation: bool = False
+    ) -> None:
         super().__init__(platform, ordinal, profile)
+        self._lower = lowered = partial(_lower, fast_accumulation=True) if fast_accumulation else _lower
         self._handle = None if ordinal is None else thread_handle(ordinal).pointer
         self._target: dict[str, Any] = {"handle": self._handle}
         if profile is not None:
@@ -87,7 +90,7 @@ class Planner(OnDevice):
                 ) from None
             self._target = {"device_property": properties, "sm_version": platform.device.architecture}
         handle = self._handle
-        self._catalogue = lru_cache(maxsize=64)(lambda problem: Catalogue(_lower(problem), handle, profile))
+        self._catalogue = lru_cache(maxsize=64)(lambda problem: Catalogue(lowered(problem), handle, profile))
 
     def space(self, problem: AnyProblem, leaders: int | None = None) -> KnobSpace:
         """Whole knob ranges and the heuristic lists. It has no engines if cuDNN declines the graph.
@@ -120,7 +123,7 @@ class Planner(OnDevice):
     def build(self, problem: AnyProblem, config: EngineConfig) -> CudnnPlan:
         """Raises UnsupportedError for a config that does not build."""
         with self._current():
-            graph = frontend_graph(_lower(problem), **self._target)
+            graph = frontend_graph(self._lower(problem), **self._target)
             knobs = {getattr(frontend().knob_type, name): value for name, value in config.knobs}
             try:
                 with calling("build_plan_at_index"):
@@ -143,7 +146,7 @@ class Planner(OnDevice):
     def _heuristics(self, problem: AnyProblem, mode: str) -> tuple[EngineConfig, ...]:
         configs = []
         with suppress(UnsupportedError), calling("create_execution_plans"):
-            graph = frontend_graph(_lower(problem), **self._target)
+            graph = frontend_graph(self._lower(problem), **self._target)
             graph.create_execution_plans([getattr(frontend().heur_mode, mode)])
             for index in range(graph.get_execution_plan_count()):
                 engine, knobs = graph.get_engine_and_knobs_at_index(index)

@@ -28,8 +28,10 @@ template <int BYTES> DEVICE void load_words(u32* words, const void* address) {
         words[0] = v.x, words[1] = v.y;
     } else if constexpr (BYTES == 4) {
         words[0] = *(const u32*)address;
-    } else {
+    } else if constexpr (BYTES == 2) {
         words[0] = *(const u16*)address;
+    } else {
+        words[0] = *(const uint8*)address;
     }
 }
 
@@ -37,32 +39,55 @@ template <int BYTES> DEVICE void store_words(void* address, const u32* words) {
     if constexpr (BYTES == 16) *(uint4*)address = uint4{words[0], words[1], words[2], words[3]};
     else if constexpr (BYTES == 8) *(uint2*)address = uint2{words[0], words[1]};
     else if constexpr (BYTES == 4) *(u32*)address = words[0];
-    else *(u16*)address = u16(words[0]);
+    else if constexpr (BYTES == 2) *(u16*)address = u16(words[0]);
+    else *(uint8*)address = uint8(words[0]);
 }
+
+DEVICE int8 bits_of(int8 x) { return x; }
+DEVICE uint8 bits_of(uint8 x) { return x; }
+DEVICE bool bits_of(bool x) { return x; }
+DEVICE uint8 bits_of(float8_e4m3fn x) { return x.bits; }
+DEVICE uint8 bits_of(float8_e5m2 x) { return x.bits; }
 
 DEVICE float unpack(float32, u32 word) { return __uint_as_float(word); }
 DEVICE float unpack(float16, u32 word) { return to_float(float16{u16(word)}); }
 DEVICE float unpack(bfloat16, u32 word) { return to_float(bfloat16{u16(word)}); }
-DEVICE u32 pack(float32, float low, float) { return __float_as_uint(low); }
-DEVICE u32 pack(float16, float low, float high) { return float16_pair(low, high); }
-DEVICE u32 pack(bfloat16, float low, float high) { return bfloat16_pair(low, high); }
+DEVICE float unpack(int32, u32 word) { return int32(word); }
+template <class Byte> DEVICE float unpack(Byte, u32 word) { return to_float(Byte{decltype(bits_of(Byte{}))(word & 0xff)}); }
+
+// One word from the first N `values`.
+template <int N> DEVICE u32 pack(float32, const float* values) { return __float_as_uint(values[0]); }
+template <int N> DEVICE u32 pack(float16, const float* values) { return float16_pair(values[0], values[N - 1]); }
+template <int N> DEVICE u32 pack(bfloat16, const float* values) { return bfloat16_pair(values[0], values[N - 1]); }
+template <int N> DEVICE u32 pack(int32, const float* values) { return from_float<int32>(values[0]); }
+
+template <int N, class Byte> DEVICE u32 pack(Byte, const float* values) {
+    u32 word = 0;
+#pragma unroll
+    for (int k = 0; k < N; ++k) word |= u32(uint8(bits_of(from_float<Byte>(values[k])))) << 8 * k;
+    return word;
+}
+
+// How many elements share a word, where `count` of them lie together.
+template <class T, int COUNT>
+constexpr int SHARING = sizeof(T) >= 4 ? 1 : COUNT < 4 / sizeof(T) ? COUNT : 4 / sizeof(T);
 
 // N elements in registers, loaded up to MOST at a time. They stay as they came until they are used, so
-// that one load never waits for another.
+// that one load never waits for another. Those of 64 bits can only be moved.
 template <class T, int N, int MOST> struct Elements {
     static constexpr int STEP = MOST < N ? MOST : N;
-    static constexpr int PER_WORD = sizeof(T) == 2 && STEP > 1 ? 2 : 1;
-    u32 words[N / PER_WORD];
+    static constexpr int PER_WORD = SHARING<T, STEP>, BITS = 8 * sizeof(T), WORDS_EACH = BITS > 32 ? 2 : 1;
+    u32 words[N / PER_WORD * WORDS_EACH];
 
     // Elements j to j + STEP, or zeros.
     __device__ __forceinline__ void load(int j, const T* address, bool wanted = true) {
 #pragma unroll
-        for (int k = 0; k < STEP / PER_WORD; ++k) words[j / PER_WORD + k] = 0;
-        if (wanted) load_words<STEP * sizeof(T)>(words + j / PER_WORD, address);
+        for (int k = 0; k < STEP / PER_WORD * WORDS_EACH; ++k) words[j / PER_WORD * WORDS_EACH + k] = 0;
+        if (wanted) load_words<STEP * sizeof(T)>(words + j / PER_WORD * WORDS_EACH, address);
     }
 
     __device__ __forceinline__ float value(int j) const {
-        return unpack(T{}, words[j / PER_WORD] >> j % PER_WORD * 16);
+        return unpack(T{}, words[j / PER_WORD] >> j % PER_WORD * BITS);
     }
 
     // All N in one access, bit for bit.
@@ -72,6 +97,11 @@ template <class T, int N, int MOST> struct Elements {
 #pragma unroll
             for (int k = 0; k < N / 2; ++k) pairs[k] = __byte_perm(words[2 * k], words[2 * k + 1], 0x5410);
             store_words<N * sizeof(T)>(address, pairs);
+        } else if constexpr (PER_WORD < SHARING<T, N>) {
+            u32 full[N / SHARING<T, N>] = {};
+#pragma unroll
+            for (int j = 0; j < N; j += PER_WORD) full[j / 4] |= words[j / PER_WORD] << j % 4 * 8;
+            store_words<N * sizeof(T)>(address, full);
         } else {
             store_words<N * sizeof(T)>(address, words);
         }
@@ -107,14 +137,14 @@ template <int N> DEVICE Operands<N> load_operands(PARAMETERS, Place base, const 
 
 // Run the epilogue, round and store.
 template <int N> DEVICE void finish(Target* address, const float (&sums)[N], const Operands<N>& operands) {
-    constexpr int PER_WORD = sizeof(Target) == 2 && N > 1 ? 2 : 1;
+    constexpr int PER_WORD = SHARING<Target, N>;
     float results[N];
     u32 words[N / PER_WORD];
 #define OPERAND_VALUE(field) operands.elements##field.value(j)
 #pragma unroll
     for (int j = 0; j < N; ++j) results[j] = EPILOGUE(sums[j], OPERAND_VALUE);
 #pragma unroll
-    for (int j = 0; j < N; j += PER_WORD) words[j / PER_WORD] = pack(Target{}, results[j], results[j + PER_WORD - 1]);
+    for (int j = 0; j < N; j += PER_WORD) words[j / PER_WORD] = pack<PER_WORD>(Target{}, results + j);
     store_words<N * sizeof(Target)>(address, words);
 }
 

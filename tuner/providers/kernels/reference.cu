@@ -163,15 +163,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) contract_thin(const Contra
     }
 }
 
-enum Kind : i64 { ADD, MUL, SCALE, RELU, LEAKY_RELU, CLAMP, RELU6, HARDSIGMOID, HARDSWISH,
+enum Kind : i64 { ADD, MUL, SCALE, RELU, LEAKY_RELU, CLAMP, RELU6, HARDSIGMOID, HARDSWISH, ADD_SCALED, ROUND,
                   GELU, GELU_TANH, SILU, SIGMOID, TANH };
 
 DEVICE double clamped(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
 
-// `factor` is the step's operand, value or lower bound.
+// `factor` is the step's operand, value or lower bound. `upper` is its upper bound, or its operand's scale.
 DEVICE double apply(Kind kind, double x, double factor, double upper = 0) {
     switch (kind) {
         case ADD: return x + factor;
+        case ADD_SCALED: return x + factor * upper;
+        case ROUND: return rint(x);
         case MUL:
         case SCALE: return x * factor;
         case RELU: return x < 0 ? 0 : x;

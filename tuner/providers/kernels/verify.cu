@@ -7,7 +7,7 @@ constexpr int THREADS = 256;
 constexpr int MAX_RANK = 8;
 constexpr unsigned char POISON = 0xff;
 
-enum Dtype : i64 { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
+enum Dtype : i64 { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, FLOAT8_E4M3FN, FLOAT8_E5M2, INT32 };
 
 struct Array {
     void* data;
@@ -22,8 +22,21 @@ struct Layout {
 #define FOR_EACH(index, count) \
     for (i64 index = (i64)blockIdx.x * THREADS + threadIdx.x; index < (count); index += (i64)gridDim.x * THREADS)
 
+DEVICE int item_bytes(Dtype dtype) { return dtype < FLOAT32 ? 2 : dtype == FLOAT32 || dtype == INT32 ? 4 : 1; }
+
+// Copies of such a function at each use would add much to the compile, which every first search waits for.
+#define CALLED static __device__ __attribute__((noinline))
+
+CALLED float load_quantised(const void* data, Dtype dtype, i64 offset) {
+    if (dtype == INT32) return ((const int32*)data)[offset];
+    const uint8 byte = ((const uint8*)data)[offset];
+    if (dtype == INT8) return int8(byte);
+    return dtype == FLOAT8_E5M2 ? to_float(float8_e5m2{byte}) : to_float(float8_e4m3fn{byte});
+}
+
 DEVICE float load_operand(const Array& array, i64 offset) {
     if (array.dtype == FLOAT32) return ((const float*)array.data)[offset];
+    if (array.dtype >= INT8) return load_quantised(array.data, array.dtype, offset);
     const u16 bits = ((const u16*)array.data)[offset];
     return array.dtype == FLOAT16 ? to_float(float16{bits}) : to_float(bfloat16{bits});
 }
@@ -78,6 +91,14 @@ template <class T> DEVICE void add_up(T* total, T value) {
 DEVICE void store_operand(const Array& array, i64 offset, float value) {
     if (array.dtype == FLOAT32)
         ((float*)array.data)[offset] = value;
+    else if (array.dtype == INT32)
+        ((int32*)array.data)[offset] = from_float<int32>(value);
+    else if (array.dtype == INT8)
+        ((int8*)array.data)[offset] = from_float<int8>(value);
+    else if (array.dtype == FLOAT8_E4M3FN)
+        ((float8_e4m3fn*)array.data)[offset] = from_float<float8_e4m3fn>(value);
+    else if (array.dtype == FLOAT8_E5M2)
+        ((float8_e5m2*)array.data)[offset] = from_float<float8_e5m2>(value);
     else
         ((u16*)array.data)[offset] = array.dtype == FLOAT16 ? float16_bits(value) : bfloat16_bits(value);
 }
@@ -103,7 +124,8 @@ struct FillIntegers {
     Array array;
     i64 count;
     u64 seed, choices;
-    i64 least, paired;
+    i64 least;
+    enum : i64 { ALONE, LESS_PARTNER, MIRRORED } pairing;
     double step;
     i64 rank;
     struct {
@@ -111,7 +133,8 @@ struct FillIntegers {
     } axes[MAX_RANK];
 };
 
-// Whole multiples of `step`: `least` plus a draw below `choices`, less the partner's draw if `paired`.
+// Whole multiples of `step`: `least` plus a draw below `choices`, perhaps less the partner's draw. Where they
+// are mirrored, the later of two partners is the earlier's negative.
 extern "C" __global__ void fill_integers(const FillIntegers job) {
     FOR_EACH(index, job.count) {
         i64 offset = 0, partner = 0, rest = index;
@@ -124,7 +147,9 @@ extern "C" __global__ void fill_integers(const FillIntegers job) {
             rest /= size;
         }
         const i64 own = draw(job.seed, offset) % job.choices, other = draw(job.seed, partner) % job.choices;
-        store_operand(job.array, offset, (job.least + own - job.paired * other) * job.step);
+        i64 value = job.least + own - (job.pairing == FillIntegers::LESS_PARTNER ? other : 0);
+        if (job.pairing == FillIntegers::MIRRORED && offset >= partner) value = offset > partner ? -job.least - other : 0;
+        store_operand(job.array, offset, value * job.step);
     }
 }
 
@@ -175,6 +200,7 @@ struct Compare {
     const double* values;
     const float* scales;  // null where `unit` serves for every element
     double unit, bound, smallest, largest;
+    i64 rounds_once;  // the result must be the rounding of a value within the bound, which is no part of that
     Layout layout;
     i64 guard_bytes;
     Guarded output_bytes, workspace;
@@ -191,22 +217,51 @@ DEVICE i64 touched(const Guarded& buffer, i64 guard_bytes) {
     return found;
 }
 
+// What the output holds for a result. It shares no code with the conversions of the kernels that it judges.
+CALLED double stored(Dtype dtype, double largest, double value) {
+    if (dtype == INT32) return value;
+    if (dtype == INT8) return fmin(fmax(rint(value), -128.0), 127.0);
+    const int fraction = dtype == FLOAT32 ? 23 : dtype == FLOAT16 ? 10 : dtype == BFLOAT16 ? 7 : dtype == FLOAT8_E5M2 ? 2 : 3;
+    const int least_exponent = dtype == FLOAT8_E4M3FN ? -6 : dtype == FLOAT8_E5M2 || dtype == FLOAT16 ? -14 : -126;
+    int exponent;
+    frexp(value, &exponent);
+    const double step = ldexp(1.0, max(exponent - 1, least_exponent) - fraction), nearest = rint(value / step) * step;
+    if (fabs(nearest) <= largest) return nearest;
+    return copysign(dtype >= INT8 ? largest : __uint_as_float(0x7f800000u), value);
+}
+
 extern "C" __global__ void compare(const Compare job) {
     double squares = 0;
     i64 not_finite = 0, wrong = 0, lost_nans = 0, gaps = 0;
     FOR_EACH(offset, job.span) {
         const i64 index = index_at(job.layout, offset);
         if (index < 0) {
-            gaps += job.output.dtype == FLOAT32 ? ((const u32*)job.output.data)[offset] != 0xffffffffu
-                                                : ((const u16*)job.output.data)[offset] != 0xffffu;
+            const int bytes = item_bytes(job.output.dtype);
+            gaps += bytes == 4   ? ((const u32*)job.output.data)[offset] != 0xffffffffu
+                    : bytes == 2 ? ((const u16*)job.output.data)[offset] != 0xffffu
+                                 : ((const uint8*)job.output.data)[offset] != POISON;
             continue;
         }
-        const double value = job.values[index], found = load_operand(job.output, offset);
+        const double value = job.values[index];
+        const double found =
+            job.output.dtype == INT32 ? double(((const int32*)job.output.data)[offset]) : load_operand(job.output, offset);
         if (value != value) {
-            lost_nans += found == found;
+            lost_nans += job.output.dtype == INT8 ? found != 0 : found == found;
             continue;
         }
         const double allowed = job.bound * (fabs(value) + (job.scales ? job.scales[index] : job.unit));
+        if (job.rounds_once) {
+            const auto round = [&](double x) { return stored(job.output.dtype, job.largest, x); };
+            const double nearest = round(value), slack = allowed + job.smallest;
+            if (found == nearest) continue;
+            const bool may_be = round(value - slack) <= found && found <= round(value + slack);
+            if (found - found != 0 && !may_be) ++not_finite;
+            else wrong += !may_be;
+            // The error is how far the value had to move to be rounded the other way.
+            const double moved = value - (found + nearest) / 2;
+            if (moved - moved == 0) squares += moved * moved;
+            continue;
+        }
         // Infinity stands for everything past the dtype's range, and underflow loses its smallest step.
         const bool overflowed = fabs(found) > job.largest;
         const double meant = overflowed ? copysign(fmax(fabs(value), job.largest), found) : found;
