@@ -4,7 +4,7 @@ A factor in 16-bit weights rounds them again, and may push them out of range. So
 norm's, a residual branch's, and a power of two that is near 1. Any other stays a step, in float32.
 """
 
-from math import isfinite, prod
+from math import frexp, isfinite, prod
 
 from msgspec.structs import replace
 
@@ -14,6 +14,7 @@ from tuner.graphs.model.flow import Apply, Checked, Flow, Layer, NormScale, oper
 from tuner.graphs.problem import ACTIVATIONS, Step
 
 _MOST_STEPS = 12
+_MOST_EXPONENT = 126  # of a divisor whose reciprocal is a normal float32
 _EXACT_FACTORS = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
 
 
@@ -71,7 +72,7 @@ def _with_node(flow: Flow, layer: Layer, node: Apply, position: int) -> Layer | 
             return _plus(flow, layer, flow.apply("mul", other, flow.literal(-1), dtype=dtype))
         case "sub", 1:
             return _plus(flow, _scaled(flow, layer, -1.0), other)
-        case "div", 0 if number and DTYPES["float32"].smallest < abs(number) < DTYPES["float32"].largest:
+        case "div", 0 if number and abs(frexp(number)[1]) < _MOST_EXPONENT and isfinite(number):
             return _scaled(flow, layer, 1 / number)
         case "div", 0 if constant and number is None:
             return _then(layer, "mul", flow.apply("reciprocal", other))  # an infinity must not be folded

@@ -22,14 +22,14 @@ from tuner.knob_spaces.trials import Trial
 from tuner.model.benchmark import Benchmark, time_threads
 from tuner.model.file import VERSION, FilePath, SavedModel, read_model, write_model
 from tuner.model.host import host_copy
-from tuner.model.parts import Parts, inherited_limits
+from tuner.model.parts import Parts, inherited_limits, is_tuned_as_released
 from tuner.model.ports import FIXED, Arrays, Ports, by_name
 from tuner.model.run import Run
 from tuner.model.server import Server
 from tuner.model.summary import Summary, summarize
 from tuner.model.transfer import leading_library
 from tuner.model.untuned import Fuses
-from tuner.providers.platform import current_ordinal
+from tuner.providers.platform import current_ordinal, live_platform
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.captures import tidy
 from tuner.settings import Settings, resolve
@@ -107,7 +107,6 @@ class Model:
     ) -> None:
         self._num_runtimes = integer("num_runtimes", num_runtimes, least=1)
         self._json, self._buckets = graph.to_json(), bucket_sizes(graph.batch_sizes, buckets)
-        self._version = saved.version if saved else VERSION
         graphs = {size: graph.with_batch(size) for size in self._buckets} or {FIXED: graph}
         source = resolve_allocator(allocator)
         self._ordinal = current_ordinal() if device is None else integer("device", device, least=0)
@@ -116,6 +115,9 @@ class Model:
             return {size: schedule(each, fuses, self._version) for size, each in graphs.items()}
 
         with on_device(self._ordinal):
+            self._version = saved.version if saved else VERSION
+            if not saved and is_tuned_as_released(graphs.values(), settings, live_platform(self._ordinal)):
+                self._version = 1
             self._parts = Parts(scheduler, settings, self._ordinal, saved, trust)
         schedules = self._parts.schedules
         self._ports = ports = Ports(graph, schedules)

@@ -2,23 +2,25 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
-from tuner.cache import Entry, open_cache
+from tuner.cache import Entry, Key, open_cache
 from tuner.cache.entry import outdated
 from tuner.cache.format import encode
 from tuner.errors import CacheMissError, CacheWarning, CudaError, NoCandidateError
 from tuner.execution.executable import Executable
 from tuner.execution.stand_ins import why_withheld
+from tuner.graphs.builder import Graph
 from tuner.graphs.describe import describe
-from tuner.graphs.model.schedule import Schedule
+from tuner.graphs.model.schedule import Schedule, schedule
 from tuner.graphs.model.work import Kernel, Work
 from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.limits import Limits
-from tuner.model.file import SavedModel
+from tuner.knob_spaces.platform import Platform
+from tuner.model.file import VERSION, SavedModel
 from tuner.model.untuned import Fuses, Untuned, UntunedExecutable
 from tuner.providers.cudnn.attention import AttentionPlanner
 from tuner.providers.platform import live_platform
@@ -109,6 +111,19 @@ class Parts:
         ):
             return f"does not meet {limits}"
         return None
+
+
+def is_tuned_as_released(graphs: Collection[Graph], settings: Settings, platform: Platform) -> bool:
+    """Whether the cache has every plan that the first release needed for these graphs, and not today's."""
+    if any(graph._document().version > 1 for graph in graphs):
+        return False
+    cache = open_cache(settings)
+
+    def is_cached(version: int) -> bool:
+        works = (task.work for graph in graphs for task in schedule(graph, version=version).tasks)
+        return all(cache.get(Key(w, platform, settings.limits)) for w in works if isinstance(w, AnyProblem))
+
+    return is_cached(1) and not is_cached(VERSION)
 
 
 def inherited_limits(saved: Limits, configured: Limits, given: Mapping[str, object]) -> Limits:
