@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -14,7 +15,7 @@ from tuner.graphs.workload import Item
 from tuner.measure.recording import write_recording
 from tuner.search.request import run_search
 from tuner.settings import resolve
-from tuner.tuning import live, models, workloads
+from tuner.tuning import ahead, live, models, workloads
 from tuner.tuning.searches import tune_all
 
 COUNTS = {conv_graph(batch=batch).problem(): count for batch, count in ((4, 1), (5, 100_000), (6, 1))}
@@ -80,6 +81,25 @@ def test_on_miss_can_rule_out_the_search(runner, on_miss):
     assert not runner.ran
 
 
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_later_problems_are_compiled_for_until_their_turn_has_passed(runner, monkeypatch, interrupted):
+    held, seen, search_on = set(), [], live.search_on
+
+    def watched(ordinal, item, *rest):
+        seen.append(set(held))
+        if interrupted:
+            raise KeyboardInterrupt
+        return search_on(ordinal, item, *rest)
+
+    monkeypatch.setattr(ahead, "start", lambda items, *_: held.update(item.problem for item in items))
+    monkeypatch.setattr(ahead, "drop", lambda ordinal, problems: held.difference_update(problems))
+    monkeypatch.setattr(live, "search_on", watched)
+    with pytest.raises(KeyboardInterrupt) if interrupted else nullcontext():
+        models.tune_missing(COUNTS, resolve(total_budget=0.5), 0)
+    assert seen[0] == COUNTS.keys() - {HEAVY}
+    assert ([len(each) for each in seen], held) == ([2] if interrupted else [2, 2, 1], set())
+
+
 def test_a_warm_start_imports_no_search_and_prints_nothing(runner, monkeypatch):
     models.tune_missing({HEAVY: 1}, resolve(total_budget=0.01), 0)
     script = f"""
@@ -88,8 +108,9 @@ from tuner.settings import resolve
 from tuner.tuning import lookup, models
 problem, platform = pickle.loads({pickle.dumps((HEAVY, PLATFORM))!r})
 models.live_platform = lambda ordinal: platform
+models.compile_ahead({{problem: 1}}, resolve(), 0)
 assert models.tune_missing({{problem: 1}}, resolve(), 0) == []
-assert not {{"rich", "optuna", "tuner.status", "tuner.tuning.workloads"}} & set(sys.modules)
+assert not {{"rich", "optuna", "tuner.status", "tuner.tuning.workloads", "tuner.tuning.ahead"}} & set(sys.modules)
 """
     monkeypatch.delenv("CUDNN_TUNER_PROGRESS")
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
