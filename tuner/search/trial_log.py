@@ -14,6 +14,7 @@ from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
 from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.runner import Runner
+from tuner.providers.platform import require_dtypes
 from tuner.result import time_of
 from tuner.search import policy
 
@@ -27,6 +28,7 @@ class TrialLog:
     """Opens `problem` on the runner. The caller closes the runner."""
 
     def __init__(self, runner: Runner, problem: AnyProblem, limits: Limits) -> None:
+        require_dtypes(problem, runner.platform.device)
         self.runner = runner
         self.problem = problem
         self.limits = limits
