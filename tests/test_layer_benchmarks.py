@@ -6,7 +6,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from bench.layers import problems, summary, sweep
+from bench.layers import eight_bit, problems, summary, sweep
 from tests.problems import problem
 from tuner.graphs.formulations import formulations
 from tuner.knob_spaces.limits import Limits
@@ -42,6 +42,23 @@ def test_the_summary_has_each_kind_warm_and_cold():
     assert "w, 2 problems: 2.000x warm (worst 0.50)" in text
     assert "grouped, 1 problems: 8.000x warm (worst 8.00), 4.500x cold" in text
     assert "86.4% 20.0x slow" in text
+
+
+def test_the_8_bit_cases_and_their_targets():
+    def cases(*words):
+        arguments = eight_bit.parsed([*words, "--output", "unwritten.json"])
+        return list(arguments.cases(arguments))
+
+    layers = cases("int8")
+    assert len(layers) == 7 and all(
+        case.item.problem.x.shape == case.rival.problem.x.shape for case in layers
+    )
+    matmuls = cases("fp8", "--scale", "row+channel", "--accumulation", "precise,fast", "--tokens", "16")
+    wanted = problem("matmul m=16 n=4096 k=14336 trans_b=1 dtype=fp8 out_dtype=bf16 scale=row+channel")
+    assert [case.fast_accumulation for case in matmuls if case.item.problem == wanted] == [False, True]
+    rows = [{"workload": "fp8", "speedup": each, "ours": {"fault": ""}} for each in (1.3, 1.0, 0.97)]
+    assert eight_bit.summary(rows[:2]).endswith("1.140x (worst 1.000x); target 1.08x met")
+    assert eight_bit.summary([rows[0], rows[2]]).endswith("missed")
 
 
 class Runner(sweep.SweepRunner):

@@ -10,6 +10,7 @@ import torch
 
 from tuner.errors import InputError
 from tuner.execution.executable import Executable
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Tensor
 from tuner.knob_spaces.cold_weights import cold_weights
@@ -19,7 +20,7 @@ from tuner.measure.timing import FINAL_SAMPLE_US, TimedGraph, Timer, Timing, rep
 from tuner.measure.verify import Verifier
 from tuner.program import Program
 from tuner.providers.platform import live_platform
-from tuner.torch_compat import spin_gpu
+from tuner.torch_compat import int_mm, scaled_mm, spin_gpu
 
 _ROUNDS = 15
 _FEWEST_ROUNDS = 5
@@ -73,14 +74,16 @@ class Bench:
         self._timer, self._cold_timer = Timer(self._stream.ptr), Timer(self._stream.ptr, cold_l2=True)
         self._device = live_platform(0).device
 
-    def measure(self, problem: Problem, programs: Mapping[str, Program]) -> dict[str, Any]:
+    def measure(
+        self, problem: Problem, programs: Mapping[str, Program], with_pytorch: bool = True, fast: bool = False
+    ) -> dict[str, Any]:
         """For each program and for PyTorch: its times, its error, and what is wrong with it.
 
         `time_us` is warm and `cold_us` has L2 emptied. Where a search keeps the weights cold, so does
-        `cold_weights_us`.
+        `cold_weights_us`. `fast` is whether FP8 sums accumulate fast, on every side.
         """
         try:
-            return self._measure(problem, programs)
+            return self._measure(problem, programs, with_pytorch, fast)
         finally:
             self._release()
 
@@ -104,8 +107,11 @@ class Bench:
         torch.cuda.empty_cache()
         cupy.get_default_memory_pool().free_all_blocks()
 
-    def _measure(self, problem: Problem, programs: Mapping[str, Program]) -> dict[str, Any]:
-        verifier, stream = Verifier(problem, seed=1, allow_tf32=self._allow_tf32), self._stream.ptr
+    def _measure(
+        self, problem: Problem, programs: Mapping[str, Program], with_pytorch: bool, fast: bool
+    ) -> dict[str, Any]:
+        stream = self._stream.ptr
+        verifier = Verifier(problem, seed=1, allow_tf32=self._allow_tf32, fast_accumulation=fast)
         executables = {name: Executable(problem, program, 0) for name, program in programs.items()}
         constants = {name: GuardedBuffer(each.constant_bytes) for name, each in executables.items()}
         workspace_bytes = max(each.workspace_bytes for each in executables.values())
@@ -119,7 +125,9 @@ class Bench:
             captures[name] = partial(self._our_graph, executable, *blocks)
 
         tensors = _as_torch(verifier.pointers, problem)
-        rivals = {"pytorch": partial(_in_pytorch, problem)}
+        rivals: dict[str, _Work] = (
+            {"pytorch": partial(_in_pytorch, problem, fast=fast)} if with_pytorch else {}
+        )
         if self._max_autotune:
             try:
                 rivals["max_autotune"] = autotuned(problem, tensors)
@@ -207,8 +215,15 @@ def _tensor_at(pointer: int, tensor: Tensor) -> Any:
     return flat.as_strided(tensor.shape, tensor.strides).detach()
 
 
-def _in_pytorch(problem: Problem, tensors: Sequence[Any]) -> Any:
+def _in_pytorch(problem: Problem, tensors: Sequence[Any], fast: bool = False) -> Any:
     a, b, *operands, out = tensors
+    if DTYPES[problem.dtype].is_8_bit:
+        kinds = [step.kind for step in problem.epilogue]
+        if problem.conv or problem.out.rank != 2 or kinds != ["mul", "mul"] * a.is_floating_point():
+            raise InputError("in 8 bits PyTorch has only plain int8 matmuls, and FP8 ones with two scales")
+        if not a.is_floating_point():
+            return int_mm(a, b)
+        return scaled_mm(a, b, *operands, out_dtype=out.dtype, use_fast_accum=fast)
     if (conv := problem.conv) is None:
         result = torch.matmul(a, b)
     elif conv.pre_padding != conv.post_padding:

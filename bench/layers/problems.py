@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-tf32", action="store_true")
     parser.add_argument(
         "--tokens",
-        type=_counts,
+        type=counts,
         metavar="N,N",
         help="only the aligned linear layers, at these numbers of rows",
     )
@@ -43,7 +43,7 @@ def chosen(arguments: argparse.Namespace) -> list[tuple[str, Item]]:
         for item in read_workloads([source], defaults)
     ]
     if arguments.tokens:
-        resized = (each for _, item in items for each in _at_tokens(item, arguments.tokens))
+        resized = (each for _, item in items for each in at_tokens(item, arguments.tokens))
         items = [("linear layers", item) for item in merged(resized)]
     if arguments.only:
         items = [pair for pair in items if arguments.only in kinds_of(pair[1].problem)]
@@ -76,10 +76,10 @@ def row_of(workload: str, item: Item) -> dict[str, Any]:
     return names | {"count": item.count, "kinds": kinds_of(problem)}
 
 
-def _at_tokens(item: Item, counts: list[int]) -> Iterator[Item]:
+def at_tokens(item: Item, numbers: list[int]) -> Iterator[Item]:
     b = item.problem.b
     if item.problem.op == "matmul" and b.rank == 2 and all(aligned(n, b.dtype) == n for n in b.shape):
-        for tokens in counts:
+        for tokens in numbers:
             yield Item(f"{item.name}@{tokens}", matmul_problem(packed((tokens, b.shape[0]), b.dtype), b))
 
 
@@ -89,7 +89,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _counts(text: str) -> list[int]:
+def counts(text: str) -> list[int]:
     return [count(each) for each in text.split(",")]
 
 

@@ -6,6 +6,7 @@ from tuner.graphs.workload import Item
 from tuner.program import Program
 from tuner.result import TuneResult, time_of
 from tuner.search.budget import Budget
+from tuner.search.priors import priors_for
 from tuner.search.request import Request, run_search
 from tuner.settings import Settings
 from tuner.tuning import live
@@ -20,7 +21,9 @@ def tune_for_comparison(item: Item, settings: Settings) -> tuple[TuneResult, dic
     """
     cache = open_cache(settings)
     hints = hints_for(cache, Key(item.problem, live.platform_of(0), settings.limits))
-    request = Request(settings.limits, Budget(settings.budget_s), hints=hints)
+    request = Request(
+        settings.limits, Budget(settings.budget_s), hints=hints, priors=priors_for(live.platform_of(0))
+    )
     with live.gpu_runner(0) as runner:
         result = run_search(runner, item, request, "searched")
         plain = (t for t in result.trials if t.candidate.formulation == AS_GIVEN and t.time_us)

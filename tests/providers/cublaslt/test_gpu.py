@@ -56,6 +56,28 @@ def test_listed_configs_are_right(words, name, limits):
     assert [str(t.candidate) + t.reason for t in trials if t.outcome is not Outcome.TIMED] == []
 
 
+FP8 = "matmul m=200 n=272 k=4096 trans_b=1 dtype=fp8"
+
+
+@pytest.mark.parametrize(
+    ("words", "fast"),
+    [
+        (f"{FP8} out_dtype=bf16 scale=tensor+tensor bias=1", False),
+        (f"{FP8} out_dtype=bf16 scale=row+channel bias=1", True),
+        (f"{FP8} out_dtype=fp16 scale=channel", False),
+        (f"{FP8} out_dtype=fp8 scale=tensor activation=relu out_scale=tensor", False),
+        (f"{FP8}:e5m2 scale=tensor residual=1", False),
+        ("matmul m=200 n=272 k=4096 trans_b=1 dtype=int8", False),
+    ],
+)
+def test_listed_configs_are_right_in_8_bits(words, fast):
+    architecture = Providers.for_device(0).platform.device.architecture
+    if ("fp8" in words and architecture < 89) or ("channel" in words and architecture != 90):
+        pytest.skip("cuBLASLt has no such kernel for this card")
+    trials = finalists(words, fast_accumulation=fast)
+    assert [str(t.candidate) + t.reason for t in trials if t.outcome is not Outcome.TIMED] == []
+
+
 def test_its_relu_passes_nan():
     """If it does not, the final rounds reject each such candidate, and `as_gemm` should not fuse it."""
     trials = finalists("matmul m=200 n=264 k=2048 trans_b=1 bias=1 activation=relu")

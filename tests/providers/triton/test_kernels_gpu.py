@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.providers.triton.cases import CASES, far_rows, large_config, random_configs, stage_of
+from tests.providers.triton.cases import CASES, IN_8_BITS, far_rows, large_config, random_configs, stage_of
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Candidate, Outcome
@@ -37,11 +37,13 @@ def ampere_or_later():
         pytest.skip("Triton needs Ampere or later")
 
 
-@pytest.mark.parametrize("name", IN_BFLOAT16 + OTHERS)
+@pytest.mark.parametrize("name", IN_BFLOAT16 + OTHERS + tuple(IN_8_BITS))
 def test_guesses_and_random_configs_pass_the_finals(name):
-    given = in_bfloat16(CASES[name]) if name in IN_BFLOAT16 else CASES[name]
+    given = in_bfloat16(CASES[name]) if name in IN_BFLOAT16 else (CASES | IN_8_BITS)[name]
+    if not Providers.for_device(0).space(stage_of(given)).engines:
+        pytest.skip("this card has no FP8")
     with shared_runner(0) as runner:
-        offered = runner.open(given, Limits(allow_tf32=True, deterministic=True))
+        offered = runner.open(given, Limits(allow_tf32=True, deterministic=True, fast_accumulation=True))
         formulation = next(each for each in offered if each.name.startswith("triton"))
         *copies, space = runner.spaces(formulation.name)
         configs = [space.listed(engine.id)[0] for engine in space.engines]
