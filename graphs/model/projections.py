@@ -1,4 +1,4 @@
-"""The third pass: projections of one value, such as an attention's q, k and v, become one product."""
+"""The fourth pass: projections of one value, such as an attention's q, k and v, become one product."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

@@ -6,10 +6,11 @@ from tuner.graphs.core import GraphCore
 from tuner.graphs.errors import InputError
 from tuner.graphs.model.flow import Notes
 from tuner.graphs.model.fusing import fused
+from tuner.graphs.model.gates import gated
 from tuner.graphs.model.lowering import lower
 from tuner.graphs.model.projections import merged
 from tuner.graphs.model.simplifying import simplified
-from tuner.graphs.model.tasks import Schedule, Task, Tasks, dense
+from tuner.graphs.model.tasks import Schedule, Task, Tasks
 from tuner.graphs.model.version1.schedule import first_schedule
 from tuner.graphs.model.work import Attention, Kernel
 
@@ -34,6 +35,6 @@ def schedule(
     if version == document.version == 1:
         return first_schedule(graph)
     notes, tasks = Notes(), Tasks(graph)
-    inputs = {name: dense(tensor) for name, tensor in graph.input_tensors.items()}
-    lower(merged(fused(simplified(document, inputs, fuses, notes), notes)), tasks, fuses)
+    flow = fused(simplified(document, graph._tensors(), fuses, notes), notes)
+    lower(merged(gated(flow)), tasks, fuses)
     return tasks.scheduled(notes.sentences())

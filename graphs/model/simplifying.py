@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tuner.graphs import nodes
 from tuner.graphs.functions import kind_of
 from tuner.graphs.model import convolutions
+from tuner.graphs.model.cropping import Box, cropped, whole
 from tuner.graphs.model.flow import (
     Apply,
     AttentionWeights,
@@ -20,27 +21,34 @@ from tuner.graphs.model.flow import (
     Rearranging,
     operands_of,
 )
+from tuner.graphs.model.tasks import dense
 from tuner.graphs.model.work import Attention
 from tuner.graphs.nodes import Document, Operation, Source
 from tuner.graphs.problem import Step
 from tuner.graphs.tensor import Shape, Tensor, packed
 
+_NEUTRAL = {"scale": 1, "mul": 1, "div": 1, "add": 0, "sub": 0}
 _MOST_TAPS = 16  # that one kernel of a resize reads for each element, if it has several axes
 
 
 def simplified(
-    graph: Document, inputs: Mapping[str, Tensor], fuses: Callable[[Attention], bool], notes: Notes
+    graph: Document, tensors: Mapping[Source, Tensor], fuses: Callable[[Attention], bool], notes: Notes
 ) -> Flow:
     flow = _Simplifier(fuses, notes)
     values: dict[Source, int] = {
-        each.name: flow.add(Given((), each.name, inputs[each.name], each.constant)) for each in graph.inputs
+        each.name: flow.add(Given((), each.name, dense(tensors[each.name]), each.constant))
+        for each in graph.inputs
     }
-    live = {output.source for output in graph.outputs}
-    for position in reversed(range(len(graph.nodes))):
-        live.update(graph.nodes[position].operands if position in live else ())
-    for position, node in enumerate(graph.nodes):
-        if position in live:
-            values[position] = flow.put(replace(node, operands=tuple(values[n] for n in node.operands)))
+    boxes: dict[Source, Box] = {each.name: whole(each.shape) for each in graph.inputs}
+    for position, box, parts in reversed(list(cropped(graph, tensors))):
+        node, boxes[position] = graph.nodes[position], box
+        operands = [values[each] for each in node.operands]
+        if parts:
+            operands = list(map(flow.part, operands, (boxes[each] for each in node.operands), parts))
+        if parts and isinstance(node, nodes.Slice | nodes.Take):
+            values[position] = flow.reshape(operands[0], tensors[position].shape)
+        else:
+            values[position] = flow.put(replace(node, operands=tuple(operands)))
     for output in graph.outputs:
         value = values[output.source]
         flow.outputs[output.name] = flow.put(Apply((value,), "cast", output.dtype or flow.dtype(value)))
@@ -58,6 +66,8 @@ class _Simplifier(Flow):
         """The value of a node, however it is then computed."""
         x, *others = operands_of(node) or (-1,)
         match node:
+            case nodes.Literal():
+                return self._literal(node)
             case nodes.Reshape():
                 return self.reshape(x, node.shape)
             case nodes.Transpose():
@@ -96,6 +106,10 @@ class _Simplifier(Flow):
             case nodes.Pad() if not any(node.before + node.after):
                 return x
         return self.add(node)
+
+    def part(self, value: int, holds: Box, box: Box) -> int:
+        starts = tuple(inner.start - outer.start for inner, outer in zip(box, holds, strict=True))
+        return self.put(nodes.Slice((value,), starts, (1,) * len(box), tuple(map(len, box))))
 
     def reshape(self, value: int, shape: Sequence[int]) -> int:
         below = self._below(value, nodes.Reshape((value,), tuple(shape)))
@@ -139,6 +153,14 @@ class _Simplifier(Flow):
     def _along(self, vector: int, axis: int, x: int) -> int:
         return self.along(vector, axis, len(self.shape(x)))
 
+    def _literal(self, node: nodes.Literal) -> int:
+        """As a broadcast along the axes where it only repeats itself, as the masks of exporters do."""
+        array = node.array
+        for axis in range(array.ndim):
+            first = array.take([0], axis)
+            array = first if np.broadcast_to(first, array.shape).tobytes() == array.tobytes() else array
+        return self.expand(self.literal(array, node.dtype), node.shape)
+
     def _slice(self, node: nodes.Slice, x: int) -> int:
         steps = tuple(step if size > 1 else 1 for step, size in zip(node.steps, node.shape, strict=True))
         if node.shape == self.shape(x) and set(steps) <= {1}:
@@ -157,7 +179,7 @@ class _Simplifier(Flow):
         shape = node.infer([self.tensors[each] for each in operands_of(node)]).shape
         node = replace(node, operands=tuple(map(self.unexpanded, operands_of(node))))
         x, *others = operands_of(node)
-        if node.function == "cast" and self.dtype(x) == node.dtype:
+        if self.dtype(x) == node.dtype and (node.function == "cast" or self._changes_nothing(node, *others)):
             value = x
         elif node.function == "quantize":
             value = self._quantize(node, x, *others)
@@ -166,6 +188,10 @@ class _Simplifier(Flow):
         else:
             value = self.add(self._as_scaling(node) or node)
         return self.expand(value, shape)
+
+    def _changes_nothing(self, node: Apply, *others: int) -> bool:
+        numbers = node.step.numbers if node.step else tuple(map(self.number, others))
+        return numbers == (_NEUTRAL.get(node.function, "none"),)
 
     def _as_scaling(self, node: Apply) -> Apply | None:
         if node.function == "mul" and kind_of(node.dtype) == "float":
@@ -206,14 +232,18 @@ class _Simplifier(Flow):
         return self.reshape(self.add(replace(node, operands=flat)), shape)
 
     def _pool(self, node: nodes.Pool, x: int) -> int:
-        window, spatial = node.window, self.shape(x)[2:]
-        averages = isinstance(node, nodes.AvgPool)
-        whole = window.size == spatial and not any(window.padding) and set(window.dilation) == {1}
-        if whole and kind_of(self.dtype(x)) == "float":
-            return self.add(
-                nodes.Reduce((x,), "mean" if averages else "max", tuple(range(2, 2 + len(spatial))))
-            )
-        return self.add(node) if averages else self._picking(node)
+        window, shape = node.window, self.shape(x)
+        covers = all(
+            taps - pad >= size for taps, pad, size in zip(window.size, window.padding, shape[2:], strict=True)
+        )
+        once = prod(window.output_shape(shape)[2:]) == 1 and set(window.dilation) == {1}
+        if not (covers and once and kind_of(self.dtype(x)) == "float"):
+            return self.add(node) if isinstance(node, nodes.AvgPool) else self._picking(node)
+        axes = tuple(range(2, len(shape)))
+        if not isinstance(node, nodes.AvgPool):
+            return self.add(nodes.Reduce((x,), "max", axes))
+        share = prod(shape[2:]) / prod(count for (count,) in window.counts(shape, node.count_include_pad))
+        return self.put(nodes.Unary((self.add(nodes.Reduce((x,), "mean", axes)),), "scale", share))
 
     def _take(self, node: nodes.Take, x: int, indices: int) -> int:
         shape, axis = node.infer([self.tensors[x], self.tensors[indices]]).shape, node.axis

@@ -158,6 +158,46 @@ def test_an_attention_that_is_refused_for_its_strides_gets_packed_copies():
     assert kinds(planned) == "gather attention gather"
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(("size", "last"), [(6, "matmul"), (2, "conv_fprop")])
+def test_a_gate_scales_the_filter_where_that_is_smaller_than_the_image(batch, size, last):
+    g = Net()
+    x = g.convolved(g.given(batch, 3, size, size), 8)
+    wide = g.silu(g.convolved(x, 16))
+    gate = g.sigmoid(g.convolved(g.global_avg_pool(wide), 16))
+    y = g.add(g.batch_normed(g.convolved(g.mul(gate, wide), 8)), x)
+    planned = g.planned(g.convolved(y, 8, 3))
+    assert kinds(planned) == f"conv_fprop conv_fprop fused conv_fprop fused {last} conv_fprop"
+    assert steps(planned.tasks[-2]) == "add add"
+
+
+def test_only_the_tokens_that_the_head_reads_are_computed():
+    g = Net()
+    x = g.given(2, 7, 16)
+    x = g.add(x, g.linear(g.gelu(g.linear(g.normed(x), 32)), 16))
+    head, pair = g.take(g.normed(x), g.literal(np.int64(-1)), 1), g.slice(x, 1, 5)
+    rows = [task.work.out.shape[0] for task in g.planned(head, pair).tasks if hasattr(task.work, "op")]
+    assert rows == [4, 4]
+
+
+@pytest.mark.parametrize(("size", "padding"), [(5, 1), (6, 0)])
+def test_one_window_over_the_whole_image_is_a_reduction(size, padding):
+    g = Net()
+    x = g.given(2, 8, 3, 4)
+    planned = g.planned(*(pool(x, size, 6, padding, ceil_mode=True) for pool in (g.avg_pool, g.max_pool)))
+    assert [task.work.axes for task in planned.tasks] == [(2, 3)] * 2
+
+
+def test_steps_that_change_nothing_and_literals_that_repeat_cost_nothing():
+    g = Net()
+    x, keep = g.heads(g.div(g.add(g.given(2, 4, 16), 0), 1), 2), g.given(2, 4, dtype="int64", low=0)
+    mask = g.logical_and(
+        g.literal(np.ones((1, 1, 4, 4), bool)), g.reshape(g.cast(keep, "bool"), (2, 1, 1, 4))
+    )
+    planned = g.planned(g.attention(x, x, x, mask))
+    assert kinds(planned) == "fused attention" and planned.tasks[1].work.mask.shape == (2, 1, 1, 4)
+
+
 def test_long_chains_are_cut_into_kernels_of_bounded_size():
     g = tuner.Graph()
     y = g.input("x", (2, 8), "float32")
