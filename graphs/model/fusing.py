@@ -45,7 +45,7 @@ class _Fuser:
             return flow.add(in_8_bits(flow, layer, self._notes))
         if isinstance(node, Rearranging):
             return self._view(operands_of(node)[0], node)
-        if isinstance(node, Apply) and node.function != "additive_mask" and not self._unpacks(value):
+        if isinstance(node, Apply) and not self._unpacks(value):
             sources = self._old.operands(value)
             whole = [n for n, each in enumerate(sources) if self._old.shape(each) == self._old.shape(value)]
             # Of two candidates the later one takes the step, as the other's result is there by then.

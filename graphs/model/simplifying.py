@@ -22,7 +22,7 @@ from tuner.graphs.model.flow import (
     operands_of,
 )
 from tuner.graphs.model.tasks import dense
-from tuner.graphs.model.work import Attention
+from tuner.graphs.model.work import Attention, mask_dtype
 from tuner.graphs.nodes import Document, Operation, Source
 from tuner.graphs.problem import Step
 from tuner.graphs.tensor import Shape, Tensor, packed
@@ -289,12 +289,12 @@ class _Simplifier(Flow):
         (batch, heads, queries, size), (_, shared, length, _) = self.shape(q), self.shape(k)
         dtype, result = self.dtype(q), (batch, heads, queries, self.shape(v)[3])
         rows = [self.expand(mask, (*self.shape(mask)[:3], length)) for mask in masks]
-        first, second, third, *mask = (packed(self.shape(each), dtype) for each in (q, k, v, *rows))
+        additive = [self.apply("additive_mask", x, dtype=mask_dtype(self.dtype(x), dtype)) for x in rows]
+        first, second, third, *mask = (packed(self.shape(x), self.dtype(x)) for x in (q, k, v, *additive))
         work = Attention(first, second, third, packed(result, dtype), node.scale, next(iter(mask), None))
         if all(self.constant[each] for each in (q, k, v, *masks)):
             return self.add(replace(node, operands=(q, k, v, *masks)))
         if self._fuses(replace(work, causal=node.causal)):
-            additive = (self.apply("additive_mask", row, dtype=dtype) for row in rows)
             return self.add(replace(node, operands=(q, k, v, *additive)))
         reason = work.objection() or "cuDNN has no fused engine for it on this card"
         self._notes.add(f"Attention of {'x'.join(map(str, self.shape(q)))} runs as three tasks: {reason}")
