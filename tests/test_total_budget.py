@@ -110,7 +110,8 @@ problem, platform = pickle.loads({pickle.dumps((HEAVY, PLATFORM))!r})
 models.live_platform = lambda ordinal: platform
 models.compile_ahead({{problem: 1}}, resolve(), 0)
 assert models.tune_missing({{problem: 1}}, resolve(), 0) == []
-assert not {{"rich", "optuna", "tuner.status", "tuner.tuning.workloads", "tuner.tuning.ahead"}} & set(sys.modules)
+heavy = {{"rich", "optuna", "tuner.status", "tuner.tuning.workloads", "tuner.tuning.ahead"}}
+assert not heavy & set(sys.modules)
 """
     monkeypatch.delenv("CUDNN_TUNER_PROGRESS")
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -134,7 +134,7 @@ def _in_integers(problem: Problem, data: Data) -> Recipe:
 
 def _wanted(problem: Problem, start: int, natural: float, data: Data) -> float:
     """The size that suits the steps from `start` on, up to the next scale that can be chosen freely."""
-    gain, limits, likings = 1.0, [], []
+    gain, limits, likings = 1.0, list[float](), list[float]()
     for step in problem.epilogue[start:]:
         if _is_free(step):
             return min(limits or likings[:1] or [natural])

@@ -33,7 +33,7 @@ class View(NamedTuple):
     ordinal: int
 
 
-class Library(Protocol):
+class Library(Hashable, Protocol):
     allocator: Allocator  # the library's own pool
 
     def signature(self, array: Any) -> Hashable:

@@ -54,10 +54,10 @@ class Matmul:
             (api.CUBLASLT_MATMUL_DESC_D_SCALE_POINTER, gemm.d_scale),
         )
         # The attributes that hold a tensor's address, with its position.
-        self.pointed = [(attribute, matrix.position) for attribute, matrix in pointed if matrix]
-        for attribute, _ in self.pointed:
+        self.pointed = [(address, matrix.position) for address, matrix in pointed if matrix]
+        for address, _ in self.pointed:
             # Until a launch sets the real one, it only tells the heuristics and the check its alignment.
-            operation.set(attribute, ALIGNMENT_BYTES)
+            operation.set(address, ALIGNMENT_BYTES)
         if gemm.bias:
             operation.set(api.CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, gemm.bias.batch_stride)
             if row.is_float8:

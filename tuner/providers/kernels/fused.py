@@ -12,7 +12,7 @@ from tuner.graphs.tensor import block_bytes
 from tuner.knob_spaces.platform import Device
 from tuner.program import WORKSPACE, Argument, KernelSequence, Launch
 from tuner.providers.kernels.compiler import KernelSource, compile_kernel, read_code
-from tuner.providers.kernels.fused_loops import Loop, nest_loops, tile_elements, tile_rows
+from tuner.providers.kernels.fused_loops import Field, Loop, nest_loops, tile_elements, tile_rows
 from tuner.providers.kernels.fused_values import PLACE_IN_ROW, field_of, lower
 
 _OPERATORS = {
@@ -58,7 +58,7 @@ class _Writer:
         kinds = {value.op.kind for value in self._values.values()}
         self._whole = [each.tensor.shape == work.shape for each in work.outputs]
         by_rows = not all(self._whole) or not kinds.isdisjoint((*REDUCTIONS, "cumsum"))
-        written = {("output", n): field_of(each) for n, each in enumerate(work.outputs)}
+        written: dict[Hashable, Field] = {("output", n): field_of(x) for n, x in enumerate(work.outputs)}
         # Scattered reads cost less than scattered writes, but a reduction reads more than it writes.
         fields = {**read, **written} if by_rows else {**written, **read}
         self._nest = nest = nest_loops(work.shape, work.axes if by_rows else None, fields, "cumsum" in kinds)

@@ -99,7 +99,7 @@ def bare_scaled(node: Node) -> ScaledPattern:
         raise InputError("a tensor is not a plain dense one on the result's device")
     if values[0].requires_grad:
         raise InputError("its result needs a gradient")
-    if scales and not _are_plain_scales(given, *values[3:5], values[0]):
+    if scales and not _are_plain_scales(given, values[3], values[4], values[0]):
         raise InputError("its scales are not float32 numbers, or one for each row and one for each column")
     steps = [(kind, 0.0) for kind in ("mul", "mul", "add")[: len(operands)]]
     fast = bool(given.get("use_fast_accum"))
