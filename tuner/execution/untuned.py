@@ -9,8 +9,9 @@ from typing import NamedTuple
 from tuner.cache import Entry, Key
 from tuner.errors import CudaError
 from tuner.graphs.describe import describe
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations import first_formulation
-from tuner.graphs.problem import AnyProblem
+from tuner.graphs.problem import CONV_OPS, AnyProblem
 from tuner.graphs.stages import Formulation, Stage, stage_key
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
@@ -91,5 +92,7 @@ def _attempts(problem: AnyProblem) -> Iterator[tuple[Formulation, bool]]:
     # An optional library would be imported into the caller's process, and the worker can answer instead.
     built_in = (each for each in offered(problem) if not any(s.traits.library for s in each.stages))
     ranked = sorted(built_in, key=lambda each: not all(s.traits.precompiled for s in each.stages))
+    if DTYPES[problem.dtype].is_8_bit:  # of precompiled engines, only matmuls' run it on tensor cores
+        ranked.sort(key=lambda each: any(s.problem and s.problem.op in CONV_OPS for s in each.stages))
     yield from ((each, False) for each in ranked if each != first)
     yield from ((each, True) for each in ranked)
