@@ -132,7 +132,9 @@ def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
 def random_case(number: int, seed: int = 0) -> Case:
     draw = random.Random(f"{seed} {number}")
     function, dtype = draw.choice(_FUNCTIONS), draw.choice(list(TOLERANCES))
-    arrays, options, result = _matmul(draw) if function == "matmul" else _convolution(draw, function)
+    arrays, options, result = (
+        random_matmul(draw) if function == "matmul" else random_convolution(draw, function)
+    )
     if function in ("conv", "conv_transpose", "matmul") and draw.random() < _FUSED_SHARE:
         arrays["bias"] = ((result[0][-1 if function == "matmul" else 1],), -1)
         if function != "conv_transpose":
@@ -141,7 +143,7 @@ def random_case(number: int, seed: int = 0) -> Case:
     return Case(function, dtype, arrays, options)
 
 
-def _matmul(draw: random.Random) -> tuple[dict[str, Any], dict[str, Any], Any]:
+def random_matmul(draw: random.Random) -> tuple[dict[str, Any], dict[str, Any], Any]:
     m, n, k = (draw.choice(_SIDES) for _ in range(3))
     batch = draw.choice([(), (), (3,), (2, 5)])
     shared = draw.choice([batch, ()])
@@ -149,7 +151,7 @@ def _matmul(draw: random.Random) -> tuple[dict[str, Any], dict[str, Any], Any]:
     return arrays, {}, ((*batch, m, n), -1)
 
 
-def _convolution(draw: random.Random, function: str) -> tuple[dict[str, Any], dict[str, Any], Any]:
+def random_convolution(draw: random.Random, function: str) -> tuple[dict[str, Any], dict[str, Any], Any]:
     axes, batch = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 2, 3, 8])
     groups, c, k = draw.choice([1, 1, 1, 2, 3]), draw.choice(_CHANNELS), draw.choice(_CHANNELS)
     if draw.random() < 0.15:

@@ -21,7 +21,7 @@ from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure import gpu_runner
 from tuner.providers.platform import live_platform
 
-DRILLS = ("faults", "memory", "neighbour", "large", "random")
+DRILLS = ("faults", "memory", "neighbour", "large", "random", "quantised")
 
 _FAULT, _LATE = -1, -2  # the cutoffs that make the sabotaged measurer misbehave
 
@@ -63,10 +63,11 @@ def _drills(options: argparse.Namespace, exits: ExitStack) -> dict[str, Callable
         return {"dry_run": lambda: dry_run(numbers, options.seed)}
     if "faults" in names:
         exits.enter_context(patch.object(gpu_runner, "GpuRunner", _Saboteur))
-    live_platform(0)
+    architecture = live_platform(0).device.architecture
     with ThreadPoolExecutor() as threads:  # the worker starts while PyTorch is imported
         starting = threads.submit(_start_worker)
         from bench.drills import gpu_faults as faults
+        from bench.drills.gpu_quantised import quantised_problems
         from bench.drills.gpu_random import large, random_problems
 
         if "neighbour" in names:
@@ -78,6 +79,10 @@ def _drills(options: argparse.Namespace, exits: ExitStack) -> dict[str, Callable
         "neighbour": lambda: faults.neighbour(process),
         "large": large,
         "random": lambda: random_problems(numbers, options.seed, options.limit),
+        # Nearly each of these waits for a compiler, so there are a tenth as many.
+        "quantised": lambda: quantised_problems(
+            options.only or numbers[::10], options.seed, options.limit, architecture
+        ),
     }
     return {name: drills[name] for name in names}
 
@@ -90,7 +95,7 @@ def main() -> int:
     parser.add_argument("--slice", type=_slice, default=(1, 1), metavar="I/N", help="Such as 1/4 to 4/4.")
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="Just these random problems.")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--limit", type=float, default=inf, metavar="SECONDS", help="For the random drill.")
+    parser.add_argument("--limit", type=float, default=inf, metavar="SECONDS", help="For each random drill.")
     parser.add_argument("--dry-run", action="store_true", help="Check the random problems without a GPU.")
     options = parser.parse_args()
     if unknown := set(options.names) - set(DRILLS):
