@@ -133,7 +133,7 @@ def test_notes_are_bounded(cache, monkeypatch):
     assert len(files(cache)) == 3
 
 
-@pytest.mark.parametrize(("text", "cause"), [("{", "cannot be read"), ('{"version": 2}', "version 2")])
+@pytest.mark.parametrize(("text", "cause"), [("{", "cannot be read"), ('{"version": 9}', "version 9")])
 def test_a_note_that_cannot_be_read_is_skipped(cache, text, cause):
     cache.note_missed(Item("", matmul()), Limits())
     files(cache)[0].write_text(text)

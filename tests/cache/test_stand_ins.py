@@ -20,6 +20,7 @@ from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Candidate
 from tuner.model import parts
 from tuner.model.file import SavedModel
+from tuner.providers.cudnn.attention import AttentionPlanner
 from tuner.providers.cudnn.planner import Planner
 from tuner.providers.registry import Providers
 from tuner.settings import resolve
@@ -33,6 +34,7 @@ LAYER = "conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1"
 def planner(monkeypatch):
     planner = Planner.for_profile("h100")
     monkeypatch.setattr(Providers, "for_device", lambda ordinal: Providers.for_profile("h100"))
+    monkeypatch.setattr(AttentionPlanner, "for_device", lambda ordinal: AttentionPlanner.for_profile("h100"))
     for module in (lookup, parts):
         monkeypatch.setattr(module, "live_platform", lambda ordinal: planner.platform)
     return planner
@@ -132,7 +134,7 @@ def test_a_saved_model_runs_the_baseline_until_the_cache_has_a_sound_winner(trus
     saved = SavedModel(graph.to_json(), (), {}, planner.platform, stored.key.limits, (encode(stored),), {})
 
     def winner():
-        loaded = parts.Parts([], settings_for(stored), 0, saved, trust)
+        loaded = parts.Parts(lambda fuses: {}, settings_for(stored), 0, saved, trust)
         return loaded._plan(stored.key.problem, stored, trust, settings_for(stored), 0)[0].winner
 
     with pytest.warns(tuner.CacheWarning, match="is not run"):
