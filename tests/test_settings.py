@@ -42,14 +42,24 @@ def test_the_signature_shows_the_defaults(tmp_path):
 def test_calls_add_up(tmp_path):
     configure(tmp_path, "error", max_workspace="1MiB")
     configure(deterministic=True)
-    assert current() == Settings(tmp_path, "error", 2.0, Limits(2**20, deterministic=True))
+    limits = Limits(2**20, deterministic=True)
+    assert current() == Settings(tmp_path, "error", 2.0, limits, on_miss_chosen=True)
+
+
+def test_pytorch_is_adaptive_until_on_miss_is_set():
+    assert resolve(budget=1).on_miss_in_pytorch == "adaptive"
+    configure(on_miss="tune")
+    assert resolve(budget=1).on_miss_in_pytorch == "tune"
+    configure(reset=True)
+    assert (current().on_miss, current().on_miss_in_pytorch) == ("tune", "adaptive")
 
 
 def test_a_default_that_is_given_is_restored(tmp_path):
     configure(cache=tmp_path, on_miss="error", max_workspace=0, max_shared_memory="96KiB")
     assert current().limits == Limits(0, 96 * 1024)
     configure(cache=None, on_miss="tune", max_workspace=None)
-    assert current() == Settings(tmp_path / "default", "tune", 2.0, Limits(None, 96 * 1024))
+    limits = Limits(None, 96 * 1024)
+    assert current() == Settings(tmp_path / "default", "tune", 2.0, limits, on_miss_chosen=True)
 
 
 def test_reset_forgets_earlier_calls(tmp_path):

@@ -4,11 +4,13 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterable
 from itertools import count
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 now = count().__next__
 
 _SETTINGS = object()
+_MOST_CHANGES = 1024
+_Value = TypeVar("_Value")
 _lock = threading.RLock()
 _changes: dict[Hashable, tuple[int, int]] = {}  # for a problem or the settings: when, and by which thread
 _watching: "weakref.WeakValueDictionary[int, Memo]" = weakref.WeakValueDictionary()
@@ -48,10 +50,32 @@ class Memo(dict[Hashable, Any]):
         return type(self), (self.most,)
 
 
+class Recent(Generic[_Value]):
+    """A table that keeps what is in use, however many keys pass through it only once."""
+
+    def __init__(self, most: int) -> None:
+        self._half = most // 2
+        self._young: dict[Hashable, _Value] = {}
+        self._old: dict[Hashable, _Value] = {}
+
+    def get(self, key: Hashable) -> _Value | None:
+        if (value := self._young.get(key)) is None and (value := self._old.pop(key, None)) is not None:
+            self.keep(key, value)
+        return value
+
+    def keep(self, key: Hashable, value: _Value) -> None:
+        if len(self._young) >= self._half:
+            self._young, self._old = {}, self._young
+        self._young[key] = value
+
+
 def forget(problem: Hashable = _SETTINGS) -> None:
     """Drop what depends on a problem's winner, or else all that depends on the settings."""
     with _lock:
         expired = [memo.expire(problem) for memo in list(_watching.values())]
         # Last, since until now another thread could copy an old value from one table to another.
+        _changes.pop(problem, None)
         _changes[problem] = now(), threading.get_ident()
+        if len(_changes) > _MOST_CHANGES:  # a change matters only to what is being worked out meanwhile
+            del _changes[next(iter(_changes))]
     del expired  # outside the lock, as it may call a user's allocator

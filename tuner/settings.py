@@ -7,7 +7,7 @@ import numbers
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -22,7 +22,7 @@ from tuner.knob_spaces.limits import Limits
 CACHE_VARIABLE = "CUDNN_TUNER_CACHE"
 READ_ONLY_CACHES_VARIABLE = "CUDNN_TUNER_READ_ONLY_CACHES"
 PROGRESS_VARIABLE = "CUDNN_TUNER_PROGRESS"
-ON_MISS = ("tune", "heuristic", "error")
+ON_MISS = ("tune", "heuristic", "error", "adaptive")
 
 _SIZE = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*([a-z]*)")
 _UNIT_BYTES = {"": 1, "b": 1} | {
@@ -45,6 +45,12 @@ class Settings(Struct, frozen=True):
     total_budget_s: float | None = None
     progress: bool = True
     budget_chosen: bool = False  # whether `budget_s` is the user's, and not the default
+    on_miss_chosen: bool = False
+
+    @property
+    def on_miss_in_pytorch(self) -> str:
+        """Everywhere else, "adaptive" is the same as "tune"."""
+        return self.on_miss if self.on_miss_chosen else "adaptive"
 
 
 _lock = threading.RLock()
@@ -102,7 +108,9 @@ def configure(
 
     Args:
         cache: The cache folder. None means `CUDNN_TUNER_CACHE`, else the user's cache directory.
-        on_miss: What to do about a problem that is not cached: "tune", "heuristic" or "error".
+        on_miss: What to do about a problem that is not cached: "tune", "heuristic", "error" or
+            "adaptive". Until it is set, `tuner.torch` takes "adaptive": after a model's first call, new
+            shapes run in PyTorch and are tuned once they recur. Elsewhere "adaptive" is the same as "tune".
         budget: The seconds that the search may spend on one problem.
         max_workspace: Bytes, or text such as "256MiB". None means a share of the free memory.
         max_shared_memory: Bytes for one block, or text such as "96KiB". None means the device's limit.
@@ -114,12 +122,12 @@ def configure(
             `CUDNN_TUNER_READ_ONLY_CACHES`, separated as in `PATH`.
         shared_cache: Open the cache to its folder's group: members may read and write what is made there.
         total_budget: The seconds for all the missing problems of one model together. None means 25, or
-            no limit if `budget` is given. In PyTorch it covers compiled graphs and `example_inputs`.
+            no limit if `budget` is given. In PyTorch it covers a model's first call.
         progress: Show long waits on standard error. None means yes, unless `CUDNN_TUNER_PROGRESS` is 0.
         reset: Return every argument that is left out to its default.
     """
     global _current
-    _current = _checked(locals(), "budget" in _chosen)
+    _current = _checked(locals(), _chosen)
     memo.forget()
 
 
@@ -152,7 +160,8 @@ def resolve(**overrides: Any) -> Settings:
     if unknown := sorted(overrides.keys() - arguments.keys()):
         raise InputError(f"unknown setting {unknown[0]!r}; use one of {', '.join(arguments)}")
     given = {name: value for name, value in overrides.items() if value is not None}
-    return _checked(arguments | given, settings.budget_chosen or "budget" in given) if given else settings
+    earlier = ["budget"] * settings.budget_chosen + ["on_miss"] * settings.on_miss_chosen
+    return _checked(arguments | given, [*earlier, *given]) if given else settings
 
 
 def parse_bytes(size: int | str, name: str = "a size") -> int:
@@ -171,8 +180,8 @@ def parse_bytes(size: int | str, name: str = "a size") -> int:
     return int(count)
 
 
-def _checked(given: Mapping[str, Any], budget_chosen: bool) -> Settings:
-    """`given` has the arguments of `configure`."""
+def _checked(given: Mapping[str, Any], chosen: Container[str]) -> Settings:
+    """`given` has the arguments of `configure`, and `chosen` names those that the user set."""
     on_miss = given["on_miss"]
     if not isinstance(on_miss, str) or on_miss not in ON_MISS:
         raise InputError(f"on_miss must be one of {', '.join(map(repr, ON_MISS))}, not {on_miss!r}")
@@ -194,9 +203,8 @@ def _checked(given: Mapping[str, Any], budget_chosen: bool) -> Settings:
         read_only = _read_only_folders(given["read_only_caches"])
     shared = _flag("shared_cache", given["shared_cache"])
     progress = _progress_variable() if given["progress"] is None else _flag("progress", given["progress"])
-    return Settings(
-        _folder(cache), on_miss, budget_s, limits, read_only, shared, total_s, progress, budget_chosen
-    )
+    own = ("budget" in chosen, "on_miss" in chosen)
+    return Settings(_folder(cache), on_miss, budget_s, limits, read_only, shared, total_s, progress, *own)
 
 
 def _seconds(name: str, value: Any) -> float:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib.metadata import EntryPoint
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -115,6 +115,12 @@ def abandon_capture(graph: torch.cuda.CUDAGraph, ordinal: int, pool: Any) -> Non
 def has_saved_tensor_hooks() -> bool:
     """True in both runs of a non-reentrant checkpoint, which must save the same tensors."""
     return _top_hooks is None or _top_hooks(True) is not None
+
+
+def saved_tensors_keeper() -> Any:
+    """Under such hooks, what lives for as long as a tensor that is saved now may be asked for."""
+    unpack = _top_hooks and _top_hooks(True)[1]
+    return unpack if isinstance(unpack, FunctionType) else saved_tensors_keeper
 
 
 _for_layers = partial(_find, otherwise="optimized layers are left to PyTorch")
@@ -256,6 +262,12 @@ def apart_from_the_compile() -> Iterator[None]:
             yield
     finally:
         vars(context).update(before)
+
+
+def no_donated_buffers() -> Any:
+    """A backward pass that is compiled before it runs would otherwise refuse `retain_graph`."""
+    config = _find("torch._functorch:config", "a backward pass may not be timed")
+    return config.patch(donated_buffer=False) if hasattr(config, "donated_buffer") else nullcontext()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The networks of `bench.models.compiled` that no installed library has."""
+"""The networks of the model benchmarks that need no library but PyTorch."""
 
 from itertools import pairwise
 
@@ -80,3 +80,49 @@ class UNet3d(nn.Module):
         for up, merge, skip in zip(self.up, self.merge, skips[-2::-1], strict=True):
             x = merge(torch.cat([up(x), skip], 1))
         return self.head(x)
+
+
+class BertLayer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        heads = [
+            each(x).unflatten(2, (-1, 64)).transpose(1, 2) for each in (self.query, self.key, self.value)
+        ]
+        mixed = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        x = self.first_norm(x + self.out(mixed))
+        return self.second_norm(x + self.mlp(x))
+
+
+def bert(width=768, layers=12, vocabulary=30522):
+    """BERT-base's encoder, without the embeddings of positions."""
+    return nn.Sequential(nn.Embedding(vocabulary, width), *(BertLayer(width) for _ in range(layers)))
+
+
+def normed_conv(given, width, taps, stride):
+    return nn.Conv2d(given, width, taps, stride, taps // 2, bias=False), nn.BatchNorm2d(width)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, given, width):
+        super().__init__()
+        stride = 1 if given == width else 2
+        self.body = nn.Sequential(
+            *normed_conv(given, width, 3, stride), nn.ReLU(True), *normed_conv(width, width, 3, 1)
+        )
+        self.shortcut = nn.Sequential(*(normed_conv(given, width, 1, stride) if stride > 1 else ()))
+
+    def forward(self, x):
+        return (self.body(x) + self.shortcut(x)).relu_()
+
+
+def resnet18(widths=(64, 64, 128, 128, 256, 256, 512, 512)):
+    return nn.Sequential(
+        *(*normed_conv(3, widths[0], 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)),
+        *(BasicBlock(*pair) for pair in pairwise((widths[0], *widths))),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 1000)),
+    )

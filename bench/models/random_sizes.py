@@ -1,9 +1,17 @@
-"""Training on images of a new size at every step: the time of a step, and what memory does.
+"""Steps whose shapes change: BERT's inference over random lengths, or ResNet-18's training on random sizes.
 
-Ours is `optimize` with `on_miss="heuristic"` and an empty cache. Each side has a process, and they run one
-after another. Device memory is the whole GPU's, so nothing else may be using it.
+    default     ours, with no setting changed but the cache, which starts empty
+    pytorch     without `cudnn.benchmark`
+    heuristic   ours with `on_miss="heuristic"`
+    tuned       ours with every size searched for `--budget` when it first runs; it goes on in default's cache
 
-    python -m bench.models.random_sizes --output random_sizes.json
+Each side has a process, and they run one after another. Every step waits for the GPU. Device memory is the
+whole GPU's, so nothing else may be using it. The output is written after each side.
+
+    python -m bench.models.random_sizes --model bert --output random_bert.json
+    python -m bench.models.random_sizes --model resnet18 --output random_resnet18.json
+    python -m bench.models.random_sizes --model bert --sizes 8 --steps 100000 --side default tuned pytorch
+    python -m bench.models.random_sizes --model bert --sizes 5000 --steps 5000 --side default pytorch
 """
 
 import argparse
@@ -14,87 +22,161 @@ import random
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
 
-SIDES = ("tuned", "baseline_without_benchmark", "baseline")  # the last searches for seconds at every step
-SMALLEST, LARGEST = 96, 320
-SAMPLE_EVERY = 20
+SIDES = ("default", "pytorch", "heuristic", "tuned")
+SAMPLES = 10  # of memory and of speed, over the steps or the time
+LAST_ROUNDS = 20  # of all the sizes, which give the speed that a side has reached
 
 
-def memory_mib():
+def memory_mib(on_gpu):
     import torch
 
-    torch.cuda.empty_cache()
-    free_bytes, total_bytes = torch.cuda.mem_get_info()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return {
-        "device_mib": (total_bytes - free_bytes) >> 20,
-        "host_mib": pages * os.sysconf("SC_PAGESIZE") >> 20,
-    }
+    free_bytes, total_bytes = torch.cuda.mem_get_info() if on_gpu else (0, 0)
+    outside_bytes = total_bytes - free_bytes - torch.cuda.memory_reserved()  # of PyTorch's allocator
+    return {"device_mib": outside_bytes >> 20, "host_mib": pages * os.sysconf("SC_PAGESIZE") >> 20}
 
 
-def train(side, steps, options):
+def shapes(options):
+    if options.model == "resnet18":
+        sides = range(32, 104) if options.tiny else range(96, 321)
+        found = [(options.batch, *size, 3) for size in product(sides, sides)]
+    else:
+        lengths = range(16, 513)  # the batch changes too only where they are too few
+        batches = range(options.batch, options.batch + 1 + options.sizes // len(lengths))
+        found = list(product(batches, lengths))
+    return random.Random(0).sample(found, options.sizes)
+
+
+def stepper(side, options):
     import torch
-    import torchvision
+
+    from bench.models.networks import bert, resnet18
 
     torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = side == "baseline"
-    model = torchvision.models.get_model(options.model).to("cuda", memory_format=torch.channels_last)
-    sides = range(SMALLEST, LARGEST + 1)
-    sizes = random.Random(0).sample([(height, width) for height in sides for width in sides], steps)
-    times_s, memory = [], []
-    with tempfile.TemporaryDirectory() as cache:
-        if side == "tuned":
-            import tuner.torch
+    device, dtype = options.device, torch.float32 if options.device == "cpu" else torch.bfloat16
+    if options.model == "bert":
+        model = (bert(64, 1, 100) if options.tiny else bert()).to(device, dtype).eval()
+    else:
+        model = (resnet18((4, 8)) if options.tiny else resnet18()).to(
+            device, memory_format=torch.channels_last
+        )
+    if side != "pytorch":
+        import tuner.torch
 
-            tuner.configure(cache=cache, on_miss="heuristic")
-            tuner.torch.optimize(model)
-        for number, size in enumerate(sizes, 1):
-            x = torch.randn(options.batch, *size, 3, device="cuda").permute(0, 3, 1, 2)
-            began_s = time.perf_counter()
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(x).float().square().mean()
-            loss.backward()
-            model.zero_grad()
-            if not loss.isfinite().item():
-                raise ArithmeticError(f"the loss at size {size} is {loss.item()}")
-            times_s.append(time.perf_counter() - began_s)
-            if not number % SAMPLE_EVERY:
-                del x, loss
-                memory.append({"steps": number, **memory_mib()})
-                print(side, memory[-1], f"{median(times_s[-SAMPLE_EVERY:]):.3f} s a step", flush=True)
+        chosen = {
+            "heuristic": {"on_miss": "heuristic"},
+            "tuned": {"on_miss": "tune", "budget": options.budget},
+        }
+        total = None if side == "tuned" else options.total_budget
+        tuner.configure(cache=options.cache / side.replace("tuned", "default"), total_budget=total)
+        tuner.configure(**chosen.get(side, {}))
+    if options.compile:
+        model = torch.compile(model, backend="inductor" if side == "pytorch" else "cudnn_tuner", dynamic=True)
+    elif side != "pytorch":
+        tuner.torch.optimize(model)
+
+    def step(shape):
+        if options.model == "bert":
+            with torch.no_grad():
+                return model(torch.randint(100, shape, device=device))[:, 0].float().mean().isfinite().item()
+        with torch.autocast(device, dtype, enabled=device != "cpu"):
+            loss = model(torch.randn(shape, device=device).permute(0, 3, 1, 2)).float().square().mean()
+        loss.backward()
+        model.zero_grad()
+        return loss.isfinite().item()
+
+    return step
+
+
+def measure(side, options):
+    import torch
+
+    step, on_gpu = stepper(side, options), options.device != "cpu"
+    times_s, samples, spent_s, sampled = [], [], 0.0, 0
+    for number, shape in enumerate(islice(cycle(shapes(options)), options.steps + 1)):
+        began_s = time.perf_counter()
+        if not step(shape):
+            raise ArithmeticError(f"the result at shape {shape} is not finite")
+        times_s.append(time.perf_counter() - began_s)
+        spent_s += times_s[-1] * (number >= (options.sizes if side == "tuned" else 1))
+        limit_s = options.limit if side == "default" or options.steps <= options.sizes else options.limit / 8
+        if SAMPLES * (done := max(number / options.steps, spent_s / limit_s)) >= len(samples) + 1:
+            samples.append(
+                {"steps": number, "median_step_s": median(times_s[sampled:]), **memory_mib(on_gpu)}
+            )
+            sampled = number
+            print(side, samples[-1], flush=True)
+        if done >= 1:
+            break
     first_s, *later_s = times_s
-    return {
-        "device": torch.cuda.get_device_name(),
-        "steps": steps,
+    found = {
+        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
         "first_step_s": first_s,
-        "median_step_s": median(later_s),
-        "longest_later_step_s": max(later_s),
-        "memory": memory,
+        "later_steps": len(later_s),
+        "mean_step_s": sum(later_s) / len(later_s),
+        "longest_step_s": max(later_s),
+        "entries": len(list((options.cache / side.replace("tuned", "default")).rglob("*.entry"))),
+        "samples": samples,
     }
+    if len(later_s) > 2 * options.sizes:
+        last_s = later_s[options.sizes :][-LAST_ROUNDS * options.sizes :]
+        found["round_at_the_end_s"] = sum(median(last_s[n :: options.sizes]) for n in range(options.sizes))
+    return found
+
+
+def ratios(results):
+    """Of the default side: the targets are at most 1.05, and at least 0.95."""
+    ours, theirs, tuned = (results.get(side, {}) for side in ("default", "pytorch", "tuned"))
+    found = {}
+    if ours and theirs:
+        found["time_over_pytorchs"] = ours["mean_step_s"] / theirs["mean_step_s"]
+    if "round_at_the_end_s" in ours.keys() & tuned.keys():
+        found["share_of_tuned_speed"] = tuned["round_at_the_end_s"] / ours["round_at_the_end_s"]
+    return found
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", default="resnet18", help="torchvision's name")
+    parser.add_argument("--model", choices=("bert", "resnet18"), default="resnet18")
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=240, help="for our side")
-    parser.add_argument("--baseline-steps", type=int, default=20, help="for PyTorch's sides")
-    parser.add_argument("--side", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--sizes", type=int, default=201, help="distinct ones, which take turns")
+    parser.add_argument("--steps", type=int, default=200, help="after the first")
+    parser.add_argument(
+        "--limit",
+        type=float,
+        default=40,
+        help="seconds of a side's later steps; rivals need less if sizes recur",
+    )
+    parser.add_argument("--side", nargs="+", choices=SIDES, default=SIDES[:2])
+    parser.add_argument(
+        "--budget", type=float, default=0.5, help="seconds for each problem of the tuned side"
+    )
+    parser.add_argument("--total-budget", type=float, help="to shorten the default side's first call")
+    parser.add_argument("--compile", action="store_true", help="with dynamic shapes, against Inductor")
+    parser.add_argument("--tiny", action="store_true", help="small sizes, to see that the code runs")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
 
-    results = {"model": options.model, "batch": options.batch}
-    for side in options.side:
-        steps = options.steps if side == "tuned" else options.baseline_steps
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results[side] = pool.submit(train, side, steps, options).result()
-        print(side, {name: value for name, value in results[side].items() if name != "memory"}, flush=True)
-        if options.output:
-            options.output.write_text(json.dumps(results, indent=1) + "\n")
+    results = {
+        name: getattr(options, name) for name in ("model", "batch", "sizes", "compile", "total_budget")
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        options.cache = Path(folder)
+        for side in sorted(options.side, key=SIDES.index):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                results[side] = pool.submit(measure, side, options).result()
+            print(side, {name: each for name, each in results[side].items() if name != "samples"}, flush=True)
+            results |= ratios(results)
+            if options.output:
+                options.output.write_text(json.dumps(results, indent=1) + "\n")
+    print(ratios(results))
 
 
 if __name__ == "__main__":

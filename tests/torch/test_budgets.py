@@ -1,71 +1,29 @@
 """The real collecting, searching and caching, with a made-up GPU and plans that run on the CPU."""
 
 import warnings
-from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("torch")
 
 import torch
-from msgspec.structs import replace
 from torch import nn
 
 import tuner
-from tests.cache.samples import entry, running
-from tests.search.synthetic import PLATFORM, SyntheticRunner, conv_graph
-from tests.torch.oracle_plans import use_oracle
+from tests.torch.made_up_gpu import GPU, made_up_gpu
 from tuner.cache import Cache
 from tuner.errors import NoCandidateError, UnavailableError
-from tuner.graphs.workload import Item
 from tuner.measure.worker import WorkerStartError
-from tuner.search.request import run_search
 from tuner.torch import budgets, decisions, first_calls, optimize, summary
-from tuner.torch.compile import estimates
+from tuner.torch.budgets import can_search_on
 from tuner.torch.compile.choosing import Setting, replace_patterns
-from tuner.torch.eager import postponing
 from tuner.torch.ops import LINEAR, LayerOp
-from tuner.tuning import live, progress
-
-GPU = torch.device("cuda", 0)
+from tuner.tuning import progress
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Each search takes a second on its clock."""
-    gpu = SimpleNamespace(searched=[], totals_s=[], clock_s=0.0, error=None)
-    tune_missing = budgets.tune_missing
-
-    def search_on(ordinal, item, request, tape):
-        gpu.searched.append(item)
-        gpu.clock_s += 1
-        if gpu.error:
-            raise gpu.error
-        result = run_search(SyntheticRunner(), Item("", conv_graph().problem()), request, "searched")
-        result = replace(result, problem=item.problem, count=item.count)
-        return result, running(entry(), configs=result.winner.candidate.configs).program
-
-    def noted(counts, settings, ordinal):
-        gpu.totals_s.append(settings.total_budget_s)
-        return tune_missing(counts, settings, ordinal)
-
-    def searches_for(ops, device):
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.version, "cuda", "13.0")
-            return budgets.searches_for(ops, GPU)
-
-    use_oracle(monkeypatch, directions=())
-    monkeypatch.setattr(live, "search_on", search_on)
-    monkeypatch.setattr(live, "platform_of", lambda ordinal: PLATFORM)
-    monkeypatch.setattr(budgets, "tune_missing", noted)
-    for module in ("torch.budgets", "torch.decisions", "tuning.models", "tuning.lookup"):
-        monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: PLATFORM)
-    for module in (budgets, first_calls):
-        monkeypatch.setattr(module, "now_s", lambda: gpu.clock_s)
-    for module in (estimates, postponing):
-        monkeypatch.setattr(module, "searches_for", searches_for)
-    gpu.searches_for = searches_for
-    return gpu
+    return made_up_gpu(monkeypatch)
 
 
 def linear(width):
@@ -74,11 +32,13 @@ def linear(width):
 
 def compile_graph(gpu, *widths):
     with first_calls.first_call(is_whole=False):
-        budgets.tune_together(gpu.searches_for(map(linear, widths), GPU))
+        budgets.tune_together(budgets.searches_for(map(linear, widths), GPU))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_model_is_tuned_at_once_with_its_gradients_norms_and_counts(gpu, compiled, private_cache):
+    gpu.plan_us = 1000  # so that no graph is timed
+
     def backend(module, inputs):
         with first_calls.first_call(is_whole=False):
             replace_patterns(module, inputs, Setting(None, {}, False, False))
@@ -95,7 +55,7 @@ def test_a_model_is_tuned_at_once_with_its_gradients_norms_and_counts(gpu, compi
 
     runs = []
     cold = first_call()
-    assert gpu.totals_s == [25]
+    assert gpu.totals_s == [pytest.approx(25, abs=0.01)]
     assert sorted(item.count for item in gpu.searched) == [1, 1, 2, 2, 2]
     assert len(list(Cache(private_cache).entries())) == 5
     assert first_call() == cold and set(cold) == {"fprop", "dgrad", "wgrad", "bprop"}
@@ -138,14 +98,16 @@ def test_what_failed_is_left_to_pytorch_and_not_searched_again(gpu, monkeypatch,
 
 
 def test_nothing_is_searched_in_a_recording_or_a_capture_or_without_cudnn(gpu, monkeypatch, tmp_path):
-    assert gpu.searches_for([linear(1)], GPU)
+    monkeypatch.setattr(budgets, "can_search_on", can_search_on)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert budgets.searches_for([linear(1)], GPU)
     with tuner.torch.record(tmp_path / "shapes.json"):
-        assert not gpu.searches_for([linear(1)], GPU)
+        assert not budgets.searches_for([linear(1)], GPU)
         torch.ones(2, 2) @ torch.ones(2, 2)
     with torch.backends.cudnn.flags(enabled=False):
-        assert not gpu.searches_for([linear(1)], GPU)
+        assert not budgets.searches_for([linear(1)], GPU)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert not gpu.searches_for([linear(1)], GPU)
+    assert not budgets.searches_for([linear(1)], GPU)
 
 
 def test_a_cold_first_call_is_one_wait_and_a_warm_one_is_none(gpu, monkeypatch):

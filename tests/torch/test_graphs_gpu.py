@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -19,11 +20,13 @@ from tuner.torch import summary
 from tuner.torch.comparisons import Comparison
 from tuner.torch.compile import verdicts
 from tuner.torch.compile.estimates import Estimate
+from tuner.tuning import pacing
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU"),
     pytest.mark.filterwarnings("error:a graph is left to Inductor"),
+    pytest.mark.filterwarnings("error:.*new shapes"),
 ]
 
 
@@ -69,6 +72,25 @@ def test_frozen_weights_under_cuda_graphs_in_inference_mode():
             assert_same([compiled(x.normal_())], [model(x)], 1e-2)
     assert [row.runs for row in summary(model)] == ["tuned plan"]
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", None])
+def test_a_dynamic_graph_takes_plans_for_a_shape_once_it_recurs(mode, monkeypatch):
+    monkeypatch.setattr(pacing, "PAUSES_SHARE", 0.8)
+    monkeypatch.setattr(pacing, "_HOST_US", 1e3)
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU()).cuda().half()
+    compiled = torch.compile(model, backend="cudnn_tuner", mode=mode, dynamic=True)
+    first, later = (torch.randn(4, 8, size, size + 3).cuda().half() for size in (12, 20))
+    until_s = time.monotonic() + 180
+    with torch.no_grad():
+        compiled(first), compiled(later)
+        assert [row.runs for row in summary(model)] == ["tuned plan"]
+        while len(summary(model)) < 2:
+            assert time.monotonic() < until_s
+            assert_same([compiled(later)], [model(later)], 1e-2)
+        for x in (first, later) * 3:
+            assert_same([compiled(x)], [model(x)], 1e-2)
+    assert [row.runs for row in summary(model)] == ["tuned plan"] * 2
 
 
 CAPTURES = """

@@ -1,6 +1,8 @@
 """Against unmodified models. Untuned plans always run, so most tests use them and start no search."""
 
 import copy
+import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,6 +24,7 @@ from tuner.torch.compile.operators import fprop
 from tuner.torch.eager.modules import POLICIES
 from tuner.torch.eager.policies import REVIEW_CALLS
 from tuner.torch.ops import conv_geometry
+from tuner.tuning import pacing
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")]
 
@@ -113,7 +116,7 @@ def test_heavy_weights_and_gradients_without_memory_under_a_grad_scaler(kept_byt
 
 
 def test_a_layer_can_be_compared_from_inside_a_backward_pass():
-    tuner.configure(budget=0.05)
+    tuner.configure(on_miss="tune", budget=0.05)
     theirs, x = nn.Linear(64, 32, bias=False).cuda(), torch.randn(128, 64).cuda()
     ours = optimize(copy.deepcopy(theirs))
     for model in (ours, theirs):
@@ -141,6 +144,25 @@ def test_a_tuned_layer_is_compared_with_pytorch_once(private_cache):
             ours(x[:4])
 
 
+def test_a_new_shape_waits_for_no_search_and_is_tuned_once_it_recurs(monkeypatch, private_cache):
+    monkeypatch.setattr(pacing, "PAUSES_SHARE", 0.8)
+    monkeypatch.setattr(pacing, "_HOST_US", 1e3)
+    tuner.configure(budget=0.2)
+    theirs, x = on_gpu(nn.Conv2d(16, 16, 3, bias=False)), on_gpu(torch.randn(8, 16, 16, 16))
+    ours, until_s = optimize(copy.deepcopy(theirs)), time.monotonic() + 120
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "new shapes are left")
+        ours(x[:4]), ours(x)
+        assert len(list(Cache(private_cache).entries())) == 1
+        while sum(bool(row.plan_gpu_us) for row in summary(ours)) < 2:
+            assert time.monotonic() < until_s
+            assert_same([ours(x)], [theirs(x)], 1e-2)
+        ours(x[:2])
+        tuner.configure(on_miss="error")
+        for given in (x[:4], x, x[:2]):
+            assert_same([ours(given)], [theirs(given)], 1e-2)
+
+
 def test_a_layer_goes_back_to_pytorch_only_if_its_addresses_do_not_repeat(monkeypatch):
     monkeypatch.setenv("CUDNN_TUNER_REPLAY", "always")
     monkeypatch.setattr(Comparison, "may_serve", lambda *_, **__: True)
@@ -148,8 +170,8 @@ def test_a_layer_goes_back_to_pytorch_only_if_its_addresses_do_not_repeat(monkey
     monkeypatch.setattr(LayerComparison, "wins_directly", lambda _: False)
     tuner.configure(budget=0.05)
     theirs, x = nn.Linear(64, 32, bias=False).cuda().half(), torch.randn(128, 64).cuda().half()
-    steady, scattered = (optimize(copy.deepcopy(theirs)) for _ in range(2))
     with torch.no_grad():
+        steady, scattered = (optimize(copy.deepcopy(theirs), x) for _ in range(2))
         for _ in range(2 * REVIEW_CALLS):
             steady(x)
         kept = [scattered(x) for _ in range(REVIEW_CALLS + 1)]

@@ -10,6 +10,7 @@ pytest.importorskip("torch")
 import torch
 from torch import nn
 
+import tuner
 from tuner.cache import Cache
 from tuner.measure import gpu_runner
 from tuner.measure.worker import Worker
@@ -24,6 +25,7 @@ def device(request, monkeypatch):
             pytest.skip("PyTorch has no GPU")
         torch.zeros(1, device="cuda")
     else:
+        tuner.configure(on_miss="tune")  # a call on the CPU does not count as a model's first
         platform = Planner.for_profile("h200").platform
         for module in ("torch.decisions", "tuning.lookup", "providers.platform", "measure.gpu_runner"):
             monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: platform)
@@ -64,6 +66,6 @@ def test_the_model_runs_on_after_one_start_and_one_warning(
         torch.testing.assert_close(run(x), theirs(x))
     (message,) = (str(each.message) for each in caught if "left to PyTorch" in str(each.message))
     assert "did not start" in message and ("nvidia-smi" in message) == (mode != "DEFAULT")
-    assert len(workers) == 1
+    assert 1 <= len(workers) <= (1 if device == "cpu" else 3)  # compiling ahead tries too, in the background
     assert ["did not start" in row.reason for row in summary(ours)] == [True] * 3
     assert len(Cache(private_cache).missed()) == 3

@@ -45,7 +45,8 @@ def test_a_tuned_norm_is_compared_in_each_direction_and_as_a_layer():
     tuner.configure(budget=0.05)
     theirs = nn.GroupNorm(4, 32).cuda().half()
     ours, x = optimize(copy.deepcopy(theirs)), torch.randn(2, 32, 128, 128).cuda().half()
-    assert_same(step(ours, x)[:2], step(theirs, x)[:2], 1e-2)
+    for _ in range(2):  # the first call runs in PyTorch
+        assert_same(step(ours, x)[:2], step(theirs, x)[:2], 1e-2)
     assert [row.direction for row in summary(ours) if row.plan_gpu_us] == ["fprop", "bprop"]
 
 

@@ -15,20 +15,20 @@ import tuner
 from tests.torch.models import assert_same
 from tuner.cache import Cache
 from tuner.torch import optimize, summary
-from tuner.tuning import searches
+from tuner.tuning import live
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")]
 
 
 def train(rank, backend, ranks, folder):
-    tune_problem = searches.tune_problem
+    measure = live.measure
 
-    def noted(problem, *rest):
+    def noted(*arguments):
         with (folder / "searches").open("a") as file:
             print(rank, file=file)
-        return tune_problem(problem, *rest)
+        return measure(*arguments)
 
-    searches.tune_problem = noted
+    live.measure = noted
     tuner.configure(budget=0.05)
     meeting = f"file://{folder}/meeting"
     distributed.init_process_group(backend, meeting, timedelta(seconds=90), ranks, rank)

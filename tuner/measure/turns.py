@@ -4,10 +4,13 @@ import fcntl
 import os
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tuner.cuda.driver import call, device_handle
+
+# Passed before each turn. A search beside a running program waits here until the program pauses.
+gate: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 class Turns:
@@ -25,13 +28,13 @@ class Turns:
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        if self._file is None:
-            yield
-            return
         start = time.perf_counter()
-        fcntl.lockf(self._file, fcntl.LOCK_EX)
-        self.waited_s += time.perf_counter() - start
-        try:
-            yield
-        finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN)
+        with gate():
+            if self._file is not None:
+                fcntl.lockf(self._file, fcntl.LOCK_EX)
+            self.waited_s += time.perf_counter() - start
+            try:
+                yield
+            finally:
+                if self._file is not None:
+                    fcntl.lockf(self._file, fcntl.LOCK_UN)

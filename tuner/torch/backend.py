@@ -11,6 +11,7 @@ from tuner import torch_compat as compat
 from tuner.graphs.arguments import flag
 from tuner.torch.compile import lowering
 from tuner.torch.compile.choosing import Setting, replace_patterns
+from tuner.torch.compile.families import forget_families
 from tuner.torch.first_calls import first_call, forget_total
 
 
@@ -51,12 +52,13 @@ class _Backend:
             frozen = config.freezing and not torch.is_grad_enabled()
         setting = Setting(compiler, patches, own_graph or (None if graphed else False), frozen)
         with first_call(is_whole=False):
-            replace_patterns(module, example_inputs, setting)
-            return compiler(module, patches)
+            finish = replace_patterns(module, example_inputs, setting)
+            return finish(compiler(module, patches))
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
         forget_total()
+        forget_families()
         compat.reset_inductors_graphs()
 
 

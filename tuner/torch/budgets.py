@@ -1,8 +1,8 @@
 """Tuning all that a model's ops lack under one total, before any of them is decided."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from time import perf_counter as now_s
 
 import torch
@@ -13,41 +13,67 @@ from tuner.cache import Key, open_cache
 from tuner.errors import InputError, UnavailableError
 from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.limits import Limits
-from tuner.measure.worker import WorkerStartError
 from tuner.providers.platform import live_platform
 from tuner.torch import decisions, first_calls, recording
 from tuner.torch.flags import Flags, read_flags
 from tuner.torch.norms import AnyOp
-from tuner.tuning.models import tune_missing, with_default_total
+from tuner.tuning.models import compile_ahead, stop_compiling_ahead, tune_missing, with_default_total
 
 Search = tuple[int, Key]  # with the GPU's ordinal
+
+_MOST_AHEAD = 0.4  # of the total: the GPU needs the rest, however long Inductor took
 
 
 def flags_of(op: AnyOp) -> Flags:
     return Flags(*read_flags(bool(op.geometry.stride), op.dtype))
 
 
+def can_search_on(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.cuda is not None
+    return is_nvidia and not recording.is_active() and not torch.cuda.is_current_stream_capturing()
+
+
 def searches_for(ops: Iterable[AnyOp], device: torch.device) -> list[Search]:
-    """Those that `decide` would start now, one for each op that needs one."""
-    in_force, searches = settings.current(), []
-    if in_force.on_miss != "tune" or recording.is_active() or not _can_search_on(device):
+    """Those that `decide` would start in a first call, one for each op that needs one."""
+    return [] if settings.current().on_miss in ("error", "heuristic") else missing(ops, device)
+
+
+def missing(ops: Iterable[AnyOp], device: torch.device) -> list[Search]:
+    """One for each op that has no entry, and could be searched for."""
+    if not can_search_on(device):
         return []
-    for op in ops:
+    in_force, found = settings.current(), dict[AnyOp, Search | None]()
+    cache, ops = open_cache(in_force), list(ops)
+    for op in dict.fromkeys(ops):
         with suppress(InputError, UnavailableError):  # which `decide` reports
             if (flags := flags_of(op)).enabled:
                 key = Key(op.problem(), live_platform(device.index), flags.applied(in_force.limits, op))
-                if decisions.may_search(key, device.index) and not decisions.cached(
-                    open_cache(in_force), key
-                ):
-                    searches.append((device.index, key))
-    return searches
+                if decisions.may_search(key, device.index) and not decisions.cached(cache, key):
+                    found[op] = (device.index, key)
+    return list(filter(None, map(found.get, ops)))
 
 
-def tune_together(searches: Iterable[Search]) -> None:
-    """Each GPU and set of limits gets a part of what is left of the total, by its number of problems."""
-    groups: defaultdict[tuple[int, Limits], Counter[Key]] = defaultdict(Counter)
-    for ordinal, key in searches:
-        groups[ordinal, key.limits][key] += 1
+@contextmanager
+def compiling_ahead(searches: Iterable[Search]) -> Iterator[None]:
+    """Our compilers work on these searches meanwhile, so the time counts towards a default total."""
+    in_force, groups, began_s = settings.current(), _grouped(searches), now_s()
+    for (ordinal, limits), counts in groups.items():
+        problems = {key.problem: count for key, count in counts.items()}
+        compile_ahead(problems, replace(in_force, limits=limits), ordinal)
+    try:
+        yield
+    except BaseException:
+        for ordinal, _ in groups:
+            stop_compiling_ahead(ordinal)
+        raise
+    if in_force.total_budget_s is None and (total_s := with_default_total(in_force).total_budget_s):
+        total = first_calls.current_total()
+        total.spent_s += min(now_s() - began_s, _MOST_AHEAD * max(total_s - total.spent_s, 0.0))
+
+
+def tune_together(searches: Iterable[Search], share: float = 1.0) -> None:
+    """Within that share of what is left of the total. Each GPU and set of limits gets a part, by its size."""
+    groups = _grouped(searches)
     whole, total = with_default_total(settings.current()), first_calls.current_total()
     waiting = sum(map(len, groups.values()))
     for (ordinal, limits), counts in groups.items():
@@ -55,11 +81,18 @@ def tune_together(searches: Iterable[Search]) -> None:
         part = replace(whole, limits=limits)
         if whole.total_budget_s is not None:
             left_s = max(whole.total_budget_s - total.spent_s, 0.0)
-            part = replace(part, total_budget_s=left_s * len(counts) / waiting)
+            part = replace(part, total_budget_s=share * left_s * len(counts) / waiting)
         began_s = now_s()
         _tune_group(counts, part, ordinal)
         total.spent_s += now_s() - began_s
         waiting -= len(counts)
+
+
+def _grouped(searches: Iterable[Search]) -> dict[tuple[int, Limits], Counter[Key]]:
+    groups: defaultdict[tuple[int, Limits], Counter[Key]] = defaultdict(Counter)
+    for ordinal, key in searches:
+        groups[ordinal, key.limits][key] += 1
+    return groups
 
 
 def _tune_group(counts: Counter[Key], part: settings.Settings, ordinal: int) -> None:
@@ -67,12 +100,7 @@ def _tune_group(counts: Counter[Key], part: settings.Settings, ordinal: int) -> 
     try:
         for failure in tune_missing({problem: counts[key] for problem, key in keys.items()}, part, ordinal):
             decisions.note_failure(keys[failure.problem], failure.error)
-    except (UnavailableError, WorkerStartError) as error:
-        decisions.note_no_worker(ordinal, error)
     except MemoryError:
         pass  # `decide` takes the rest one at a time, and leaves to PyTorch only what does not fit
-
-
-def _can_search_on(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.cuda is not None
-    return is_nvidia and not torch.cuda.is_current_stream_capturing()
+    except Exception as error:  # most often a worker that does not start; the model must run all the same
+        decisions.note_no_worker(ordinal, error)

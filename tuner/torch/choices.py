@@ -1,5 +1,5 @@
 """Saved models name `Memo` here."""
 
-from tuner.torch.eager.modules import Memo
+from tuner.torch.eager.tables import Memo
 
 __all__ = ["Memo"]

@@ -1,8 +1,12 @@
 """For each op: its plan, if there is one that can compete with PyTorch's kernels, and their times."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
+from time import perf_counter as now_s
 from typing import NamedTuple
 
 import torch
@@ -19,7 +23,7 @@ from tuner.graphs.workload import Item
 from tuner.measure.worker import WorkerStartError
 from tuner.providers.platform import live_platform
 from tuner.torch.comparisons import Comparison, Kind, file_name, read_comparison, write_comparison
-from tuner.torch.first_calls import show_wait
+from tuner.torch.first_calls import is_under_way, show_wait
 from tuner.torch.flags import Flags, read_flags
 from tuner.torch.launches import LaunchSequence, single
 from tuner.torch.measuring import compare
@@ -40,6 +44,21 @@ class OpDecision(NamedTuple):
     stored: tuple[Key, str] | None = None  # the entry's key and the comparison's file
 
 
+@dataclass
+class Leeway:
+    """How long deciding may keep a running program waiting."""
+
+    until_s: float  # after which no plan starts to load
+    comparisons: int
+
+
+class NotYetError(Exception):
+    """The leeway is used up."""
+
+
+_NOT_SEARCHED = "it missed the cache after the model's first call; run `cudnn-tuner tune --missed`"
+
+_leeway: ContextVar[Leeway | None] = ContextVar("leeway", default=None)
 _decisions = memo.Memo(1024)
 _unsearchable = memo.Memo(1024)  # by ordinal, why no worker starts there
 _failures = memo.Memo(1024)  # by cache key, why its search failed
@@ -70,6 +89,15 @@ def decide(op: AnyOp, device: torch.device, benchmark: bool) -> OpDecision:
         if decision.lasting:
             _decisions.keep(key, decision, since, op.problems())
     return decision
+
+
+@contextmanager
+def within(leeway: Leeway | None) -> Iterator[None]:
+    token = _leeway.set(leeway)
+    try:
+        yield
+    finally:
+        _leeway.reset(token)
 
 
 def cached(cache: Cache, key: Key) -> Entry | None:
@@ -119,6 +147,9 @@ def _decided(op: AnyOp, ordinal: int, benchmark: bool, flags: Flags) -> OpDecisi
     may_raise = entry is None and in_force.on_miss == "error"
     if not may_raise and torch.cuda.is_current_stream_capturing():
         return OpDecision(op, reason="it first ran inside a CUDA graph capture; warm it up", lasting=False)
+    leeway = _leeway.get()
+    if leeway and entry and (now_s() > leeway.until_s or not (comparison or leeway.comparisons)):
+        raise NotYetError
     found = _found(problem, in_force, ordinal)
     if isinstance(found, str):
         cache.note_missed(Item(describe(problem), problem), in_force.limits)
@@ -140,6 +171,8 @@ def _found(problem: AnyProblem, in_force: settings.Settings, ordinal: int) -> tu
     if in_force.on_miss == "error":
         return find(problem, in_force, ordinal)
     reason: str | None = _unsearchable.get(ordinal)
+    if in_force.on_miss_in_pytorch == "adaptive" and not is_under_way():
+        reason = reason or _NOT_SEARCHED
     try:
         return find(problem, replace(in_force, on_miss="error") if reason else in_force, ordinal)
     except (CacheMissError, UnavailableError, WorkerStartError) as error:
@@ -149,10 +182,17 @@ def _found(problem: AnyProblem, in_force: settings.Settings, ordinal: int) -> tu
 def measured_once(
     cache: Cache, key: Key, name: str, kind: type[Kind], ordinal: int, measure: Callable[[], Kind]
 ) -> Kind:
-    """Ranks that share the cache measure once between them, and so choose alike."""
+    """Ranks that share the cache measure once between them, and so choose alike.
+
+    Within a leeway none waits for another, so each may measure for itself.
+    """
+    if leeway := _leeway.get():
+        if not leeway.comparisons:
+            raise NotYetError
+        leeway.comparisons -= 1
     # Not under the lock: queued work may be a collective that needs a rank which is waiting for the lock.
     torch.cuda.synchronize(ordinal)
-    with cache.lock(key):
+    with nullcontext() if leeway else cache.lock(key):
         if (comparison := read_comparison(cache, name, kind)) is None:
             show_wait("comparing plans with PyTorch")
             write_comparison(cache, name, comparison := measure())

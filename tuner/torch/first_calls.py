@@ -51,6 +51,10 @@ def first_call(is_whole: bool) -> Iterator[None]:
                 _graphs.keep(Total, total, since)
 
 
+def is_under_way() -> bool:
+    return _call.get() is not None
+
+
 def current_total() -> Total:
     return call.total if (call := _call.get()) else Total()
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
+from tuner import settings
 from tuner import torch_compat as compat
 from tuner.knob_spaces.limits import Limits
 
@@ -35,6 +36,11 @@ def read_flags(is_conv: bool, dtype: torch.dtype) -> tuple[bool, bool, bool | No
     if dtype is torch.float32:
         tf32 = compat.fp32_precision("cuda", "conv" if is_conv else "matmul") == "tf32"
     return compat.cudnn_enabled(), compat.cudnn_deterministic() or compat.all_deterministic(), tf32
+
+
+def is_deterministic() -> bool:
+    in_pytorch = compat.cudnn_deterministic() or compat.all_deterministic()
+    return in_pytorch or settings.current().limits.deterministic
 
 
 def makes_gradients() -> bool:

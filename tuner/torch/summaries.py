@@ -13,6 +13,7 @@ from tuner import torch_compat as compat
 from tuner.graphs.describe import describe
 from tuner.memo import Memo
 from tuner.runtime.cached_graphs import REPLAY_VARIABLE
+from tuner.torch.adaptive import WAITING
 from tuner.torch.comparisons import Cost
 from tuner.torch.decisions import OpDecision
 from tuner.torch.eager.modules import POLICIES, PRODUCT_KINDS, Tuned, check_module, why_not_routed
@@ -131,6 +132,8 @@ def summary(model: nn.Module) -> Summary:
         if isinstance(module, Tuned) and (table := module.__dict__.get(POLICIES)) is not None:
             for policy in [*table.last_expired, *table.values()]:
                 found += _eager_rows(policy)
+            if table.has_waited:
+                found += _eager_rows(WAITING)
         if not found and isinstance(module, PRODUCT_KINDS):
             idle = "no call has reached it that a plan could serve"
             reason = idle if isinstance(module, Tuned) else why_not_routed(module) or "it is not optimized"

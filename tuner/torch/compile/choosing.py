@@ -5,6 +5,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from time import time as now_s
 from typing import Any, NamedTuple
 
@@ -18,12 +19,15 @@ from tuner import torch_compat as compat
 from tuner.cache import Cache, open_cache
 from tuner.cache.locks import locked
 from tuner.cache.store import COMPARISONS
+from tuner.errors import CacheMissError
 from tuner.providers.platform import live_platform
 from tuner.runtime.cached_graphs import will_replay
-from tuner.torch import recording
+from tuner.torch import budgets, recording
 from tuner.torch.comparisons import read_comparison, write_comparison
 from tuner.torch.compile.effects import can_be_captured, devices_of, why_not_run, writes_a_moving_input
-from tuner.torch.compile.estimates import Estimate, judge, wanted_op
+from tuner.torch.compile.estimates import Estimate, judge, lacking, wanted_op
+from tuner.torch.compile.families import Family, Precedent
+from tuner.torch.compile.later_shapes import Finish, LaterShapes, as_it_is
 from tuner.torch.compile.matching import Pattern, find_patterns
 from tuner.torch.compile.nodes import hints, name_of, value_of
 from tuner.torch.compile.norms import find_norms
@@ -31,6 +35,7 @@ from tuner.torch.compile.reporting import Reporter
 from tuner.torch.compile.respelling import respell
 from tuner.torch.compile.rewriting import Replacement, rewrite
 from tuner.torch.compile.scaled import find_scaled
+from tuner.torch.compile.switching import Compiled
 from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
 from tuner.torch.compile.trials import Trial, copied, real_values, unseen
 from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, is_in_doubt, search
@@ -57,17 +62,17 @@ class Setting(NamedTuple):
     frozen: bool
 
 
-def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Setting) -> None:
-    """Rewrite the module, as far as that makes it faster."""
+def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Setting) -> Finish:
+    """Rewrite the module, as far as that makes it faster. Gives what makes its compiled form ready to run."""
     if not compat.CAN_REWRITE:
-        return
+        return as_it_is
     # Dual tensors look like plain ones in a graph, and our operators would drop their tangents.
     if any(
         name_of(node) in _RESHAPING or compat.starts_forward_mode(node.target) for node in module.graph.nodes
     ):
         reason = "the graph reshapes a tensor in place, or takes forward-mode gradients"
         Reporter(module.graph, real_values(module, inputs)).note_all_left(reason)
-        return
+        return as_it_is
     # A checkpoint counts the tensors that are saved, fake ones too.
     unhooked = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda kept: kept)
     with unhooked if compat.has_saved_tensor_hooks() else nullcontext():
@@ -76,8 +81,8 @@ def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Settin
             ops = {pattern: Replacement(wanted_op(pattern, setting.frozen)) for pattern in patterns}
             rewrite(module.graph, patterns, ops)
             module.recompile()
-        else:
-            _Graph(module, inputs, setting).decide()
+            return as_it_is
+        return _Graph(module, inputs, setting).decide()
 
 
 def _patterns(module: GraphModule, frozen: bool) -> list[Pattern]:
@@ -95,17 +100,49 @@ class _Graph:
         self._copy = copied(module)  # the module stays as Inductor alone would get it
         self._patterns = _patterns(self._copy, self._frozen)
         self._judged: dict[bool, list[Estimate]] = {}
-        self._estimates = self._in_layout(own=False)
+        self._early: tuple[Trial, Compiled] | None = None  # Inductor's own form, compiled before the searches
+        self._tries_own_layout = settings.current().on_miss in ("tune", "adaptive")
         if graphed is None:
             graphed = not writes_a_moving_input(module)
         self._captured = graphed and can_be_captured(module)
+
+    @property
+    def _estimates(self) -> list[Estimate]:
+        return self._in_layout(own=False)
 
     def _in_layout(self, own: bool) -> list[Estimate]:
         if own not in self._judged:
             self._judged[own] = judge(self._patterns, self._frozen, own)
         return self._judged[own]
 
-    def decide(self) -> None:
+    def decide(self) -> Finish:
+        real = real_values(self._copy, self._inputs)
+        reporter, family = Reporter(self._copy.graph, real), Family(self._copy, real, self._patterns)
+        reporter.note_unmatched(self._patterns)
+        compiler = partial(_compiled_apart, self._compiler, self._options)
+        later = LaterShapes(self._copy, self._inputs, self._patterns, reporter, family, compiler)
+        precedent = family.precedent()
+        if precedent and later.adapts:
+            if lacking(self._patterns, self._frozen, False, budgets.missing):
+                return later.follow(self._module, precedent, self._rewrite)
+            # A later shape waits for no search in the second layout either.
+            self._tries_own_layout &= not lacking(self._patterns, self._frozen, True, budgets.missing)
+        try:
+            chosen, replacements = self._chosen(reporter)
+        except CacheMissError:
+            if not later.adapts:
+                raise
+            return as_it_is  # as it did in the process that filled the cache
+        family.set_precedent(chosen)
+        finish = later.beside(self._module, replacements)
+        self._rewrite(self._module, chosen, replacements)
+        return finish
+
+    def _chosen(self, reporter: Reporter) -> tuple[Precedent, dict[int, Replacement]]:
+        if searches := lacking(self._patterns, self._frozen, False, budgets.searches_for):
+            show_wait("compiling")
+            with budgets.compiling_ahead(searches):
+                self._compile_early(value_of(self._patterns[0].nodes[0]).device)
         choice, why_left, time = Choice(tuple(range(len(self._patterns)))), _LOST, None
         winning = [p for p, each in zip(self._patterns, self._estimates, strict=True) if each.wins]
         # Whoever runs untuned plans has asked not to wait for measurements.
@@ -115,13 +152,23 @@ class _Graph:
                 choice, why_left = Choice(), f"the whole graph was not timed: {verdict}"
             else:
                 choice, time = verdict.plan, self._time(verdict)
-        reporter = Reporter(self._copy.graph, real_values(self._copy, self._inputs))
+        self._early = None
         replaced, estimates = self._replaced(choice), self._in_layout(choice.own_layout)
         for number, (pattern, estimate) in enumerate(zip(self._patterns, estimates, strict=True)):
             rows = estimate.rows("" if number in replaced else why_left)
             reporter.note(pattern.nodes[0], [pattern.w], rows, time)
-        reporter.note_unmatched(self._patterns)
-        self._apply(self._module, choice)
+        return self._spelt_out(choice)
+
+    def _compile_early(self, device: torch.device) -> None:
+        """The first of the trials needs no plan. If it fails, it is tried again with them, and reported."""
+        try:
+            if not why_not_run(self._module, self._inputs):
+                with unseen(device, self._captured, devices_of(self._module)), compat.unlisted_code():
+                    trial = Trial(self._module, self._inputs)
+                    self._early = trial, self._compiler(trial.module(), self._options | _FOR_TRIALS)
+        except Exception as error:
+            if compat.restarts_tracing(error):
+                raise
 
     def _replaced(self, choice: Choice) -> list[int]:
         estimates = self._in_layout(choice.own_layout)
@@ -130,12 +177,20 @@ class _Graph:
             n for pattern, n in winning.items() if not pattern.shortcut_of or pattern.shortcut_of in winning
         ]
 
-    def _apply(self, module: GraphModule, choice: Choice) -> GraphModule:
-        if replaced := self._replaced(choice):
-            patterns, estimates = _patterns(module, self._frozen), self._in_layout(choice.own_layout)
-            chosen = {patterns[number]: estimates[number].replacement() for number in replaced}
+    def _spelt_out(self, choice: Choice) -> tuple[Precedent, dict[int, Replacement]]:
+        estimates = self._in_layout(choice.own_layout)
+        replacements = {number: estimates[number].replacement() for number in self._replaced(choice)}
+        planned = {number: each.planned for number, each in replacements.items()}
+        return Precedent(choice.own_layout, choice.layers, planned), replacements
+
+    def _rewrite(
+        self, module: GraphModule, choice: Precedent, replacements: dict[int, Replacement]
+    ) -> GraphModule:
+        if replacements:
+            patterns = _patterns(module, self._frozen)
+            chosen = {patterns[number]: each for number, each in replacements.items()}
             ranks = {len(each.op.x_shape) for each in chosen.values() if each.op.geometry.channels_last}
-            left = [patterns[number] for number in choice.layers if number not in replaced]
+            left = [patterns[number] for number in choice.layers if number not in replacements]
             carried = [
                 node
                 for pattern in left
@@ -191,7 +246,7 @@ class _Graph:
             Layer(pattern.kind, each.gain_us if each.wins else 0.0)
             for pattern, each in zip(self._patterns, self._estimates, strict=True)
         ]
-        two_layouts = settings.current().on_miss == "tune" and any(
+        two_layouts = self._tries_own_layout and any(
             wanted_op(pattern, False, own_layout=True) != wanted_op(pattern, False)
             for pattern in self._patterns
         )
@@ -219,7 +274,7 @@ class _Graph:
             return pairs
 
         with unseen(device, self._captured, devices_of(self._module)):
-            trial = Trial(self._module, self._inputs)
+            trial = self._early[0] if self._early else Trial(self._module, self._inputs)
             try:
                 verdict = search(layers, race, two_layouts)
             finally:
@@ -229,7 +284,10 @@ class _Graph:
         return replace(verdict, captured=captured, own_winners=own_winners, expires_s=expires_s)
 
     def _work(self, trial: Trial, choice: Choice) -> Work:
-        module = self._apply(trial.module(), choice)
+        if self._early and choice == Choice():
+            (_, compiled), self._early = self._early, None
+            return trial.work(compiled)
+        module = self._rewrite(trial.module(), *self._spelt_out(choice))
         with compat.unlisted_code():
             return trial.work(self._compiler(module, self._options | _FOR_TRIALS))
 
@@ -259,6 +317,13 @@ class _Graph:
         return GraphTime(
             ", ".join(conditions), verdict.before_us, verdict.after_us, verdict.whole_us, *counts
         )
+
+
+def _compiled_apart(
+    compiler: Callable[..., Compiled], options: dict[str, Any], module: GraphModule
+) -> Compiled:
+    with compat.apart_from_the_compile(), compat.no_donated_buffers():
+        return compiler(module, options | {"freezing_discard_parameters": False})
 
 
 def _hashed(parts: object) -> str:

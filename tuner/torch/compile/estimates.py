@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -70,13 +71,19 @@ class Estimate(NamedTuple):
         ]
 
 
+def lacking(
+    patterns: Sequence[Pattern], frozen: bool, own_layout: bool, find: Callable[..., list[Search]]
+) -> list[Search]:
+    """What `find` gives for the ops of all the patterns."""
+    ops: defaultdict[torch.device, list[AnyOp]] = defaultdict(list)
+    for each in patterns:
+        ops[value_of(each.nodes[0]).device] += _directions(each, wanted_op(each, frozen, own_layout))
+    return [search for device, own in ops.items() for search in find(own, device)]
+
+
 def judge(patterns: Sequence[Pattern], frozen: bool, own_layout: bool) -> list[Estimate]:
     """A shortcut is not even compared unless the layer that adds it wins."""
-    searches: list[Search] = []
-    for pattern in patterns:
-        ops = _directions(pattern, wanted_op(pattern, frozen, own_layout))
-        searches += searches_for(ops, value_of(pattern.nodes[0]).device)
-    tune_together(searches)
+    tune_together(lacking(patterns, frozen, own_layout, searches_for))
     misses: dict[Pattern, CacheMissError] = {}
 
     def estimate(pattern: Pattern) -> Estimate:

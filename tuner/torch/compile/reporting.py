@@ -1,11 +1,13 @@
 """Telling `summary` what became of a graph's layers, and which were not matched."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.weak import TensorWeakRef
 
 from tuner import torch_compat as compat
 from tuner.errors import InputError
@@ -45,12 +47,14 @@ class Reporter:
         self, node: Node, weights: Sequence[Any], rows: Sequence[Row], time: GraphTime | None = None
     ) -> None:
         """Under the layers that own the weights, or else under the name of the module that made the call."""
-        owned = [w for each in weights for w in self._sources.get(each, ())]
+        self.noter(node, weights)(rows, time)
+
+    def noter(self, node: Node, weights: Sequence[Any]) -> Callable[..., None]:
+        """`note`, for rows that come later. It keeps no weight alive."""
+        owned, layer = [w for each in weights for w in self._sources.get(each, ())], ""
         if not owned:
-            owned = list(self._parameters.values())[:1]
-            rows = [replace(row, layer=compat.module_path(node) or "(top level)") for row in rows]
-        for w in owned:
-            note_compiled(w, rows, time)
+            owned, layer = list(self._parameters.values())[:1], compat.module_path(node) or "(top level)"
+        return partial(_note, [TensorWeakRef(w) for w in owned], layer)
 
     def note_unmatched(self, patterns: Sequence[Pattern]) -> None:
         matched = {node for pattern in patterns for node in pattern.nodes}
@@ -69,6 +73,12 @@ class Reporter:
         shapes = ("x".join(map(str, hints(value_of(each).shape))) for each in operands[:2])
         name = name_of(node) or getattr(node.target, "__name__", "")
         self.note(node, operands, [Row("", "PyTorch", reason, problem=f"{name} of {' and '.join(shapes)}")])
+
+
+def _note(owners: Sequence[Any], layer: str, rows: Sequence[Row], time: GraphTime | None = None) -> None:
+    for owner in owners:
+        if (w := owner()) is not None:
+            note_compiled(w, [replace(row, layer=layer) for row in rows], time)
 
 
 def _why_unmatched(node: Node) -> str:

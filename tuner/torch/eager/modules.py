@@ -1,7 +1,7 @@
 """`optimize`: giving a model's layers a forward pass that looks for a tuned plan."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -10,14 +10,14 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from tuner import memo
 from tuner.errors import InputError
 from tuner.torch import recording
+from tuner.torch.adaptive import Needs
 from tuner.torch.decisions import decide
 from tuner.torch.eager import postponing
 from tuner.torch.eager.norm_layers import NORM_KINDS, norm_forward
 from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
-from tuner.torch.eager.postponing import Postponed
+from tuner.torch.eager.tables import POSTPONED, Memo
 from tuner.torch.flags import benchmarking, makes_gradients, read_flags
 from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
 from tuner.torch_compat import PARAMETERS, intercepted
@@ -34,7 +34,6 @@ PRODUCT_KINDS = (
 KINDS = (*PRODUCT_KINDS, *NORM_KINDS)
 
 _MOST_SIGNATURES = 64  # for each layer
-_POSTPONED = "its plans are sought after the example run"
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -47,7 +46,7 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. Anything else, a list
             too, is the one argument. The model runs once on them, so that its plans are found now, within one
             total budget and under the autocast and gradient modes in force. Its buffers, its gradients and
-            the random state stay as they were.
+            the random state stay as they were. Without them, plans are found at the end of its first call.
     """
     check_module(model)
     for module in model.modules():
@@ -56,15 +55,20 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
             module.__class__ = _tuned_class(original)
         if isinstance(module, Tuned):
             module.__dict__.setdefault(POLICIES, Memo(_MOST_SIGNATURES))
-    if example_inputs is not None:
-        with postponing.tuning_afterwards():
-            _rehearse(model, example_inputs)
+    postponing.unhook(model)
+    tables = [each.__dict__[POLICIES] for each in model.modules() if isinstance(each, Tuned)]
+    for place, table in enumerate(tables):
+        table.layers_left = len(tables) - place
+    rehearse = partial(_rehearse, model, example_inputs)
+    if example_inputs is None or not postponing.run_as_first_call(rehearse, tables):
+        postponing.hook_first_call(model, tables)
     return model
 
 
 def undo(model: _Model) -> _Model:
     """Give back to PyTorch every layer that `optimize` routed, and return the model."""
     check_module(model)
+    postponing.unhook(model)
     for module in model.modules():
         if isinstance(module, Tuned):
             module.__class__ = _untuned_class(type(module))
@@ -87,31 +91,6 @@ def why_not_routed(module: nn.Module) -> str:
     if isinstance(module, LazyModuleMixin):
         return "it is lazy; run the model once before optimize"
     return "it is parametrized; call optimize before parametrizing" if is_parametrized(module) else ""
-
-
-class Memo(memo.Memo):
-    """A layer's policies, by signature."""
-
-    last_expired: Sequence[Any] = ()  # for `summary`, until the layer looks a plan up again
-
-    def expire(self, source: Hashable) -> list[Any]:
-        expired = super().expire(source)
-        self.last_expired = [*self.last_expired, *expired]
-        return expired
-
-    def made(self, key: Hashable, make: Callable[[], LayerPolicy | Postponed | str]) -> LayerPolicy | str:
-        """A new policy, or why there is none. It is kept if it lasts."""
-        since, self.last_expired = memo.now(), ()
-        policy = make()
-        if isinstance(policy, Postponed):
-            later = policy.make
-            postponing.note(policy, lambda: key in self or self.made(key, later))
-            return _POSTPONED
-        if isinstance(policy, str):
-            self.keep(key, policy, since)
-        elif policy.lasting:
-            self.keep(key, policy, since, [p for each in policy.decisions for p in each.op.problems()])
-        return policy
 
 
 class Tuned:
@@ -149,8 +128,9 @@ class Tuned:
             # A nested tensor, a list for a tuple, no tensor, or a new layer made from this one's class.
             return original(self, input)
         if policy is None:
-            policy = self.__dict__[POLICIES].made(key, partial(_policy, self, input, w, bias, dtype))
-            if policy is _POSTPONED:
+            needs = partial(_needs, self, input, w, bias, dtype)
+            policy = self.__dict__[POLICIES].missed(key, self.original_class, needs)
+            if policy is POSTPONED:
                 with benchmarking(False):  # PyTorch keeps its first pick, which will be the plan's rival
                     return original(self, input)
         if isinstance(policy, str):
@@ -216,10 +196,10 @@ def _packed_linear(layer: Any, x: torch.Tensor) -> torch.Tensor:
     return y
 
 
-def _policy(
+def _needs(
     layer: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, autocast: torch.dtype | None
-) -> LayerPolicy | Postponed | str:
-    """The policy, or why there is none."""
+) -> Needs | str:
+    """Or why no plan could serve the call."""
     tensors = [x, w] if bias is None else [x, w, bias]
     dtype = autocast if autocast and x.is_cuda else x.dtype
     for tensor in tensors:
@@ -246,8 +226,8 @@ def _policy(
     signature = Signature.of(op, tensors)
     gradients = [op.bare(name) for n, name in enumerate(("dgrad", "wgrad")) if signature.needs[n]]
     ops, device = (op, *gradients), x.device
-    return postponing.now_or_later(
-        lambda: LayerPolicy(signature, [decide(each, device, benchmark=False) for each in ops]), ops, device
+    return Needs(
+        ops, device, lambda: LayerPolicy(signature, [decide(each, device, benchmark=False) for each in ops])
     )
 
 

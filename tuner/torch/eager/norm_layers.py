@@ -12,10 +12,10 @@ from torch.nn import functional
 from tuner import torch_compat as compat
 from tuner.errors import InputError
 from tuner.torch import recording
+from tuner.torch.adaptive import Needs
 from tuner.torch.decisions import decide
 from tuner.torch.eager.norms import layout_of_operand, norm_ops
 from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
-from tuner.torch.eager.postponing import Postponed, now_or_later
 from tuner.torch.flags import makes_gradients, read_flags
 from tuner.torch.norms import NormOp, norm_geometry
 from tuner.torch.ops import DTYPES, Signature
@@ -60,7 +60,7 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     if policy is None:
         if input.is_cuda and torch.cuda.is_current_stream_capturing():  # the trial run would be captured
             return original(self, input)
-        policy = self.__dict__[POLICIES].made(key, partial(_policy, self, input, running))
+        policy = self.__dict__[POLICIES].missed(key, kind, partial(_needs, self, input, running))
     if isinstance(policy, str):
         return original(self, input)
     capturing = (policy.captured or policy.eager) and torch.cuda.is_current_stream_capturing()
@@ -71,14 +71,14 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _policy(layer: Any, x: torch.Tensor, running: Sequence[Any]) -> LayerPolicy | Postponed | str:
+def _needs(layer: Any, x: torch.Tensor, running: Sequence[Any]) -> Needs | str:
     try:
         signature = _signature(layer, x, running)
     except InputError as error:
         return str(error)
     ops, device = norm_ops(signature), x.device
-    return now_or_later(
-        lambda: LayerPolicy(signature, [decide(op, device, benchmark=False) for op in ops]), ops, device
+    return Needs(
+        ops, device, lambda: LayerPolicy(signature, [decide(op, device, benchmark=False) for op in ops])
     )
 
 

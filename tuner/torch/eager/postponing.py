@@ -1,54 +1,103 @@
-"""In the example run, a layer that needs a search runs in PyTorch, and gets its policy once all are known."""
+"""In a model's first call, layers that need a search run in PyTorch. They are tuned together at its end."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch import nn
 
-from tuner.torch.budgets import Search, flags_of, searches_for, tune_together
-from tuner.torch.eager.policies import LayerPolicy
+from tuner.torch.budgets import flags_of, tune_together
+from tuner.torch.eager.tables import Memo
 from tuner.torch.first_calls import first_call
-from tuner.torch.flags import Flags
-from tuner.torch.norms import AnyOp
 
 
-class Postponed(NamedTuple):
-    make: Callable[[], LayerPolicy]
-    searches: list[Search]
-    forward: AnyOp
-    flags: Flags
-
-
-_calls: ContextVar[list[tuple[Postponed, Callable[[], object]]] | None] = ContextVar("calls", default=None)
-
-
-def now_or_later(
-    make: Callable[[], LayerPolicy], ops: Sequence[AnyOp], device: torch.device
-) -> LayerPolicy | Postponed:
-    if _calls.get() is not None and (searches := searches_for(ops, device)):
-        return Postponed(make, searches, ops[0], flags_of(ops[0]))
-    return make()
-
-
-def note(postponed: Postponed, finish: Callable[[], object]) -> None:
-    """Once for each call of the layer. `finish` is called after the searches."""
-    if (calls := _calls.get()) is not None:
-        calls.append((postponed, finish))
-
-
-@contextmanager
-def tuning_afterwards() -> Iterator[None]:
-    calls: list[tuple[Postponed, Callable[[], object]]] = []
+def run_as_first_call(run: Callable[[], object], tables: Sequence[Memo]) -> bool:
+    """Says whether it counts as one, which it does not if no layer ran on a GPU."""
     with first_call(is_whole=True):
-        token = _calls.set(calls)
+        _begin(tables)
         try:
-            yield
-        finally:
-            _calls.reset(token)
-        tune_together(search for postponed, _ in calls for search in postponed.searches)
-        for postponed, finish in calls:
+            run()
+        except BaseException:
+            for table in tables:
+                table.postponed = None
+            raise
+        return _end(tables)
+
+
+class _Hooks:
+    """They go after the first call, and no copy or saved model has them: its layers tune one by one."""
+
+    def __init__(self, model: nn.Module, tables: Sequence[Memo]) -> None:
+        self.model_id, self._tables = id(model), tables
+        self._handles = [
+            model.register_forward_pre_hook(self._before),
+            model.register_forward_hook(self._after),
+        ]
+        for handle in self._handles:
+            hooks: Any = handle.hooks_dict_ref()
+            hooks.__reduce_ex__ = partial(_without, hooks, handle.id)
+
+    def remove(self) -> None:
+        _hooked.discard(self)
+        for table in self._tables:
+            table.postponed = None
+        for handle in self._handles:
+            getattr(handle.hooks_dict_ref(), "__dict__", {}).pop("__reduce_ex__", None)
+            handle.remove()
+
+    def _before(self, model: nn.Module, inputs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            _begin(self._tables)
+
+    def _after(self, model: nn.Module, inputs: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            with first_call(is_whole=True):
+                if _end(self._tables):
+                    self.remove()
+
+
+_hooked: WeakSet[_Hooks] = WeakSet()
+
+
+def hook_first_call(model: nn.Module, tables: Sequence[Memo]) -> None:
+    if tables:
+        _hooked.add(_Hooks(model, tables))
+
+
+def unhook(model: nn.Module) -> None:
+    ids = set(map(id, model.modules()))
+    for hooks in [each for each in _hooked if each.model_id in ids]:
+        hooks.remove()
+
+
+def _without(hooks: dict[int, Any], ours: int, protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, (item for item in list(hooks.items()) if item[0] != ours)
+
+
+def _begin(tables: Sequence[Memo]) -> None:
+    for table in tables:
+        if table.postponed is None:  # or else an error or another thread has left problems to be tuned
+            table.postponed = {}
+
+
+def _end(tables: Sequence[Memo]) -> bool:
+    calls = [(table, *item) for table in tables for item in list((table.postponed or {}).items())]
+    has_run = any(table.has_run for table in tables)
+    for table in tables:
+        table.postponed, table.has_run = None, has_run
+    try:
+        tune_together(search for *_, each in calls for search in each.searches * each.calls)
+        for table, key, each in calls:
             # A layer that the model runs under flags of its own takes up its plans at its next call.
-            if flags_of(postponed.forward) == postponed.flags:
-                finish()
+            if key not in table and flags_of(each.needs.ops[0]) == each.flags:
+                table.made(key, each.needs)
+            elif key not in table:
+                table.expect(key)
+    except KeyboardInterrupt:
+        for table in tables:  # the next call goes on from what is finished
+            table.has_run = False
+        raise
+    return has_run

@@ -1,0 +1,99 @@
+"""Knowing a graph again when Dynamo compiles it for other sizes, and what its first compile replaced."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.fx import GraphModule, Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tuner import torch_compat as compat
+from tuner.graphs.tensor import Shape
+from tuner.memo import Memo
+from tuner.torch.compile.matching import Pattern
+from tuner.torch.compile.nodes import hints
+from tuner.torch.compile.norms import NormPattern
+from tuner.torch.compile.scaled import ScaledPattern
+from tuner.torch.scaled import ScaledOp
+
+_MOST = 256
+
+
+class Precedent(NamedTuple):
+    """By their places among the patterns: the layers of a choice, and the directions that took plans."""
+
+    own_layout: bool
+    layers: Sequence[int]
+    planned: Mapping[int, str]  # for those that were replaced
+
+
+_by_weight = WeakIdKeyDictionary()
+_weightless = Memo(_MOST)
+
+
+class Family:
+    """The graphs with the same parameters, dtypes and gradient mode. Their patterns may differ a little."""
+
+    def __init__(self, module: GraphModule, real: Mapping[Node, Any], patterns: Sequence[Pattern]) -> None:
+        weights = [value for value in real.values() if isinstance(value, nn.Parameter)]
+        self._table = _by_weight.setdefault(min(weights, key=id), Memo(_MOST)) if weights else _weightless
+        self._layers = _layer_names(patterns)
+        contents = sorted(hints(each.shape) for each in weights) or self._layers
+        dtypes = sorted({str(pattern.op.dtype) for pattern in patterns})
+        self.name = repr((contents, dtypes, torch.is_grad_enabled()))
+        data = [
+            place
+            for place, node in enumerate(module.graph.find_nodes(op="placeholder"))
+            if isinstance(real[node], torch.Tensor)
+            and not (isinstance(real[node], nn.Parameter) or compat.has_fixed_address(node))
+        ]
+        self.name_of_call = partial(_name_of_call, self.name, data)
+
+    def precedent(self) -> Precedent | None:
+        """None for the first of its family."""
+        if (found := self._table.get(self.name)) is None:
+            return None
+        own_layout, by_name = found
+        chosen = {number: by_name[name] for number, name in enumerate(self._layers) if name in by_name}
+        return Precedent(own_layout, list(chosen), {n: each for n, each in chosen.items() if each})
+
+    def set_precedent(self, chosen: Precedent) -> None:
+        by_name = {self._layers[number]: chosen.planned.get(number, "") for number in chosen.layers}
+        self._table.keep(self.name, (chosen.own_layout, by_name))
+
+
+def _name_of_call(family: str, data: Sequence[int], arguments: Sequence[Any]) -> object:
+    """It is the same in every process, and whether or not the graph's sizes are symbols."""
+    return family, sorted(hints(arguments[place].shape) for place in data)
+
+
+def forget_families() -> None:
+    _by_weight.clear()
+    _weightless.clear()
+
+
+def sized_inputs(pattern: Pattern) -> list[Node]:
+    """Those whose shapes its op holds."""
+    if isinstance(pattern, ScaledPattern):
+        return [pattern.x, pattern.w, *pattern.operands]
+    return [pattern.x] if isinstance(pattern, NormPattern) else [pattern.x, pattern.w]
+
+
+def with_shapes(op: Any, shapes: Sequence[Shape]) -> Any:
+    """One for each of `sized_inputs`."""
+    if isinstance(op, ScaledOp):
+        return op._replace(shapes=tuple(shapes))
+    return op._replace(**dict(zip(("x_shape", "w_shape"), shapes, strict=False)))
+
+
+def _layer_names(patterns: Sequence[Pattern]) -> list[Hashable]:
+    """Each op without its sizes, numbered among its equals."""
+    seen, names = Counter[Hashable](), list[Hashable]()
+    for pattern in patterns:
+        op = with_shapes(pattern.op, [()] * len(sized_inputs(pattern)))
+        seen[op] += 1
+        names.append((op, seen[op]))
+    return names

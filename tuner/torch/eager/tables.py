@@ -1,0 +1,98 @@
+"""A layer's policies, and what it does about a call that has none: wait for one, or run in PyTorch."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tuner import memo, settings
+from tuner import torch_compat as compat
+from tuner.errors import CacheMissError
+from tuner.torch import adaptive, budgets, deferred
+from tuner.torch.adaptive import WAITING, Needs
+from tuner.torch.budgets import Search
+from tuner.torch.eager.policies import LayerPolicy
+from tuner.torch.first_calls import first_call, is_under_way
+from tuner.torch.flags import Flags, is_deterministic
+
+POSTPONED = "its plans are sought after the model's first call"
+
+_LAYERS_PER_SEARCH = 3  # most layers repeat an earlier one's problems
+
+
+@dataclass
+class Postponed:
+    needs: Needs
+    searches: list[Search]
+    flags: Flags
+    calls: int = 0
+
+
+class Memo(memo.Memo):
+    """By signature."""
+
+    last_expired: Sequence[Any] = ()  # for `summary`, until the layer looks a plan up again
+    has_waited = False  # for `summary`
+    has_run = False  # on a GPU: the layer itself, or the model that it is part of
+    layers_left = 24  # in its model, from this one on. A copy does not know
+    postponed: dict[Hashable, Postponed] | None = None  # during its model's first call
+    _expected: frozenset[Hashable] = frozenset()
+
+    def expire(self, source: Hashable) -> list[Any]:
+        before = list(self)
+        if expired := super().expire(source):
+            self.last_expired = [*self.last_expired, *expired]
+            self.expect(*(key for key in before if key not in self))
+        return expired
+
+    def expect(self, *keys: Hashable) -> None:
+        """These are no new shapes, so their next calls wait until their cached plans are compared."""
+        self._expected = frozenset([*self._expected, *keys][-self.most :])
+
+    def missed(self, key: Hashable, kind: Hashable, needs: Callable[[], Needs | str]) -> LayerPolicy | str:
+        """A new policy, or why there is none. `kind` is what else tells layers with this key apart."""
+        is_later = self.has_run and self.postponed is None
+        if is_later and settings.current().on_miss_in_pytorch == "adaptive":
+            at_once = bool(self._expected) and key in self._expected
+            if not adaptive.is_ready((kind, key), needs, at_once):
+                self.has_waited = True
+                return WAITING
+        elif self.postponed and key in self.postponed and _may_change():
+            self.postponed[key].calls += 1
+            return POSTPONED
+        if isinstance(found := needs(), str):
+            self.keep(key, found, memo.now())
+            return found
+        try:
+            if is_later or not budgets.can_search_on(found.device):
+                return self.made(key, found)
+            return self._first(key, found)
+        except CacheMissError:
+            if not deferred.holds((kind, key)):
+                raise
+            self.has_run = True
+            self.keep(key, WAITING, memo.now())
+            return WAITING
+
+    def made(self, key: Hashable, needs: Needs) -> LayerPolicy:
+        """It is kept if it lasts."""
+        since, self.last_expired = memo.now(), ()
+        policy: LayerPolicy = needs.prepare()
+        if policy.lasting:
+            self.keep(key, policy, since, [p for each in policy.decisions for p in each.op.problems()])
+        return policy
+
+    def _first(self, key: Hashable, needs: Needs) -> LayerPolicy | str:
+        self.has_run = True
+        searches = budgets.searches_for(needs.ops, needs.device)
+        if searches and self.postponed is not None and _may_change():
+            self.postponed[key] = Postponed(needs, searches, budgets.flags_of(needs.ops[0]), calls=1)
+            return POSTPONED
+        with first_call(is_whole=False):
+            budgets.tune_together(searches, min(_LAYERS_PER_SEARCH / self.layers_left, 1.0))
+            return self.made(key, needs)
+
+
+def _may_change() -> bool:
+    """Whether a call may run in PyTorch now and on a plan the next time, which a checkpoint's may not."""
+    is_example = is_under_way()  # whose results nobody sees
+    return is_example or not (is_deterministic() or compat.has_saved_tensor_hooks())
