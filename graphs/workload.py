@@ -40,7 +40,8 @@ class Defaults(Struct, frozen=True):
     """What fills in whatever a workload leaves unsaid. With no `batch`, a network uses its own.
 
     With no `format`, a file's content tells it. `dims` sets a model's symbolic sizes, each as "NAME=VALUE".
-    `out_dtype` and `scale` are only for problems with 8-bit operands.
+    `out_dtype` and `scale` are only for problems with 8-bit operands. `model_dtype` is what a whole ONNX
+    model computes in, as `build --dtype` has it.
     """
 
     dtype: str = "float16"
@@ -51,11 +52,14 @@ class Defaults(Struct, frozen=True):
     dims: tuple[str, ...] = ()
     out_dtype: str | None = None
     scale: str | None = None
+    model_dtype: str | None = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "dtype", dtype_name(self.dtype, OPERAND_DTYPES))
         if self.out_dtype is not None:
             force_setattr(self, "out_dtype", dtype_name(self.out_dtype, RESULT_DTYPES))
+        if self.model_dtype is not None:
+            force_setattr(self, "model_dtype", dtype_name(self.model_dtype, OPERAND_DTYPES))
         scale_kinds("scale", self.scale or "")
         force_setattr(self, "direction", choice("direction", self.direction, (*DIRECTIONS, "all")))
         if layout_name(self.layout) == "column_major":

@@ -10,13 +10,13 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from tuner.graphs.errors import InputError
+from tuner.graphs.importer import require_onnx
 from tuner.graphs.networks import NETWORKS, network_items
 from tuner.graphs.readers import benchdnn, cublaslt, frontend, miopen, trace, tunableop
 from tuner.graphs.readers.documents import read_json, read_toml
 from tuner.graphs.readers.files import decoded, is_model, read_bytes
 from tuner.graphs.readers.foreign import refuse_text
 from tuner.graphs.readers.line import EXAMPLES, read_line, read_words
-from tuner.graphs.readers.onnx_model import read_onnx
 from tuner.graphs.readers.reading import Reading, check_count
 from tuner.graphs.readers.spellings import OPS
 from tuner.graphs.readers.table import find_header, read_table
@@ -122,7 +122,10 @@ def _read_file(path: Path | None, reading: Reading) -> None:
     format = reading.defaults.format
     data = read_bytes(path, format)
     if is_model(data, format):
-        return read_onnx(data, reading)
+        require_onnx()
+        from tuner.graphs.readers.onnx_model import read_onnx
+
+        return read_onnx(data, path, reading)
     text = decoded(data)
     format = format or _recognised(text, path.suffix.lower()[1:] if path else "", reading)
     if format in _RECORDS and reading.defaults.direction != "fprop":

@@ -11,6 +11,7 @@ import tuner
 from tuner.cli.cache import commands as cache_commands
 from tuner.cli.doctor import doctor
 from tuner.cli.engines import engines
+from tuner.cli.models import build
 from tuner.cli.options import flattened
 from tuner.cli.output import Status, flush_or_discard, note, replace_closed_streams, say
 from tuner.cli.problems import problems
@@ -20,7 +21,7 @@ from tuner.cli.tune import demo, tune
 from tuner.errors import InputError, TunerError, UnavailableError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (tune, problems, engines, run, report, doctor, demo):
+for _command in (tune, problems, engines, build, run, report, doctor, demo):
     app.command()(flattened(_command))
 
 app.add_typer(cache_commands, name="cache")

@@ -39,8 +39,16 @@ SharedCache = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 
+def _if_given(context: typer.Context, value: str) -> str | None:
+    source = context.get_parameter_source("dtype")
+    return None if source and source.name == "DEFAULT" else value
+
+
 class WorkloadOptions(NamedTuple):
-    dtype: Annotated[str, _default_option(help=f"{dtype_choices(OPERAND_DTYPES)}.")] = "float16"
+    # None where it was left out, as an ONNX model then keeps its own.
+    dtype: Annotated[
+        str | None, _default_option(help=f"{dtype_choices(OPERAND_DTYPES)}.", callback=_if_given)
+    ] = "float16"
     layout: Annotated[str, _default_option(help="nhwc or nchw.")] = "nhwc"
     batch: Annotated[int | None, _default_option(help="The batch size.")] = None
     direction: Annotated[str, _default_option(help="fprop, dgrad, wgrad or all.")] = "fprop"
@@ -60,8 +68,8 @@ class WorkloadOptions(NamedTuple):
     ] = None
 
     def read(self, workloads: Sequence[str]) -> list[Item]:
-        given = (self.dtype, self.layout, self.batch, self.direction, self.format, tuple(self.dim or ()))
-        defaults = Defaults(*given, self.out_dtype, self.scale)
+        given = self._asdict() | {"dtype": self.dtype or "float16", "model_dtype": self.dtype}
+        defaults = Defaults(dims=tuple(given.pop("dim") or ()), **given)
         return read_workloads(workloads, defaults, warn=lambda text: note(f"warning: {text}"))
 
 
@@ -82,11 +90,20 @@ class LimitOptions(NamedTuple):
     def settings(
         self, cache: str | None, budget_s: float | None = None, total_s: float | None = None
     ) -> Settings:
+        return resolve(cache=cache, budget=budget_s, total_budget=total_s, **self._parsed())
+
+    def given(self) -> dict[str, Any]:
+        """Only those that were set, so that a saved model keeps its own for the others."""
+        return {
+            name: value for name, value in self._parsed().items() if value is not None and value is not False
+        }
+
+    def _parsed(self) -> dict[str, Any]:
         given = self._asdict()
         for name in ("max_workspace", "max_shared_memory"):
             if given[name] is not None:  # parsed here, so that an error names the flag
                 given[name] = parse_bytes(given[name], f"--{name.replace('_', '-')}")
-        return resolve(cache=cache, budget=budget_s, total_budget=total_s, **given)
+        return given
 
 
 def flattened(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,11 +12,13 @@ from msgspec.structs import asdict
 from tuner.cache import Cache, Key, explain_miss, open_cache
 from tuner.cli import options
 from tuner.cli.gpu import require_gpu
+from tuner.cli.models import run_model
 from tuner.cli.output import Status, note, say, say_json, say_table
 from tuner.cli.progress import ProblemProgress
-from tuner.errors import CudaError, NoCandidateError, TunerError, UnavailableError
+from tuner.errors import CudaError, InputError, NoCandidateError, TunerError, UnavailableError
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.trials import Trial
+from tuner.model.file import is_saved_model
 from tuner.providers.platform import current_ordinal
 from tuner.report.records import problem_json, trial_json
 from tuner.settings import Settings
@@ -49,7 +52,16 @@ def run(
     cache: options.CacheFolder = None,
     json: options.Json = False,
 ) -> None:
-    """Run and time cached plans on random data. Never searches. Give the limits that tune was given."""
+    """Run and time cached plans on random data. Never searches. Give the limits that tune was given.
+
+    A model that `build` wrote is run as a whole.
+    """
+    if any(map(is_saved_model, workloads)):
+        if len(workloads) > 1:
+            raise InputError("a saved model is run alone; give one at a time")
+        return run_model(
+            Path(workloads[0]), workload_options.batch, limit_options.given() | {"cache": cache}, json
+        )
     settings = limit_options.settings(cache)
     items = workload_options.read(workloads)
     platform, store = require_gpu(), open_cache(settings)
@@ -145,7 +157,8 @@ def _tune_command(context: typer.Context) -> str:
     words = ["cudnn-tuner", "tune", *context.params["workloads"]]
     for option in context.command.params:
         value = context.params.get(option.name or "")
-        if option.name not in _NOT_FOR_TUNE and value not in (None, option.default):
+        unsaid = None if option.name == "dtype" else option.default  # see WorkloadOptions
+        if option.name not in _NOT_FOR_TUNE and value not in (None, unsaid):
             for each in value if isinstance(value, list | tuple) else [value]:
                 words += [option.opts[0]] if each is True else [option.opts[0], str(each)]
     return shlex.join(words)

@@ -36,6 +36,7 @@ class SavedModel(Struct, frozen=True):
     kernels: dict[str, Binary]  # the code of the work that is not tuned, by its digest
     version: int = 1  # of the file, and of the schedule that its plans are for
     unfused: dict[str, str] = {}
+    notes: tuple[str, ...] = ()  # the importer's, for the summary
 
     def decoded_entries(self) -> list[Entry]:
         try:
@@ -46,6 +47,15 @@ class SavedModel(Struct, frozen=True):
 
 def preamble(version: int = VERSION) -> bytes:
     return _PREAMBLE.pack(_MAGIC, version, zlib.crc32(version.to_bytes(4, "little")))
+
+
+def is_saved_model(path: str) -> bool:
+    """A pipe is not looked into, as that would take bytes from it."""
+    try:
+        with open(path if os.path.isfile(path) else os.devnull, "rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False
 
 
 def write_model(path: FilePath, model: SavedModel) -> None:

@@ -16,6 +16,7 @@ from tuner.graphs.batches import bucket_sizes
 from tuner.graphs.builder import Graph
 from tuner.graphs.describe import describe
 from tuner.graphs.dtypes import numpy_dtype
+from tuner.graphs.importer import Imported, Size, import_file
 from tuner.graphs.model.schedule import Schedule, schedule
 from tuner.graphs.tensor import Shape
 from tuner.knob_spaces.trials import Trial
@@ -29,7 +30,7 @@ from tuner.model.server import Server
 from tuner.model.summary import Summary, summarize
 from tuner.model.transfer import leading_library
 from tuner.model.untuned import Fuses
-from tuner.providers.platform import current_ordinal, live_platform
+from tuner.providers.platform import current_ordinal
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.captures import tidy
 from tuner.settings import Settings, resolve
@@ -60,6 +61,42 @@ class Model:
         if not isinstance(graph, Graph):
             raise InputError(f"graph must be a tuner.Graph, not a {type(graph).__name__}")
         self._build(graph, num_runtimes, allocator, buckets, device, resolve(**settings))
+
+    @classmethod
+    def from_onnx(
+        cls,
+        path: FilePath,
+        dims: Mapping[str, Size] | None = None,
+        dtype: Any = None,
+        *,
+        batch: Size | None = None,
+        num_runtimes: int = 1,
+        allocator: Allocator | str | None = None,
+        buckets: Sequence[int] | None = None,
+        device: int | None = None,
+        **settings: Any,
+    ) -> Self:
+        """The model in an ONNX file, with its weights set. What is not supported is refused before tuning.
+
+        Args:
+            dims: A number for each symbolic size, by its name. The batch's may be a range: (least, largest).
+            dtype: What to compute in, such as "float16". Inputs and outputs keep the file's dtypes.
+            batch: The batch's size or range, whatever the file calls it.
+
+        The other arguments are those of `Model`.
+        """
+        resolve(**settings)  # a misspelt one is reported before a long import
+        imported = import_file(path, dims, batch, dtype)
+        return cls._from_imported(
+            imported, num_runtimes, allocator, buckets=buckets, device=device, **settings
+        )
+
+    @classmethod
+    def _from_imported(cls, imported: Imported, *arguments: Any, **options: Any) -> Self:
+        model = cls(imported.graph, *arguments, **options)
+        model._notes = imported.notes
+        model.set_constants(imported.constants)
+        return model
 
     @classmethod
     def load(
@@ -106,6 +143,7 @@ class Model:
         trust: bool = True,
     ) -> None:
         self._num_runtimes = integer("num_runtimes", num_runtimes, least=1)
+        self._notes = saved.notes if saved else ()
         self._json, self._buckets = graph.to_json(), bucket_sizes(graph.batch_sizes, buckets)
         graphs = {size: graph.with_batch(size) for size in self._buckets} or {FIXED: graph}
         source = resolve_allocator(allocator)
@@ -116,7 +154,7 @@ class Model:
 
         with on_device(self._ordinal):
             self._version = saved.version if saved else VERSION
-            if not saved and is_tuned_as_released(graphs.values(), settings, live_platform(self._ordinal)):
+            if not saved and is_tuned_as_released(graphs.values(), settings, self._ordinal):
                 self._version = 1
             self._parts = Parts(scheduler, settings, self._ordinal, saved, trust)
         schedules = self._parts.schedules
@@ -147,6 +185,14 @@ class Model:
     @property
     def num_outputs(self) -> int:
         return len(self._ports.outputs)
+
+    @property
+    def input_dtypes(self) -> dict[str, str]:
+        return {name: tensor.dtype for name, tensor in self._ports.inputs.items()}
+
+    @property
+    def max_input_shapes(self) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self._ports.inputs.items()}
 
     @property
     def output_dtypes(self) -> dict[str, str]:
@@ -190,7 +236,9 @@ class Model:
             raise InputError(f"batch is {batch}, but must be {way_out}")
         bucket = max(parts.schedules) if batch is None else self._ports.at(batch)[0]
         planned = parts.schedules[bucket]
-        return summarize(planned, parts.entries, parts.untuned.notes if planned.notes else ())
+        return summarize(
+            planned, parts.entries, (*self._notes, *(parts.untuned.notes if planned.notes else ()))
+        )
 
     def set_constant(self, name: str, array: Any) -> None:
         """Copy a constant's value from the host or a device. Runs that have begun use the old value."""
@@ -277,6 +325,7 @@ class Model:
             parts.untuned.binaries,
             self._oldest_version(),
             parts.untuned.unfused,
+            self._notes,
         )
         write_model(path, saved)
 

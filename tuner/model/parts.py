@@ -113,11 +113,11 @@ class Parts:
         return None
 
 
-def is_tuned_as_released(graphs: Collection[Graph], settings: Settings, platform: Platform) -> bool:
+def is_tuned_as_released(graphs: Collection[Graph], settings: Settings, ordinal: int) -> bool:
     """Whether the cache has every plan that the first release needed for these graphs, and not today's."""
     if any(graph._document().version > 1 for graph in graphs):
         return False
-    cache = open_cache(settings)
+    cache, platform = open_cache(settings), live_platform(ordinal)
 
     def is_cached(version: int) -> bool:
         works = (task.work for graph in graphs for task in schedule(graph, version=version).tasks)

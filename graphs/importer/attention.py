@@ -1,0 +1,138 @@
+"""Attention that was written out: a product, scales and masks, a softmax and another product."""
+
+from functools import reduce
+from math import isfinite
+
+import numpy as np
+
+from tuner.graphs import nodes
+from tuner.graphs.core import Value
+from tuner.graphs.dtypes import DTYPES, FLOAT_DTYPES
+from tuner.graphs.importer.draft import Draft
+
+# Scores that are replaced by this or less get no weight, unless all of their row are.
+_MASKING = -1e4
+# Adding this leaves nothing of a score, as replacing it does.
+_ABSORBING = -1e30
+_MAX_STEPS = 10
+
+
+def attention(g: Draft, value: Value) -> Value | None:
+    if g.function(value) != "matmul" or value.dtype not in FLOAT_DTYPES or len(value.shape) not in (3, 4):
+        return None
+    weights, v = g.operands(value)
+    rows = weights.shape[-2:]
+    softmax = _unguarded(g, _bare(g, weights))
+    scores = g.operands(softmax)
+    if not scores or g.node(softmax) != nodes.Softmax((scores[0].source,), len(softmax.shape) - 1):
+        return None
+    found = _scores(g, scores[0], 1.0, _MAX_STEPS)
+    if found is None:
+        return None
+    product, scale, masks = found
+    (q, q_scale), (turned, k_scale) = (_unscaled(g, each) for each in g.operands(product))
+    k, more = _unscaled(g, _swapped(g, turned))
+    # Some models fold the heads into the batch for the products, and unfold them for the mask.
+    shapes = {shape for _, shape in masks} or {product.shape}
+    leading = {each.shape[:-2] for each in (q, k, product)}, {each.shape[:-2] for each in (v, weights)}
+    if len(shapes) > 1 or max(map(len, leading)) > 1 or {product.shape[-2:], softmax.shape[-2:]} != {rows}:
+        return None
+    if any(g.function(each) == "dequantize" for each in (q, turned, v)):
+        return None  # the file asks for products in 8 bits
+    (shape,) = shapes
+    q, k, v = (g.reshape(g.cast(each, v.dtype), (*shape[:-2], *each.shape[-2:])) for each in (q, k, v))
+    mask = reduce(g.add, (each for each, _ in masks)) if masks else None
+    causal = mask is not None and _is_causal(g.array_of(mask), rows)
+    result = g.attention(q, k, v, None if causal else mask, causal, scale * q_scale * k_scale * more)
+    return g.reshape(result, value.shape)
+
+
+def _scores(
+    g: Draft, value: Value, scale: float, steps: int
+) -> tuple[Value, float, list[tuple[Value, tuple[int, ...]]]] | None:
+    """The product, its factor, and each mask that is added with the shape that it is added to."""
+    value, factor = _unscaled(g, _bare(g, value))
+    value, scale = _bare(g, value), scale * factor
+    function, operands = g.function(value), g.operands(value)
+    if function == "matmul":
+        return value, scale, []
+    if not steps or function not in ("add", "where") or scale <= 0:
+        return None
+    for scores, other in (operands[-2:], operands[:-3:-1]):
+        found = _scores(g, scores, scale, steps - 1) if scores.shape == value.shape else None
+        if found is None:
+            continue
+        mask = _unexpanded(g, other)
+        if function == "where":
+            fill = g.number(mask)
+            if fill is None or fill > _MASKING:
+                return None
+            ends = (0.0, min(fill, _ABSORBING))
+            condition = _unexpanded(g, operands[0])
+            ends = ends if scores is operands[1] else ends[::-1]
+            known = g.array_of(condition)
+            if known is None:
+                mask = g.where(condition, *ends)
+            else:
+                mask = g.value(np.where(known, ends[0], ends[1]).astype(np.float32))
+        if found[2] or scale != 1:  # the sum of two masks must not overflow
+            mask = g.scale(g.cast(mask, "float32"), scale)
+        return *found[:2], [(mask, value.shape), *found[2]]
+    return None
+
+
+def _bare(g: Draft, value: Value) -> Value:
+    """Less casts between floats, reshapes of the leading axes, and a floor that only keeps -inf away."""
+    while operands := g.operands(value):
+        function, x = g.function(value), operands[0]
+        floor = g.number(operands[-1]) if function == "maximum" else None
+        is_floor = floor is not None and floor <= -DTYPES[value.dtype].largest
+        keeps_rows = x.dtype in FLOAT_DTYPES and x.shape[-2:] == value.shape[-2:]
+        if not keeps_rows or not (is_floor or function in ("cast", "reshape")):
+            break
+        value = x
+    return value
+
+
+def _unguarded(g: Draft, value: Value) -> Value:
+    """Less `where(isnan(x), 0, x)`, as attention gives 0 for a row that is all masked."""
+    if g.function(value) == "where":
+        condition, zero, x = g.operands(value)
+        if g.function(condition) == "isnan" and g.operands(condition) == [x] and g.number(zero) == 0:
+            return _bare(g, x)
+    return value
+
+
+def _unscaled(g: Draft, value: Value) -> tuple[Value, float]:
+    factor = 1.0
+    while operands := g.operands(value):
+        node, divisor = g.node(value), g.number(operands[-1])
+        if isinstance(node, nodes.Unary) and node.function == "scale" and node.value:
+            factor *= node.value
+        elif (
+            g.function(value) == "div" and divisor and isfinite(divisor) and operands[0].shape == value.shape
+        ):
+            factor /= divisor
+        else:
+            break
+        value = operands[0]
+    return value, factor
+
+
+def _swapped(g: Draft, value: Value) -> Value:
+    """With its last two axes exchanged. PyTorch folds the leading axes around that."""
+    if g.function(value) == "reshape" and (x := g.operands(value)[0]).shape[-2:] == value.shape[-2:]:
+        return g.reshape(_swapped(g, x), (*value.shape[:-2], *value.shape[:-3:-1]))
+    rank = len(value.shape)
+    return g.transpose(value, (*range(rank - 2), rank - 1, rank - 2))
+
+
+def _unexpanded(g: Draft, value: Value) -> Value:
+    return g.operands(value)[0] if g.function(value) == "expand" else value
+
+
+def _is_causal(mask: np.ndarray | None, rows: tuple[int, ...]) -> bool:
+    if mask is None or mask.shape[-2:] != rows:
+        return False
+    seen, values = np.tri(rows[0], rows[1], dtype=bool), mask.astype(np.float64)
+    return bool(np.where(seen, values == 0, values <= _MASKING).all())

@@ -1,0 +1,98 @@
+"""The operators that choose elements by index."""
+
+from collections.abc import Callable
+from functools import reduce
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tuner.graphs.arguments import axis_of
+from tuner.graphs.core import Value
+from tuner.graphs.errors import InputError
+from tuner.graphs.importer.draft import Constant, Draft, Operand, varying
+from tuner.graphs.importer.operators.movement import sliced
+from tuner.graphs.tensor import Shape
+
+
+def _gather(g: Draft, x: Value, indices: Operand, *, axis: int = 0) -> Value:
+    axis = axis_of("axis", axis, len(x.shape))
+    if isinstance(indices, Value):
+        return g.take(x, indices, axis)
+    if x.batch and x.batch.axis == axis == 0:
+        return _within_items(g, x, indices)
+    if isinstance(indices, np.ndarray) and indices.size:
+        at = _from_start(indices, x.shape[axis]).ravel()
+        step = int(at[1] - at[0]) if at.size > 1 else 1
+        if step and (np.diff(at) == step).all():  # a view, which costs nothing
+            part = g.value(sliced(g, x, {axis: range(int(at[0]), int(at[-1]) + step, step)}))
+            return g.reshape(part, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return g.take(x, g.value(indices), axis)
+
+
+def _within_items(g: Draft, x: Value, indices: Constant) -> Value:
+    """Each item takes the same of its own rows. That is how `mask[arange(batch), ...]` is exported."""
+    largest = g.probes[-1]
+    rows = x.shape[0] // largest
+
+    def own(batch: int, at: np.ndarray) -> tuple[Shape, list[int]]:
+        if at.shape[:1] == (batch,):
+            relative = _from_start(at, batch * rows).reshape(batch, -1) - rows * np.arange(batch)[:, None]
+            if (relative == relative[0]).all() and 0 <= relative.min() <= relative.max() < rows:
+                return at.shape[1:], relative[0].tolist()
+        raise InputError("it chooses among the batch's items")
+
+    shape, chosen = g.same(own, g.probes, g.arrays_by_batch(indices))
+    items = g.reshape(x, (largest, rows, *x.shape[1:]))
+    return _gather(g, items, np.array(chosen, np.int64).reshape(shape), axis=1)
+
+
+def _gather_elements(g: Draft, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return g.take_along(x, indices, axis)
+
+
+def _gather_nd(g: Draft, x: Value, indices: Operand, *, batch_dims: int = 0) -> Value:
+    """The indexed axes are merged into one."""
+    end = batch_dims + indices.shape[-1]
+    sizes, rest = x.shape[batch_dims:end], x.shape[end:]
+    if not isinstance(indices, Value) and not batch_dims:
+
+        def merged(shape: Shape, at: np.ndarray) -> np.ndarray:
+            columns = map(_from_start, np.moveaxis(at, -1, 0), shape)
+            return np.asarray(np.ravel_multi_index(tuple(columns), shape[:end]))
+
+        flat = varying(list(map(merged, g.shapes_by_batch(x), g.arrays_by_batch(indices))))
+        return _gather(g, g.reshape(x, (prod(sizes), *rest)), flat)
+    if x.batch and batch_dims <= x.batch.axis < end:
+        raise InputError("it chooses among the batch's items")
+    columns = zip(g.split(g.value(indices), len(sizes), -1), sizes, strict=True)
+    parts = [g.mul(g.apply("mod", at, size), prod(sizes[n + 1 :])) for n, (at, size) in enumerate(columns)]
+    items, row = prod(x.shape[:batch_dims]), prod(rest)
+    at = g.reshape(reduce(g.add, parts), (items, -1, 1) if batch_dims else indices.shape[:-1])
+    if batch_dims:
+        taken = g.take_along(g.reshape(x, (items, -1, row)), g.expand(at, (-1, -1, row)), 1)
+    else:
+        taken = g.take(g.reshape(x, (prod(sizes), *rest)), at)
+    return g.reshape(taken, (*indices.shape[:-1], *rest))
+
+
+def _one_hot(g: Draft, indices: Value, depth: np.ndarray, values: np.ndarray, *, axis: int = -1) -> Value:
+    count, at = int(depth.item()), g.unsqueeze(g.cast(indices, "int64"), axis)
+    after = len(at.shape) - 1 - axis_of("axis", axis, len(at.shape))
+    at = g.where(g.less(at, 0), g.add(at, count), at) if g.opset >= 11 else at
+    is_hot = g.equal(at, g.value(np.arange(count).reshape(-1, *[1] * after)))
+    return g.where(is_hot, g.value(values[1, ...]), g.value(values[0, ...]))
+
+
+def _from_start(indices: np.ndarray, size: int) -> np.ndarray:
+    if (outside := (indices < -size) | (indices >= size)).any():
+        raise InputError(f"its index {indices[outside][0]} is outside an axis of size {size}")
+    return np.asarray(indices % size, np.int64)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "OneHot": _one_hot,
+}

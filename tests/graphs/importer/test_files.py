@@ -1,0 +1,182 @@
+"""Weights, sizes, names, control flow and refusals."""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.onnx_models import compare, on_twin, onnx, operations, written
+from tuner.errors import InputError
+from tuner.graphs.importer import import_file
+
+INDEX = {"zero": [0], "one": [1], "two": [2], "rest": [-1], "first": 0, "step": 1}
+
+
+@pytest.fixture
+def net(tmp_path):
+    (tmp_path / "model").mkdir()
+    return lambda *text, **weights: written(tmp_path / "model" / "net.onnx", *text, **weights)
+
+
+def with_external(path, location, **more):
+    model = onnx.load(path, load_external_data=False)
+    (tensor,) = model.graph.initializer
+    data = tensor.raw_data
+    onnx.external_data_helper.set_external_data(tensor, location, **more)
+    tensor.ClearField("raw_data")
+    path.write_bytes(model.SerializeToString())
+    return data
+
+
+def test_external_weights_are_read_only_from_inside_the_folder(net, tmp_path):
+    def reading(location, **more):
+        path = net("(float[2,8] x) => (y)", "y = MatMul(x, w)", w=(8, 4))
+        data = with_external(path, location, **more)
+        (tmp_path / "outside").write_bytes(data)
+        (path.parent / "inside").write_bytes(bytes(16) + data)
+        return import_file(path).constants["w"].tobytes() == data
+
+    folder = tmp_path / "model"
+    (folder / "near").symlink_to("inside")
+    (folder / "far").symlink_to(tmp_path / "outside")
+    (folder / "up").symlink_to(tmp_path)
+    os.mkfifo(folder / "pipe")
+    assert reading("inside", offset=16) and reading("near", offset=16, length=128)
+    for location in ("../outside", str(tmp_path / "outside"), "far", "up/outside"):
+        with pytest.raises(InputError, match="outside the model's folder"):
+            reading(location)
+    for location, more, message in [
+        ("pipe", {}, "not a regular file"),
+        ("absent", {}, "'absent', which cannot be read"),
+        ("inside", {"offset": 32, "length": 128}, "beyond the end"),
+        ("inside", {"offset": 32}, "does not fit its shape"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            reading(location, **more)
+
+
+def test_one_message_counts_all_that_is_unsupported(net):
+    body = """a = own.Magic(x) b = own.Magic(a) c = Hardmax(x) d = Hardmax(c) e = Hardmax(d)
+    f = AveragePool<kernel_shape=[2], dilations=[2]>(e) g = NonZero(w) unused = own.Other(x) y = Add(b, f)
+    z = Gather(x, g)"""
+    with pytest.raises(InputError) as caught:
+        import_file(net("(float[n,3,8] x) => (y, z)", body, w=[0, 1]), batch=(1, 4))
+    assert str(caught.value).splitlines()[1:] == [
+        "  3 x Hardmax",
+        "  2 x own.Magic",
+        "  1 x AveragePool (node 5: an average with dilations is not supported)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, r"give --dim batch=VALUE \(or --batch\), --dim tokens=VALUE, or in Python dims="),
+        ({"batch": 2, "dims": {"token": 3}}, "no symbolic size 'token'; did you mean 'tokens'"),
+        ({"batch": 2, "dims": {"tokens": (1, 3)}}, "only the batch"),
+        ({"batch": (4, 2), "dims": {"tokens": 3}}, "give the least first"),
+        ({"batch": 0}, "batch must be at least 1"),
+        ({"dtype": "int8"}, "use float16, bfloat16 or float32"),
+    ],
+)
+def test_bad_arguments(net, arguments, message):
+    with pytest.raises(InputError, match=message):
+        import_file(net("(float[batch,tokens] x) => (y)", "y = Relu(x)"), **arguments)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Concat<axis=0>(rest, n, two) u = Transpose<perm=[1,0,2]>(x) r = Reshape(u, t) "
+        "y = Transpose<perm=[1,0,2]>(r)",
+        "t = Concat<axis=0>(n, one, one) c = Expand(token, t) y = Concat<axis=1>(c, x)",
+        "t = Concat<axis=0>(n, one, one) c = Tile(token, t) y = Concat<axis=1>(c, x)",
+        "c = ConstantOfShape<value=float[1]{2}>(s) y = Mul(c, x)",
+        "y = Slice(x, zero, n, zero)",
+        "count = Squeeze(n) items = Range(first, count, step) y = Gather(x, items)",
+        "t = Concat<axis=0>(n, wider) y = Resize(x, , , t)",
+    ],
+)
+def test_shape_arithmetic_is_right_for_every_batch_of_a_range(net, body):
+    body = f"s = Shape(x) n = Slice(s, zero, one) {body}"
+    path = net("(float[batch,4,2] x) => (y)", body, token=(1, 1, 2), wider=[4, 6], **INDEX)
+    imported = import_file(path, {"batch": range(1, 5)})
+    for batch in imported.graph.batch_sizes:
+        compare(path, imported, batch=batch)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "f = Cast<to=1>(n) y = Div(x, f)",
+        "y = ReduceMean(x, zero)",
+        "y = Reshape(x, fixed)",
+        "y = Slice(x, zero, n, one)",
+        "y = Slice(x, zero, two, zero)",
+        "y = Squeeze(x)",
+    ],
+)
+def test_what_holds_for_one_batch_only_is_refused_for_a_range(net, body):
+    body = f"s = Shape(x) n = Slice(s, zero, one) {body}"
+    path = net("(float[batch,4,2] x) => (y)", body, fixed=[4, -1], **INDEX)
+    with pytest.raises(InputError, match=r"It does import for one, such as 4"):
+        import_file(path, batch=(1, 4))
+    compare(path, import_file(path, batch=4))
+
+
+def test_functions_and_constant_conditions_are_written_out(net):
+    square = '<domain: "own", opset_import: ["": 20]> Square (a) => (b) { b = Mul(a, a) }'
+    body = """s = Shape<start=1>(x) c = Equal(s, two) h = own.Square(x) y = If(c) <
+    then_branch = a () => (float[?,?] t) { t = Sin(h) },
+    else_branch = b () => (float[?,?] e) { e = Hardmax(h) }>"""
+    path = net("(float[n,2] x) => (y)", body, functions=square, **INDEX)
+    imported = import_file(path, batch=(1, 2))
+    assert operations(imported) == {"mul": 1, "sin": 1}
+    compare(path, imported)
+
+
+def test_odd_names_and_inputs_and_outputs_that_do_nothing(net):
+    signature = '(float[2,3] "a/b:0", float[3] "w 1", int64[1] unused) => ("é\\\\", same, "a/b:0", "w 1")'
+    body = '"é\\\\" = Add("a/b:0", "w 1") same = Identity("a/b:0")'
+    imported = import_file(net(signature, body, **{"w 1": (3,)}))
+    assert imported.graph.output_names == ("é\\", "same", "a/b:0_out", "w 1")
+    assert "is called 'a/b:0_out'" in imported.notes[0]
+    x = np.arange(6, dtype="f").reshape(2, 3)
+    total, same, through, w = on_twin(imported, {"a/b:0": x, "unused": np.zeros(1, int)})
+    assert (total == x + w).all() and (same == x).all() and (through == x).all() and w.any()
+
+
+@pytest.mark.parametrize(("opset", "body"), [(9, "y = Softmax(x)"), (11, "y = LogSoftmax<axis=1>(x)"),
+    (9, "y = Pad<pads=[0,0,1,0,0,0,2,1], value=2.0>(x)"), (10, "y = Clip<min=-1.0, max=0.5>(x)"),
+    (9, "y = Slice<starts=[1], ends=[9], axes=[2]>(x)"), (9, 'y = Upsample<mode="linear">(x, up)'),
+    (10, "y = Resize(x, up)"), (10, "y = Resize(x, down)"), (11, "a, y = Split<axis=3, split=[1,4]>(x)"),
+    (11, "y = ReduceSum<axes=[1], keepdims=0>(x)"), (9, "y = Dropout<ratio=0.5>(x)"),
+    (9, "y = MaxPool<kernel_shape=[3,3], pads=[0,0,1,2], strides=[2,2]>(x)"),
+    (10, 'y = AveragePool<kernel_shape=[2,3], auto_pad="SAME_UPPER">(x)')])  # fmt: skip
+def test_the_forms_of_older_opsets(net, opset, body):
+    scales = {"up": np.float32([1, 1, 2, 1.5]), "down": np.float32([1, 1, 0.7, 0.6])}
+    path = net("(float[2,3,10,5] x) => (y)", body, opset, **scales)
+    compare(path, import_file(path))
+
+
+def test_an_opset_that_is_too_old_is_named(net):
+    with pytest.raises(InputError, match="opset 6, and opsets from 9 on"):
+        import_file(net("(float[2] x) => (y)", "y = Add(x, x)", 6))
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.dictionaries(st.integers(0, 10**4), st.integers(0, 255), min_size=1, max_size=2))
+def test_any_damage_gives_a_graph_or_an_input_error(net, changes):
+    body = """c = Conv<pads=[1,1], strides=[2]>(x, w) s = Shape(c) n = Slice(s, zero, one)
+    t = Concat<axis=0>(n, rest) r = Reshape(c, t) y = Softmax<axis=1>(r)"""
+    path = net("(float[n,1,6] x) => (float[n,6] y)", body, w=(2, 1, 3), **INDEX)
+    data = bytearray(path.read_bytes())
+    for place, byte in changes.items():
+        data[place % len(data)] = byte
+    path.write_bytes(data)
+    try:
+        assert import_file(path, batch=(1, 2), dtype="float16").graph.output_names
+    except InputError as error:
+        assert str(error).startswith(str(path))
