@@ -68,7 +68,8 @@ class WorkloadOptions(NamedTuple):
     ] = None
 
     def read(self, workloads: Sequence[str]) -> list[Item]:
-        given = self._asdict() | {"dtype": self.dtype or "float16", "model_dtype": self.dtype}
+        given = self._asdict()
+        given.update(dtype=self.dtype or "float16", model_dtype=self.dtype)
         defaults = Defaults(dims=tuple(given.pop("dim") or ()), **given)
         return read_workloads(workloads, defaults, warn=lambda text: note(f"warning: {text}"))
 

@@ -19,7 +19,6 @@ from tuner.graphs.model.schedule import Schedule, schedule
 from tuner.graphs.model.work import Kernel, Work
 from tuner.graphs.problem import AnyProblem
 from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.platform import Platform
 from tuner.model.file import VERSION, SavedModel
 from tuner.model.untuned import Fuses, Untuned, UntunedExecutable
 from tuner.providers.cudnn.attention import AttentionPlanner
