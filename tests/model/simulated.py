@@ -14,7 +14,7 @@ from tuner.errors import UnsupportedError
 from tuner.graphs.model.work import Fused
 from tuner.graphs.pooling import MaxPooling
 from tuner.graphs.stages import Gather
-from tuner.model import host, model, parts, runtimes, transfer, untuned
+from tuner.model import host, parts, runtimes, transfer, untuned
 from tuner.program import CompiledKernel
 from tuner.providers.cudnn.attention import AttentionPlanner
 from tuner.providers.platform import OnDevice
@@ -65,7 +65,6 @@ class Simulation:
                 "load",
                 lambda own, work, *_: own.binaries[untuned.digest(work)] and Meaning(work),
             ),
-            (model, "live_platform", lambda ordinal: self.platform),
             (parts, "live_platform", lambda ordinal: self.platform),
             (parts, "tune_missing", lambda *_: []),
             (parts, "find", self._plan),

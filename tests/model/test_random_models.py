@@ -6,17 +6,6 @@ import tuner
 from tests.graphs.random_graphs import assert_close, random_graph
 
 
-@pytest.fixture(params=["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def options(request, monkeypatch):
-    if request.param == "gpu":
-        tuner.configure(on_miss="heuristic", allow_tf32=False)
-        return {}
-    machine = request.getfixturevalue("machine")
-    from tests.model.simulated import Simulation
-
-    return {"allocator": Simulation(machine, monkeypatch).allocator}
-
-
 @pytest.mark.parametrize("seed", range(12))
 def test_a_saved_model_of_a_random_graph_computes_its_meaning(options, seed, tmp_path):
     graph, arrays = random_graph(seed, batched=seed % 2 == 0)
