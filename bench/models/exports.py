@@ -31,7 +31,7 @@ def export(model: torch.nn.Module, inputs: dict[str, torch.Tensor], path: Path, 
         else {"dynamic_axes": {name: {0: "batch"} for name in inputs}, "opset_version": 17}
     )
     names = {"input_names": list(inputs), "output_names": ["y"]}
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model.eval(), tuple(inputs.values()), path, dynamo=dynamo, verbose=False, **names, **sizes
         )

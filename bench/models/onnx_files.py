@@ -58,6 +58,8 @@ def network(name: str, batch: int, tiny: bool) -> tuple[torch.nn.Module, Inputs]
         mask = (torch.arange(TOKENS) < lengths).long()
         return model.eval(), {"ids": torch.randint(30_000, (batch, TOKENS)), "mask": mask}
     model, x = vae_decoder(tiny) if name == "vae_decoder" else vision(name.removesuffix("_int8"), tiny)
+    if name == "efficientnet_b0":  # with made-up statistics its scores are near 1e-16, which float16 loses
+        torch.optim.swa_utils.update_bn([x[:8]], model)
     return model.eval(), {"x": torch.randn(batch, *x.shape[1:])}
 
 

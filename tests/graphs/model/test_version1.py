@@ -24,15 +24,16 @@ def test_the_first_releases_graphs_give_its_tasks():
         assert hashlib.sha256(works).hexdigest()[:16] == row["tasks"]
 
 
-def test_a_graph_keeps_the_first_releases_tasks_while_only_those_are_cached():
+def test_a_graph_keeps_the_first_releases_tasks_while_only_those_are_cached(monkeypatch):
     g = tuner.Graph()
     x, w = g.input("x", (2, 8, 4, 4), "float16"), g.input("w", (8, 8, 3, 3), "float16", constant=True)
     g.output("y", g.conv(g.relu(g.conv(x, w, padding=1)), w))
     (entry,) = read_model(Path(__file__).parents[2] / "model" / "version1.model").decoded_entries()
+    monkeypatch.setattr("tuner.model.parts.live_platform", lambda ordinal: entry.key.platform)
     settings, answers = resolve(), []
     for version in (1, 2):
         for problem in problems_of(schedule(g, version=version)):
             key = replace(entry.key, problem=problem, limits=settings.limits)
             open_cache(settings).write(replace(entry, key=key))
-            answers.append(is_tuned_as_released([g], settings, entry.key.platform))
+            answers.append(is_tuned_as_released([g], settings, 0))
     assert answers == [False, True, True, False]

@@ -6,12 +6,13 @@ from importlib.resources import files
 import pytest
 
 from tests.cards import CARDS
+from tests.problems import problem
 from tests.providers.kernels import depthwises, fusions, gathers, halos
 from tuner.graphs.pooling import MaxPooling, window_for
 from tuner.graphs.tensor import packed
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.measure.launch import SOURCES
-from tuner.providers.kernels import compile_cubin, kernel_source
+from tuner.providers.kernels import compile_cubin, kernel_source, norm
 from tuner.providers.kernels.compiler import read_code
 from tuner.providers.kernels.fused import fused_sources
 from tuner.providers.kernels.gather import DIRECT, TILED
@@ -30,7 +31,10 @@ def sources():
     image = packed((2, 16, 8, 8), "bfloat16", gathers.NHWC)
     pooling = MaxPooling(image, image, window_for(image.shape, 3, 1, 1, 1, False))
     fused = [fusions.CASES[name] for name in ("to_channels_last", "softmax_apart", "average_split")]
+    norms = [problem(f"group_norm n=2 c=32 h=8 w=8 groups=4 direction={each}") for each in ("fprop", "bprop")]
+    divisions = [next(iter(norm._divisions(each, CARDS["t4"]).values())) for each in norms]
     return [
+        *(division.sources()[0].code for division in divisions),
         *(kernel_source(stage, EngineConfig(engine)).code for stage, engine in stages),
         max_pool_source(pooling).code,
         *(each.code for work in fused for each in fused_sources(work, 2).kernels),

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from tuner import torch_compat as compat
 from tuner.errors import InputError
+from tuner.graphs.dtypes import FLOAT_DTYPES
 from tuner.torch.compile.activations import read_activation
 from tuner.torch.compile.matching import Pattern
 from tuner.torch.compile.nodes import arguments, hints, name_of, same_shape, stays_same, value_of
@@ -27,7 +28,7 @@ _ARGUMENTS = {
     ),
 }
 _RECIPES = ([0], [1], None)  # tensor-wise, row-wise, or told by the scale's shape
-_CONVERSIONS = ("to", "float", "half", "bfloat16", "type", "type_as")
+_CONVERSIONS = ("to", "float", "half", "type", "type_as", *FLOAT_DTYPES)  # methods of a tensor
 
 
 @dataclass(eq=False, kw_only=True)
