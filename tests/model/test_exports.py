@@ -4,13 +4,15 @@ import pytest
 
 import tuner
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")
 
-from bench.models import networks  # noqa: E402
-from bench.models.exports import export, quantise  # noqa: E402
-from tuner.model.onnx_check import difference, reference_outputs  # noqa: E402
+import torch
+
+from bench.models import networks
+from bench.models.exports import export, quantise
+from tuner.model.onnx_check import difference, reference_outputs
 
 NETWORKS = {
     "resnet": lambda: (networks.resnet18((16, 16, 32)), torch.randn(3, 3, 32, 32)),

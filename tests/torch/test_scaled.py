@@ -1,6 +1,9 @@
 """PyTorch's 8-bit matmuls in the compile backend, with plans that the oracle runs."""
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from torch.nn import functional
 

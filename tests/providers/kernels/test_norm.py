@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from tests.cards import CARDS
 from tests.norms import assert_outputs, random_arrays, run_formulation
@@ -60,6 +59,7 @@ def test_each_other_derivative(monkeypatch, activation):
 
 
 def test_a_large_mean_and_an_outlier_cost_no_more_than_in_pytorch(monkeypatch):
+    torch = pytest.importorskip("torch")
     given = problem("group_norm n=4 c=16 w=1500 groups=8 dtype=float32 layout=nchw statistics=1")
     arrays = random_arrays(given, centre=1e4)
     arrays["x"][0, :, 0] = 0  # where each running mean starts
