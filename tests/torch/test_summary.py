@@ -74,10 +74,10 @@ def test_what_was_not_matched_is_listed_with_its_reason():
         ("attention", "multi_head_attention_forward of", "only batch-first self-attention"),
         ("attention.out_proj", "multi_head_attention_forward of", "only batch-first self-attention"),
         ("kept", "", "as a checkpoint"),
-        ("parts.0", "matmul b3 m2 n2 k6 nt", "on cpu"),
         ("up", "interpolate of 3x2x4", "not folded: its factors are not fixed whole numbers"),
         ("parts.0", "matmul of 3x2x6 and 3x6x2", "not matched: it is part of an attention"),
         ("parts.0", "einsum of 3x2x2", "not one product"),
+        ("parts.0", "matmul b3 m2 n2 k6 nt", "on cpu"),
     ]
     assert [row.layer for row in rows] == [layer for layer, _, _ in expected], rows
     for row, (_, problem, reason) in zip(rows, expected, strict=True):

@@ -241,7 +241,12 @@ def test_the_timer_pairs_each_work_with_its_own_time(monkeypatch):
 )
 def test_a_graph_is_timed_as_it_will_run(arguments, monkeypatch):
     seen, layer, x = [], nn.Linear(4, 4), torch.randn(2, 4)
-    monkeypatch.setattr("tuner.torch.backend.replace_patterns", lambda *given: seen.append(given[-1].graphed))
+
+    def replace_patterns(module, inputs, setting):
+        seen.append(setting.graphed)
+        return lambda compiled: compiled
+
+    monkeypatch.setattr("tuner.torch.backend.replace_patterns", replace_patterns)
     with torch.no_grad():
         assert_same([compiled(layer, **arguments)(x)], [layer(x)])
         with pytest.raises(Exception, match="ignore_host_time"):

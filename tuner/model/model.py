@@ -23,7 +23,7 @@ from tuner.knob_spaces.trials import Trial
 from tuner.model.benchmark import Benchmark, time_threads
 from tuner.model.file import VERSION, FilePath, SavedModel, read_model, write_model
 from tuner.model.host import host_copy
-from tuner.model.parts import Parts, inherited_limits, is_tuned_as_released
+from tuner.model.parts import Parts, inherited_limits, is_scheduled_as_released, is_tuned_as_released
 from tuner.model.ports import FIXED, Arrays, Ports, by_name
 from tuner.model.run import Run
 from tuner.model.server import Server
@@ -323,7 +323,7 @@ class Model:
             parts.limits,
             parts.encoded_entries(),
             parts.untuned.binaries,
-            self._oldest_version(),
+            1 if is_scheduled_as_released(Graph.from_json(self._json), parts.schedules) else self._version,
             parts.untuned.unfused,
             self._notes,
         )
@@ -345,17 +345,6 @@ class Model:
     def __repr__(self) -> str:
         state = "closed" if self._server.runtimes.closed else f"on GPU {self._ordinal}"
         return f"<Model {list(self.input_names)} -> {list(self.output_names)}, {state}>"
-
-    def _oldest_version(self) -> int:
-        """The first release can load a model for which its scheduler needs no other plans or kernels."""
-        graph = Graph.from_json(self._json)
-        if graph._document().version > 1:
-            return self._version
-        for size, own in self._parts.schedules.items():
-            first = schedule(graph.with_batch(size) if self._buckets else graph, version=1)
-            if [task.work for task in first.tasks] != [task.work for task in own.tasks]:
-                return self._version
-        return 1
 
     def _open(self) -> Server:
         self._server.runtimes.check_open()

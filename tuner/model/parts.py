@@ -125,6 +125,17 @@ def is_tuned_as_released(graphs: Collection[Graph], settings: Settings, ordinal:
     return is_cached(1) and not is_cached(VERSION)
 
 
+def is_scheduled_as_released(graph: Graph, schedules: Mapping[int, Schedule]) -> bool:
+    """Whether the first release can load the model, as its scheduler needs no other plans or kernels."""
+    if graph._document().version > 1:
+        return False
+    for size, own in schedules.items():
+        first = schedule(graph.with_batch(size) if graph.batch_sizes else graph, version=1)
+        if [task.work for task in first.tasks] != [task.work for task in own.tasks]:
+            return False
+    return True
+
+
 def inherited_limits(saved: Limits, configured: Limits, given: Mapping[str, object]) -> Limits:
     """A saved model's limits, with those that this process has set in their place."""
     chosen = msgspec.to_builtins(configured)  # leaves out the defaults
