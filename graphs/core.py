@@ -183,6 +183,10 @@ class GraphCore:
     def _tensors(self) -> dict[Source, Tensor]:
         return {source: value.tensor for source, value in self._values.items()}
 
+    def _run_inputs(self) -> dict[str, Tensor]:
+        """The inputs that are not constant, which each run is given."""
+        return {name: self._values[name].tensor for name, each in self._inputs.items() if not each.constant}
+
     def _batched_names(self) -> frozenset[str]:
         """The inputs and outputs whose axis 0 follows the batch."""
         outputs = (name for name, (value, _) in self._outputs.items() if value.batched)

@@ -19,6 +19,10 @@ def plain(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def error_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+
+
 def column_widths(rows: Iterable[Sequence[str]], measure: Callable[[str], int] = len) -> list[int]:
     """A very long cell does not count: it pushes its own row out, and pads no other."""
     return [

@@ -80,9 +80,7 @@ class Tasks:
     def __init__(self, graph: GraphCore) -> None:
         self.tasks: list[Task] = []
         self._sizes_bytes: list[int] = []
-        given = graph.input_tensors
-        names = [each.name for each in graph._document().inputs if not each.constant]
-        self.inputs = {name: self.buffer(dense(given[name])) for name in names}
+        self.inputs = {name: self.buffer(dense(tensor)) for name, tensor in graph._run_inputs().items()}
         self.outputs = {name: self.buffer(dense(tensor)) for name, tensor in graph.output_tensors.items()}
 
     def buffer(self, tensor: Tensor) -> Stored:

@@ -189,9 +189,7 @@ def _on_gpu(array: np.ndarray) -> Any:
 
 def _ports(graph: Graph) -> dict[str, Any]:
     sizes, batched = graph.batch_sizes, graph._batched_names()
-    inputs = {
-        each.name: graph.input_tensors[each.name] for each in graph._document().inputs if not each.constant
-    }
+    inputs = graph._run_inputs()
     return {"batch": sizes and [sizes[0], sizes[-1]]} | {
         side: {
             name: {"shape": t.shape, "dtype": t.dtype, "batched": name in batched}

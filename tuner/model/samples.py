@@ -17,9 +17,7 @@ _LENGTHS = re.compile("length", re.IGNORECASE)
 def sample_inputs(graph: Graph, seed: int = 0) -> dict[str, np.ndarray]:
     """For the largest batch. Token ids lie within their table, and masks hide the ends of some items."""
     random, rows, samples = np.random.default_rng(seed), _table_rows(graph), {}
-    inputs = {
-        each.name: graph.input_tensors[each.name] for each in graph._document().inputs if not each.constant
-    }
+    inputs = graph._run_inputs()
     for name, tensor in inputs.items():
         shape, row = tensor.shape, DTYPES[tensor.dtype]
         values: np.ndarray

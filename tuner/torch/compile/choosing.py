@@ -22,6 +22,7 @@ from tuner.cache.store import COMPARISONS
 from tuner.errors import CacheMissError
 from tuner.providers.platform import live_platform
 from tuner.runtime.cached_graphs import will_replay
+from tuner.text import error_line
 from tuner.torch import budgets, recording
 from tuner.torch.comparisons import read_comparison, write_comparison
 from tuner.torch.compile.effects import can_be_captured, devices_of, why_not_run, writes_a_moving_input
@@ -226,7 +227,7 @@ class _Graph:
         except Exception as error:
             if compat.restarts_tracing(error):
                 raise
-            reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+            reason = error_line(error)
         warnings.warn(f"a graph is left to Inductor, as it could not be timed: {reason}", RuntimeWarning, 2)
         return reason
 

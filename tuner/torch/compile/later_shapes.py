@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from tuner import settings
 from tuner import torch_compat as compat
+from tuner.text import error_line
 from tuner.torch import budgets, deferred
 from tuner.torch.adaptive import WAITING
 from tuner.torch.compile.estimates import Estimate, wanted_op
@@ -134,7 +135,7 @@ class LaterShapes:
         except Exception as error:
             if compat.restarts_tracing(error):
                 raise
-            reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+            reason = error_line(error)
             warnings.warn(f"a graph's new shapes will not be tuned: {reason}", RuntimeWarning, stacklevel=2)
             return as_it_is
         return partial(switch.around, first_sizes=first_sizes)
