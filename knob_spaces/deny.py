@@ -110,7 +110,7 @@ class Denials:
 
 
 def never_allowed(stage: Stage, engine: Engine) -> str | None:
-    """What an engine's notes admit that no setting allows."""
+    """What an engine's notes admit, or it is known to do, that no setting allows."""
     if (problem := stage.problem) is None:
         return None
     rounds = any(DTYPES[out.dtype].rounds_sums for out in problem.outputs)
@@ -123,6 +123,20 @@ def never_allowed(stage: Stage, engine: Engine) -> str | None:
     ):
         if applies and note in engine.numerical_notes:
             return f"engine {engine.id} is noted {note}, so {effect}"
+    if stage.traits.provider == "cudnn" and isinstance(problem, Problem) and problem.conv:
+        return _wrong_in_8_bits(problem, engine)
+    return None
+
+
+def _wrong_in_8_bits(problem: Problem, engine: Engine) -> str | None:
+    """Convolutions that cuDNN 9.19 builds and then gets wrong. An untuned plan would not find that out."""
+    row = DTYPES[problem.dtype]
+    if not row.is_8_bit:
+        return None
+    if row.is_integer and problem.out.dtype == row.sum_dtype and not engine.runtime_compiled:
+        return f"engine {engine.id} writes floats into an integer result"
+    if engine.runtime_compiled and any(t.shape[1] > 1 and t.strides[1] != 1 for t in (problem.a, problem.b)):
+        return f"engine {engine.id} may misread 8-bit operands that are not channels-last"
     return None
 
 

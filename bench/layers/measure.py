@@ -14,7 +14,8 @@ from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.problem import Problem
 from tuner.graphs.tensor import Tensor
 from tuner.knob_spaces.cold_weights import cold_weights
-from tuner.measure.data import GuardedBuffer, random_inputs
+from tuner.measure.data import GuardedBuffer
+from tuner.measure.kinds import random_inputs
 from tuner.measure.rotation import Rotation
 from tuner.measure.timing import FINAL_SAMPLE_US, TimedGraph, Timer, Timing, repeats_for
 from tuner.measure.verify import Verifier

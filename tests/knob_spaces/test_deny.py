@@ -1,6 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
+from tests.quantised import E4M3, scaled
 from tests.search.synthetic import PLATFORM, PROBLEM, SPACE, config, conv_graph
 from tuner.graphs.operations import with_epilogue
 from tuner.graphs.stages import CudnnStage
@@ -70,3 +71,18 @@ def test_kernel_cfg_marks_a_runtime_compiled_engine_even_without_the_note():
     )
     assert checks.reason(config(0, SPLIT_K_SLC=2))
     assert checks.reason(config(1, SPLIT_K_SLC=2)) is None
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtypes", "denied"),
+    [
+        ("nhwc", ("int8", "int8", "int32"), {0, 1, 4, 6}),
+        ("nhwc", ("int8", "int8", "float32"), set()),
+        ("nchw", ("int8", "int8", "int8"), {9}),
+        ("nchw", (E4M3, E4M3, "float32"), {9}),
+        ("nchw", ("float16", "float16", "int8"), set()),
+    ],
+)
+def test_8_bit_convolutions_that_cudnn_gets_wrong(layout, dtypes, denied):
+    layer = scaled(f"conv n=2 c=32 h=16 w=16 k=32 kernel=3 layout={layout}", dtypes)
+    assert set(denials(layer).engines) == denied

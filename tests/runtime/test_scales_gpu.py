@@ -33,6 +33,32 @@ def test_int8_sums_are_exact_and_requantised_to_nearest_even():
         tuner.configure(on_miss="error")
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize(("channels", "filters"), [(32, 48), (21, 3)])
+def test_untuned_int8_convolutions_are_right(layout, channels, filters):
+    """Nothing verifies these plans, and cuDNN builds some that it gets wrong."""
+    tuner.configure(on_miss="heuristic")
+    x, w = (integers(n, channels, side, side).to(memory_format=layout) for n, side in ((2, 9), (filters, 3)))
+    sums = conv(x, w, padding=1).round()
+    assert torch.equal(tuner.conv(x, w, padding=1), sums.int())
+    assert torch.equal(tuner.conv(x, w, padding=1, out_dtype=torch.float32), sums.float())
+    y = tuner.conv(x, w, padding=1, scale=2**-8, out_dtype=torch.int8)
+    assert torch.equal(y, (sums * 2**-8).round().clamp(-128, 127).char())
+
+
+@pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
+@pytest.mark.parametrize("sizes", [(32, 64, 48), (24, 203, 57)])
+def test_untuned_int8_matmuls_are_right(turned, sizes):
+    tuner.configure(on_miss="heuristic")
+    a, b = (
+        integers(columns, rows).t() if name in turned else integers(rows, columns)
+        for name, (rows, columns) in (("a", sizes[:2]), ("b", sizes[1:]))
+    )
+    sums = a.double() @ b.double()
+    assert torch.equal(tuner.matmul(a, b), sums.int())
+    assert torch.equal(tuner.matmul(a, b, scale=0.5), (sums / 2).float())
+
+
 def test_a_captured_call_keeps_the_number_that_it_was_given():
     a, b = integers(32, 64), integers(48, 64).t()
     expected, graph = tuner.matmul(a, b, scale=0.5), torch.cuda.CUDAGraph()

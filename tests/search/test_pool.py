@@ -1,6 +1,7 @@
 import pytest
+from msgspec.structs import replace
 
-from tests.search.synthetic import FIRST_CHOICE, PLATFORM, PROBLEM, SyntheticRunner
+from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PLATFORM, PROBLEM, SPACE, SyntheticRunner, config
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
 from tuner.search.budget import Budget
@@ -43,3 +44,37 @@ def test_the_first_choice_is_timed_once_and_sets_the_budget():
     assert runner.ran.count(FIRST_CHOICE) == 1
     assert len(result.study.trials) == len(runner.ran)
     assert result.elapsed_s < 0.22
+
+
+def test_a_first_choice_that_has_to_compile_sets_the_budget_once_it_is_timed():
+    compiled = config(9, KERNEL_CFG=3, SPLIT_K_SLC=-1)
+    asked, runner = [], SyntheticRunner(replace(SPACE, heuristics=(compiled, *SPACE.heuristics[:2])))
+    request = Request(
+        Limits(), Budget(2.0), allot_s=lambda time_us: asked.append(time_us) or (3.0 if time_us else 0.001)
+    )
+    result = run_search(runner, Item("layer", PROBLEM), request, "searched")
+    assert asked[0] is None and len(asked) == 2 and asked[1] <= result.baseline.time_us
+    assert result.winner.candidate == OPTIMUM
+
+
+def under_a_total(times_over_floor, overhead_s):
+    """The shares of 40 problems in 25 s, and the time that they take."""
+    items, clock_s, seconds = [Item(str(number), PROBLEM) for number in range(40)], [0.0], []
+    pool = BudgetPool(items, 2.0, PLATFORM.device, Limits(), 25.0, lambda: clock_s[0])
+    for number, item in enumerate(items):
+        seconds.append(pool.allot_s(item, pool.floor_us(item) * times_over_floor.get(number, 2)))
+        clock_s[0] += max(seconds[-1], overhead_s)
+        pool.settle(item, max(seconds[-1], overhead_s))
+    return seconds, clock_s[0]
+
+
+def test_an_outlier_is_searched_even_when_first_choices_have_used_up_the_total():
+    seconds, _ = under_a_total({35: 30}, overhead_s=1.0)
+    assert seconds[35] >= 1.2 and max(seconds[25:35] + seconds[36:]) < 0.01
+
+
+@pytest.mark.parametrize("outliers", [(), (39,), range(0, 40, 3), range(30, 40)])
+def test_outliers_keep_within_the_total(outliers):
+    seconds, elapsed_s = under_a_total(dict.fromkeys(outliers, 30), overhead_s=0.1)
+    assert 18 < elapsed_s <= 25
+    assert all(seconds[number] >= 1.2 for number in list(outliers)[:1])

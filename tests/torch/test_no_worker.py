@@ -1,6 +1,7 @@
 """A model whose worker cannot start. The process is real, and fails because it is shown no GPU."""
 
 import copy
+import threading
 import warnings
 
 import pytest
@@ -46,12 +47,12 @@ def device(request, monkeypatch):
 def test_the_model_runs_on_after_one_start_and_one_warning(
     compiled, mode, device, monkeypatch, private_cache
 ):
-    workers = []
+    workers, one_at_a_time = [], threading.Lock()
 
     def blind(*arguments):
         """Only the worker may be shown no GPU: Inductor starts processes too."""
         workers.append(worker := Worker(*arguments))
-        with monkeypatch.context() as patch:
+        with one_at_a_time, monkeypatch.context() as patch:
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
             worker.start()
         return worker

@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 
 class Request(Struct, frozen=True):
-    """`allot_s` sets the budget's seconds from the microseconds of the heuristics' first choice, if known."""
+    """`allot_s` sets the budget's seconds from the microseconds of the heuristics' first choice.
+
+    While that is still compiling it is asked with None, and then once more.
+    """
 
     limits: Limits
     budget: Budget
@@ -62,9 +65,11 @@ def run_search(runner: Runner, item: Item, request: Request, source: Source) -> 
     elif request.exhaustive:
         finalists = exhaustive_search(log, request.seed)
     else:
-        budget = request.budget
+        budget, allot_later = request.budget, None
         if request.allot_s and budget.seconds < inf:
-            budget = replace(budget, seconds=request.allot_s(_first_choice_us(log)))
+            first_us = _first_choice_us(log)
+            budget = replace(budget, seconds=request.allot_s(first_us))
+            allot_later = None if first_us else request.allot_s
         finalists = search(
             log,
             budget,
@@ -74,6 +79,7 @@ def run_search(runner: Runner, item: Item, request: Request, source: Source) -> 
             hints=request.hints,
             priors=request.priors,
             path=runner.path if isinstance(runner, ReplayRunner) and request.sampler is None else (),
+            allot_s=allot_later,
         )
     elapsed_s = log.elapsed_s
     return TuneResult(

@@ -1,13 +1,14 @@
 """The loop of a search: ask, screen, run and tell, until the budget ends. Then come the final rounds."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from math import inf
 from random import Random
 from statistics import median
 
 import optuna
+from msgspec.structs import replace
 from optuna.samplers import BaseSampler
 from optuna.trial import TrialState
 
@@ -37,21 +38,31 @@ def search(
     hints: Sequence[Candidate] = (),
     priors: Priors | None = None,
     path: Sequence[Candidate] = (),
+    allot_s: Callable[[float], float] | None = None,
 ) -> Finalists:
-    """`hints` are candidates of similar problems, and `path` is tried before the sampler is asked."""
+    """`hints` are candidates of similar problems, and `path` is tried before the sampler is asked.
+
+    `allot_s` gives the budget's seconds anew, from the best time once the baseline is known.
+    """
     if within:
         check_belongs(within, log.spaces(log.as_given)[0])
     state = SearchState(log, budget, Random(seed), within, hints, priors)
-    _Loop(state, sampler, deque(filter(state.eligible, path))).run()
+    _Loop(state, sampler, deque(filter(state.eligible, path)), allot_s).run()
     if within and state.best_us == inf:
         for engine in within.engines:  # denied engines were never drawn, yet they explain the failure
             log.deny(Candidate(log.as_given, (next(configs_of(engine)),)))
-    return decide(log, seed, state.eligible, budget.seconds, sampler)
+    return decide(log, seed, state.eligible, state.budget.seconds, sampler)
 
 
 class _Loop:
-    def __init__(self, state: SearchState, sampler: BaseSampler | None, path: deque[Candidate]):
-        self._state, self._path = state, path
+    def __init__(
+        self,
+        state: SearchState,
+        sampler: BaseSampler | None,
+        path: deque[Candidate],
+        allot_s: Callable[[float], float] | None,
+    ):
+        self._state, self._path, self._allot_s = state, path, allot_s
         self._log = log = state.log
         self._baseline, self._queue = Baseline(log), FormulationQueue(state)
         self._policy = PolicySampler(state, self._queue)  # idle if there is another sampler
@@ -93,7 +104,11 @@ class _Loop:
                 self._run(self._compiling.pop(candidate), self._policy.compiled(candidate))
 
     def _goes_on(self, first: Candidate | None) -> bool:
-        state, seconds = self._state, self._state.budget.seconds
+        state = self._state
+        if self._allot_s and not first and state.best_us < inf:
+            state.budget = replace(state.budget, seconds=self._allot_s(state.best_us))
+            self._allot_s = None
+        seconds = state.budget.seconds
         finals_s = min(
             median(self._costs_s or [0.0]) * policy.FINALS_TRIALS, seconds * policy.MOST_FOR_FINALS
         )

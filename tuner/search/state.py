@@ -133,7 +133,7 @@ class SearchState:
     compiles_only: bool = False  # while the first heuristic entries have the GPU
     _formulations: dict[str, FormulationState] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def effort(self) -> float:
         return self.budget.effort
 

@@ -23,6 +23,9 @@ _OVERRUN_S = 1.0  # a short search may take twice its share, to see a round of c
 _LEAST_GAP = 0.1  # of a problem's time: the floor is an estimate, and times below it occur
 _STAKE_POWER = 1 / 3  # a search gains most in its first moments: shares in full proportion lose to equal ones
 _NEGLIGIBLE = 0.001  # of the model's time; a problem that cannot gain more gets only its first choice
+# A first choice can be tens of times too slow, and that shows only at its turn, when the time may be spent.
+_RESERVE = 0.2  # of the total, which only such outliers get
+_OUTLIER_ABOVE_FLOOR, _OUTLIER_STAKE = 3.0, 0.03  # the second is of the model's time
 
 
 class BudgetPool:
@@ -33,6 +36,7 @@ class BudgetPool:
 
     If `total_s` on `clock` is too little for that, there is no minimum. What a verified first choice costs
     is held back for each waiting problem, and shares of the rest grow with count x distance from the floor.
+    An outlier gets a sound search out of a reserve, even once first choices have overrun the total.
     """
 
     def __init__(
@@ -56,6 +60,8 @@ class BudgetPool:
         self._scarce = total_s / max(self._waiting, 1) < budget_s
         self._clock, self._turn_began_s = clock, clock()
         self._deadline_s = self._turn_began_s + total_s
+        self._reserve_s = total_s * _RESERVE if self._scarce else 0.0
+        self._granted_s = 0.0  # out of it, to the latest item
         self._overheads_s: list[float] = []
         self._opening_s = 0.0
         self.allotted_s = self.usual_s = budget_s  # the latest share, and what it would be without a total
@@ -77,8 +83,16 @@ class BudgetPool:
             held_s = fmean([_USUAL_OVERHEAD_S, *self._overheads_s[1:]]) * (self._waiting - 1)
             free_s = self._deadline_s - self._clock() - held_s
             if self._scarce:
+                free_s -= self._reserve_s
                 share_s = free_s * self._part(own_us, own_floor_us, above_floor)
             share_s = max(min(share_s, most_s, max(free_s / 2, free_s - _OVERRUN_S)), _FIRST_CHOICE_S)
+            if time_us is not None and self._is_outlier(own_us, own_floor_us, above_floor):
+                # Half of what is left, as a short search may take twice its share.
+                lacking_s = min(
+                    self._opening_s + min(self._budget_s, _SOUND_S) - share_s, self._reserve_s / 2
+                )
+                self._granted_s = max(lacking_s, 0.0)
+                share_s += self._granted_s
         self.allotted_s = share_s
         return share_s
 
@@ -88,6 +102,7 @@ class BudgetPool:
         self._waiting_floor_us -= self.floor_us(item)
         self._waiting_weight -= self.floor_us(item) ** _STAKE_POWER
         self._left_s -= self._budget_s if spent_s is None else spent_s
+        self._reserve_s, self._granted_s = self._reserve_s - self._granted_s, 0.0
         now_s = self._clock()
         if spent_s is not None:
             overrun_s = now_s - self._turn_began_s - max(self.allotted_s, self._opening_s)
@@ -96,6 +111,12 @@ class BudgetPool:
 
     def floor_us(self, item: Item) -> float:
         return item.count * floor_us(item.problem, self._device, self._limits.allow_tf32)
+
+    def _is_outlier(self, own_us: float, own_floor_us: float, above_floor: float) -> bool:
+        model_us = (self._model_floor_us - own_floor_us) * above_floor + own_us
+        return (
+            own_us > _OUTLIER_ABOVE_FLOOR * own_floor_us and own_us - own_floor_us > _OUTLIER_STAKE * model_us
+        )
 
     def _part(self, own_us: float, own_floor_us: float, above_floor: float) -> float:
         """An item's part of the free seconds, against the others that wait."""

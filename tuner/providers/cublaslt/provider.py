@@ -30,6 +30,8 @@ class CublasLtPlan:
         self.workspace_bytes = workspace_bytes
         self._matmul, self._algo, self._call = matmul, algo, api.function("cublasLtMatmul")
         self._positions = [matrix.position for matrix in matmul.matrices]
+        # An unread C shares D's address, which cuBLASLt refuses where their dtypes differ.
+        self._has_c = bool(matmul.gemm.c) or matmul.gemm.c_dtype == matmul.gemm.d.dtype
         self._pointed, self._addresses = matmul.pointed, {position: 0 for _, position in matmul.pointed}
         descriptors = (each._as_parameter_ for each in (matmul.operation, *matmul.layouts))
         self._fixed = (handle, *descriptors, *map(addressof, (matmul.alpha, matmul.beta, algo)))
@@ -43,7 +45,7 @@ class CublasLtPlan:
         a, b, c, d = self._positions
         status = self._call(
             own, operation, alpha, pointers[a], a_layout, pointers[b], b_layout,
-            beta, pointers[c], c_layout, pointers[d], d_layout,
+            beta, pointers[c] if self._has_c else None, c_layout, pointers[d], d_layout,
             algo, workspace if self.workspace_bytes else None, self.workspace_bytes, stream,
         )  # fmt: skip
         if status:
