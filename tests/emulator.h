@@ -24,7 +24,7 @@ static uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 // Declared here because <math.h> would double the compile time.
 extern "C" {
-float erff(float), tanhf(float), expf(float), fabsf(float), sqrtf(float), rintf(float);
+float erff(float), tanhf(float), expf(float), exp2f(float), fabsf(float), sqrtf(float), rintf(float);
 float expm1f(float), logf(float), log1pf(float), floorf(float), ceilf(float), truncf(float);
 float sinf(float), cosf(float), tanf(float), asinf(float), acosf(float), atanf(float);
 float sinhf(float), coshf(float), asinhf(float), acoshf(float), atanhf(float), powf(float, float), fmodf(float, float);

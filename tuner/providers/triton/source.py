@@ -9,6 +9,7 @@ from tuner.graphs.formulations.sketch import Affine, ceil_div
 from tuner.graphs.problem import Step
 from tuner.providers.triton.contraction import Access, Digits, Dimension, Table
 from tuner.providers.triton.indexing import Axis, addressed, scalars, unravel
+from tuner.providers.triton.steps import STEPS
 from tuner.providers.triton.tiling import (
     FLOAT32_ENGINE,
     SHORTEST_DOT,
@@ -29,32 +30,6 @@ TO_INT8 = (
     + "".join(f"cvt.rni.s32.f32 whole{n}, ${n + 1}; " for n in range(4))
     + "cvt.pack.sat.s8.s32.b32 high, whole3, whole2, 0; cvt.pack.sat.s8.s32.b32 $0, whole1, whole0, high; }"
 )
-
-# What each step makes of x. Each gives NaN for NaN.
-_STEPS = {
-    "add": "x + {0}",
-    "add_scaled": "x + {0} * {1}",
-    "mul": "x * {0}",
-    "scale": "x * {0}",
-    "round": "tl.inline_asm_elementwise('cvt.rni.f32.f32 $0, $1;', '=f,f', [x], tl.float32, True, 1)",
-    "relu": "tl.where(x < 0, 0.0, x)",
-    "leaky_relu": "tl.where(x > 0, x, x * {0})",
-    "clamp": "tl.where(x < {0}, {0}, tl.where(x > {1}, {1}, x))",
-    "relu6": "tl.where(x < 0, 0.0, tl.where(x > 6, 6.0, x))",
-    "hardsigmoid": "tl.where(x < -3, 0.0, tl.where(x > 3, 1.0, (x + 3) * (1 / 6)))",
-    "hardswish": "x * tl.where(x < -3, 0.0, tl.where(x > 3, 1.0, (x + 3) * (1 / 6)))",
-    "sigmoid": "1 / (1 + tl.exp(-x))",
-    "silu": "x / (1 + tl.exp(-x))",
-    "gelu": "0.5 * x * (1 + tl.erf(x * 0.7071067811865476))",
-    # (1 + tanh(u)) / 2 is sigmoid(2u).
-    "gelu_tanh": "x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))",
-    # Near zero the exponential form cancels, and the series takes over.
-    "tanh": (
-        "tl.where(tl.abs(x) < 0.25,"
-        " x * (1 + x * x * (-1 / 3 + x * x * (2 / 15 + x * x * (-17 / 315 + x * x * (62 / 2835))))),"
-        " 1 - 2 / (1 + tl.exp(2 * x)))"
-    ),
-}
 
 
 class Source(NamedTuple):
@@ -113,7 +88,7 @@ class _Kernel:
             arguments = [f"tl.full((), float('{number!r}'), tl.float32)" for number in step.numbers]
             if step.operand:
                 arguments.insert(0, self.load(*next(operands), axes, whole=False) + ".to(tl.float32)")
-            self.lines.append(f"x = {_STEPS[step.kind].format(*arguments)}")
+            self.lines.append(STEPS[step.kind].format(*arguments))
         self.store("out", self.product.accesses[-1], axes)
 
     def results(self) -> Digits:
