@@ -140,6 +140,27 @@ def test_processes_that_need_no_device_start_ahead_and_take_the_first_jobs(monke
         pool.stop()
 
 
+def test_compilers_leave_the_device_unless_a_later_search_needs_them(monkeypatch):
+    workers = []
+    monkeypatch.setenv("COMPILER_STARTS", "1")
+    monkeypatch.setattr(compiling, "Worker", lambda *_: workers.append(Worker(COMPILER)) or workers[-1])
+    pool = compiling.CompilePool(0, RECORDING.platform, 0)
+    stages = [s for each in formulations(problem("matmul m=64 n=63 k=64")) for s in each.stages]
+    cudnn, triton = (next(s for s in stages if s.traits.provider == name) for name in ("cudnn", "triton"))
+    try:
+        pool.backlog.add("later", [(1.0, cudnn, EngineConfig(SOUND))])
+        answers = [pool.submit(stage, EngineConfig(SOUND)).result(120) for stage in (cudnn, triton)]
+        pool.leave_the_device()
+        assert [each.alive for each in workers] == [True, True]
+        pool.backlog.drop("later")
+        pool.forget()
+        pool.leave_the_device()
+        assert [each.alive for each in workers] == [False, True]
+        assert pool.submit(cudnn, EngineConfig(SOUND)).result(120) == answers[0]
+    finally:
+        pool.stop()
+
+
 def test_the_runner_asks_each_provider_where_its_traits_say(monkeypatch):
     providers = Providers.for_profile("h100")
     monkeypatch.setattr(gpu_runner, "live_platform", lambda ordinal: providers.platform)

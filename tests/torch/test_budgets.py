@@ -122,3 +122,13 @@ def test_a_cold_first_call_is_one_wait_and_a_warm_one_is_none(gpu, monkeypatch):
             optimize(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(4, 4)), torch.randn(1, 2, 4))
     (line,) = lines
     assert "tuned 2 problems" in line
+
+
+@pytest.mark.parametrize(("is_layer", "releases"), [(False, 1), (True, 0)])
+def test_compilers_make_way_after_a_search_but_not_between_layers(gpu, monkeypatch, is_layer, releases):
+    released = []
+    monkeypatch.setattr("tuner.measure.gpu_runner.release_compilers", lambda: released.append(1))
+    for _ in ("cold", "warm"):
+        with first_calls.first_call(is_whole=False, is_layer=is_layer):
+            budgets.tune_together(budgets.searches_for([linear(8)], GPU))
+    assert len(released) == releases

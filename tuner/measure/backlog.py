@@ -38,6 +38,12 @@ class Backlog(Generic[_Job]):
             return dict(self._running)
 
     @property
+    def is_wanted(self) -> bool:
+        """Whether any search that it works for is still to come."""
+        with self._lock:
+            return bool(self._owners)
+
+    @property
     def held_bytes(self) -> int:
         with self._lock:
             return sum(self._bytes.values())

@@ -17,6 +17,7 @@ from tuner.knob_spaces.platform import Platform
 from tuner.measure.backlog import Backlog, Compiled, Part
 from tuner.measure.worker import Worker, WorkerTimeoutError
 from tuner.providers.registry import Providers
+from tuner.thread_pool import ThreadPool
 
 _MOST_SLOTS = 12
 _FREE_BYTES_PER_SLOT = 4 << 30  # a context takes about an eighth of this
@@ -108,6 +109,7 @@ class CompilePool:
         self._ordinal, self._platform = ordinal, platform
         self._tally = _Tally()
         self._workers: list[Worker] = []
+        self._on_device: list[Worker] = []  # those of them that hold a context
         self._queues: dict[str, queue.SimpleQueue[_Job]] = {}
         self._idle: dict[str, list[_Slot]] = {}  # the last is taken first, as it is likeliest to be running
         self._futures: dict[Part, _Job] = {}  # of the search in progress
@@ -155,6 +157,13 @@ class CompilePool:
         for worker in self._workers:
             worker.kill()
 
+    def leave_the_device(self) -> None:
+        """End the processes that hold GPU memory, unless a later search is being compiled for."""
+        if not self.backlog.is_wanted:
+            with ThreadPool(self.slots) as threads:  # each takes a moment to give up its context
+                for worker in self._on_device:
+                    threads.submit(worker.kill)
+
     def _start(self, job: _Job) -> _Job:
         self._unfinished.add(job)
         job.add_done_callback(self._unfinished.discard)
@@ -169,6 +178,7 @@ class CompilePool:
                 arguments = stage, self._platform, self._ordinal if stage.traits.needs_device else None
                 for _ in range(self.slots):
                     self._workers.append(Worker(f"{__name__}:CompilerProcess", *arguments))
+                    self._on_device += self._workers[-1:] * stage.traits.needs_device
                     idle.append(_Slot(self._workers[-1]))
                     _in_background(self._serve, jobs, idle)
             return self._queues[provider]

@@ -155,6 +155,9 @@ class GpuRunner:
         self._pool.stop()
         self._worker.kill()
 
+    def release_compilers(self) -> None:
+        self._pool.leave_the_device()
+
     def _run(self, candidate: Candidate, cutoff_us: float | None) -> Trial:
         try:
             program = self.program(candidate)
@@ -270,6 +273,13 @@ class _Shared:
         with suppress(RuntimeError):  # no thread starts while the interpreter exits
             idle.start()
 
+    def release_compilers(self) -> None:
+        if self._runner and self.lock.acquire(blocking=False):
+            try:
+                self._runner.release_compilers()
+            finally:
+                self.lock.release()
+
     def _stop_if_idle(self) -> None:
         if self._runner and self.lock.acquire(blocking=False):
             if self._runner.backlog.running:
@@ -296,6 +306,12 @@ def shared_runner(ordinal: int) -> Iterator[GpuRunner]:
             raise
         finally:
             shared.stop_when_idle()
+
+
+def release_compilers() -> None:
+    """Free the GPU memory of those that no search is using: about half a GiB for each."""
+    for shared in list(_shared.values()):
+        shared.release_compilers()
 
 
 def shared_backlog(ordinal: int) -> Backlog[Any]:

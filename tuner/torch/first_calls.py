@@ -1,5 +1,6 @@
 """What the steps of a model's first call share: one total for their searches, and one wait on show."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -31,8 +32,8 @@ _graphs = memo.Memo(1)  # the total of the latest graphs, until the settings cha
 
 
 @contextmanager
-def first_call(is_whole: bool) -> Iterator[None]:
-    """A whole model has a total of its own. A graph goes on with that of the graphs just before it."""
+def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
+    """A whole model has a total of its own. A graph or layer goes on with that of those just before it."""
     if _call.get():
         yield
         return
@@ -41,14 +42,23 @@ def first_call(is_whole: bool) -> Iterator[None]:
         total = Total()
     since = memo.now()
     with ExitStack() as steps:
-        token = _call.set(_Call(total, steps, is_whole))
+        token = _call.set(call := _Call(total, steps, is_whole))
         try:
             yield
+            if call.doing and not is_layer:
+                _tidy_up()
         finally:
             _call.reset(token)
             total.used_s = now_s()
             if not is_whole:
                 _graphs.keep(Total, total, since)
+
+
+def _tidy_up() -> None:
+    from tuner.tuning.models import make_way
+
+    make_way()
+    gc.collect()  # the searches' imports have made a full one due, which would stall a later step
 
 
 def is_under_way() -> bool:

@@ -43,6 +43,12 @@ def stop_compiling_ahead(ordinal: int) -> None:
         ahead.drop(ordinal)
 
 
+def make_way() -> None:
+    """Before a model runs: it may need all of the GPU's memory, well within our compilers' idle minute."""
+    if runners := sys.modules.get("tuner.measure.gpu_runner"):
+        runners.release_compilers()
+
+
 def tune_missing(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: int) -> list[TuneFailure]:
     """Store a plan for each problem that has none, so that `find` searches for none but the failures.
 

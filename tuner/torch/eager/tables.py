@@ -87,7 +87,7 @@ class Memo(memo.Memo):
         if searches and self.postponed is not None and _may_change():
             self.postponed[key] = Postponed(needs, searches, budgets.flags_of(needs.ops[0]), calls=1)
             return POSTPONED
-        with first_call(is_whole=False):
+        with first_call(is_whole=False, is_layer=True):
             budgets.tune_together(searches, min(_LAYERS_PER_SEARCH / self.layers_left, 1.0))
             return self.made(key, needs)
 
