@@ -95,6 +95,19 @@ CAN_SCALE = _all_found(
     scaled_mm := _find("torch:_scaled_mm", "8-bit matmuls are left to Inductor"),
     int_mm := _find("torch:_int_mm", "8-bit matmuls are left to Inductor"),
 )
+# The calls that the backend matches, by their names in a graph. One that is renamed is left to Inductor.
+SCALED_ARGUMENTS = {
+    "_int_mm": "input mat2",
+    "_scaled_mm": "input mat2 scale_a scale_b bias scale_result out_dtype use_fast_accum",
+    # What `torch.nn.functional.scaled_mm` calls.
+    "_scaled_mm_v2": (
+        "input mat2 scale_a recipe_a swizzle_a scale_b recipe_b swizzle_b bias out_dtype contraction_dim "
+        "use_fast_accum"
+    ),
+}
+# A subclass that overrides one of these computes something else than its base class.
+FORWARD_METHODS = ("forward", "_conv_forward")
+_find("torch.nn:Conv2d._conv_forward", "a subclass that changes only how it convolves may be replaced")
 
 
 _abandoned: list[torch.cuda.CUDAGraph] = []

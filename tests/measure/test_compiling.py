@@ -150,11 +150,12 @@ def test_compilers_leave_the_device_unless_a_later_search_needs_them(monkeypatch
     try:
         pool.backlog.add("later", [(1.0, cudnn, EngineConfig(SOUND))])
         answers = [pool.submit(stage, EngineConfig(SOUND)).result(120) for stage in (cudnn, triton)]
-        pool.leave_the_device()
-        assert [each.alive for each in workers] == [True, True]
+        pool.leave_the_device(0)
         pool.backlog.drop("later")
         pool.forget()
-        pool.leave_the_device()
+        pool.leave_the_device(1)
+        assert [each.alive for each in workers] == [True, True]
+        pool.leave_the_device(0)
         assert [each.alive for each in workers] == [False, True]
         assert pool.submit(cudnn, EngineConfig(SOUND)).result(120) == answers[0]
     finally:

@@ -76,5 +76,5 @@ def test_an_outlier_is_searched_even_when_first_choices_have_used_up_the_total()
 @pytest.mark.parametrize("outliers", [(), (39,), range(0, 40, 3), range(30, 40)])
 def test_outliers_keep_within_the_total(outliers):
     seconds, elapsed_s = under_a_total(dict.fromkeys(outliers, 30), overhead_s=0.1)
-    assert 18 < elapsed_s <= 25
+    assert 22 < elapsed_s <= 25
     assert all(seconds[number] >= 1.2 for number in list(outliers)[:1])

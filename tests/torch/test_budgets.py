@@ -124,11 +124,13 @@ def test_a_cold_first_call_is_one_wait_and_a_warm_one_is_none(gpu, monkeypatch):
     assert "tuned 2 problems" in line
 
 
-@pytest.mark.parametrize(("is_layer", "releases"), [(False, 1), (True, 0)])
-def test_compilers_make_way_after_a_search_but_not_between_layers(gpu, monkeypatch, is_layer, releases):
+@pytest.mark.parametrize(("is_layer", "kept"), [(False, [2, 0]), (True, [0])])
+def test_compilers_make_way_after_a_graph_or_a_model_but_not_between_layers(gpu, monkeypatch, is_layer, kept):
     released = []
-    monkeypatch.setattr("tuner.measure.gpu_runner.release_compilers", lambda: released.append(1))
+    monkeypatch.setattr("tuner.measure.gpu_runner.release_compilers", released.append)
     for _ in ("cold", "warm"):
         with first_calls.first_call(is_whole=False, is_layer=is_layer):
             budgets.tune_together(budgets.searches_for([linear(8)], GPU))
-    assert len(released) == releases
+    with first_calls.first_call(is_whole=True):
+        pass
+    assert released == kept

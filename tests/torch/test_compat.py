@@ -18,6 +18,7 @@ import torch
 from tuner import torch_compat
 
 PACKAGE = Path(torch_compat.__file__).parent
+PYTORCHS_NAMES = {*dir(torch), *dir(torch.Tensor), *dir(torch.nn.Conv2d(1, 1, 1))}
 NAMED_TUPLES = {"_replace", "_fields"}
 
 
@@ -30,7 +31,9 @@ def private_names(source):
             for path in (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names):
                 yield from re.findall(r"^torch\b.*\._[^_].*", path)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            yield from re.findall(r"^torch\b[\w.]*[.:]_[^_].*|^_(?:parameters|buffers|modules)$", node.value)
+            yield from re.findall(r"^torch\b[\w.]*[.:]_[^_].*", node.value)
+            if re.fullmatch(r"_[^_]\w+", node.value) and node.value in PYTORCHS_NAMES:
+                yield node.value
 
 
 def test_no_other_module_names_anything_private_of_pytorchs():

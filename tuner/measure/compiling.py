@@ -157,11 +157,12 @@ class CompilePool:
         for worker in self._workers:
             worker.kill()
 
-    def leave_the_device(self) -> None:
-        """End the processes that hold GPU memory, unless a later search is being compiled for."""
+    def leave_the_device(self, kept: int) -> None:
+        """End all but `kept` of the processes that hold GPU memory, unless a later search needs them."""
         if not self.backlog.is_wanted:
+            next_up = [slot.worker for idle in self._idle.values() for slot in idle[::-1][:kept]]
             with ThreadPool(self.slots) as threads:  # each takes a moment to give up its context
-                for worker in self._on_device:
+                for worker in (each for each in self._on_device if each.alive and each not in next_up):
                     threads.submit(worker.kill)
 
     def _start(self, job: _Job) -> _Job:

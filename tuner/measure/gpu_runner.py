@@ -155,8 +155,8 @@ class GpuRunner:
         self._pool.stop()
         self._worker.kill()
 
-    def release_compilers(self) -> None:
-        self._pool.leave_the_device()
+    def release_compilers(self, kept: int) -> None:
+        self._pool.leave_the_device(kept)
 
     def _run(self, candidate: Candidate, cutoff_us: float | None) -> Trial:
         try:
@@ -273,10 +273,10 @@ class _Shared:
         with suppress(RuntimeError):  # no thread starts while the interpreter exits
             idle.start()
 
-    def release_compilers(self) -> None:
+    def release_compilers(self, kept: int) -> None:
         if self._runner and self.lock.acquire(blocking=False):
             try:
-                self._runner.release_compilers()
+                self._runner.release_compilers(kept)
             finally:
                 self.lock.release()
 
@@ -308,10 +308,10 @@ def shared_runner(ordinal: int) -> Iterator[GpuRunner]:
             shared.stop_when_idle()
 
 
-def release_compilers() -> None:
-    """Free the GPU memory of those that no search is using: about half a GiB for each."""
+def release_compilers(kept: int) -> None:
+    """Free the GPU memory of all but `kept` of them, if no search is running: about half a GiB for each."""
     for shared in list(_shared.values()):
-        shared.release_compilers()
+        shared.release_compilers(kept)
 
 
 def shared_backlog(ordinal: int) -> Backlog[Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from time import perf_counter as now_s
 
 from tuner import memo, settings
+from tuner.tuning.models import make_way
 
 # Nothing says which graphs are one model's, but between them there is only a run and some tracing.
 _NEW_TOTAL_AFTER_S = 60.0
@@ -17,6 +18,7 @@ _NEW_TOTAL_AFTER_S = 60.0
 class Total:
     spent_s: float = 0.0
     used_s: float = 0.0  # when its latest graph was finished
+    is_collected: bool = False
 
 
 @dataclass
@@ -45,8 +47,8 @@ def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
         token = _call.set(call := _Call(total, steps, is_whole))
         try:
             yield
-            if call.doing and not is_layer:
-                _tidy_up()
+            if is_whole or (call.doing and not is_layer):
+                _tidy_up(call)
         finally:
             _call.reset(token)
             total.used_s = now_s()
@@ -54,11 +56,12 @@ def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
                 _graphs.keep(Total, total, since)
 
 
-def _tidy_up() -> None:
-    from tuner.tuning.models import make_way
-
-    make_way()
-    gc.collect()  # the searches' imports have made a full one due, which would stall a later step
+def _tidy_up(call: _Call) -> None:
+    make_way(more_may_follow=not call.is_whole)
+    if call.doing and not call.total.is_collected:
+        # The searches' imports have made a full collection due, which would stall a later step.
+        call.total.is_collected = True
+        gc.collect()
 
 
 def is_under_way() -> bool:

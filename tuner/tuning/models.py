@@ -16,6 +16,7 @@ from tuner.result import TuneFailure
 from tuner.settings import Settings
 
 _DEFAULT_TOTAL_S = 25.0
+_KEPT_COMPILERS = 2  # so that the next graph's first choices do not wait for a process to start
 
 
 def with_default_total(settings: Settings) -> Settings:
@@ -43,10 +44,10 @@ def stop_compiling_ahead(ordinal: int) -> None:
         ahead.drop(ordinal)
 
 
-def make_way() -> None:
+def make_way(more_may_follow: bool) -> None:
     """Before a model runs: it may need all of the GPU's memory, well within our compilers' idle minute."""
     if runners := sys.modules.get("tuner.measure.gpu_runner"):
-        runners.release_compilers()
+        runners.release_compilers(_KEPT_COMPILERS * more_may_follow)
 
 
 def tune_missing(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: int) -> list[TuneFailure]:

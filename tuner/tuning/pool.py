@@ -24,7 +24,7 @@ _LEAST_GAP = 0.1  # of a problem's time: the floor is an estimate, and times bel
 _STAKE_POWER = 1 / 3  # a search gains most in its first moments: shares in full proportion lose to equal ones
 _NEGLIGIBLE = 0.001  # of the model's time; a problem that cannot gain more gets only its first choice
 # A first choice can be tens of times too slow, and that shows only at its turn, when the time may be spent.
-_RESERVE = 0.2  # of the total, which only such outliers get
+_RESERVE = 0.2  # of the total, held back for such outliers while problems wait
 _OUTLIER_ABOVE_FLOOR, _OUTLIER_STAKE = 3.0, 0.03  # the second is of the model's time
 
 
@@ -60,7 +60,9 @@ class BudgetPool:
         self._scarce = total_s / max(self._waiting, 1) < budget_s
         self._clock, self._turn_began_s = clock, clock()
         self._deadline_s = self._turn_began_s + total_s
-        self._reserve_s = total_s * _RESERVE if self._scarce else 0.0
+        self._reserve_s = total_s * _RESERVE
+        # Nothing is held back where every share is a sound search anyway.
+        self._held_each_s = _SOUND_S if total_s < min(budget_s, _SOUND_S) * self._waiting else 0.0
         self._granted_s = 0.0  # out of it, to the latest item
         self._overheads_s: list[float] = []
         self._opening_s = 0.0
@@ -81,17 +83,16 @@ class BudgetPool:
             self._opening_s = self._clock() - self._turn_began_s
             # The first problem's overhead holds the start of the worker, which is paid once.
             held_s = fmean([_USUAL_OVERHEAD_S, *self._overheads_s[1:]]) * (self._waiting - 1)
+            held_s += min(self._reserve_s, self._held_each_s * (self._waiting - 1))
             free_s = self._deadline_s - self._clock() - held_s
             if self._scarce:
-                free_s -= self._reserve_s
                 share_s = free_s * self._part(own_us, own_floor_us, above_floor)
             share_s = max(min(share_s, most_s, max(free_s / 2, free_s - _OVERRUN_S)), _FIRST_CHOICE_S)
-            if time_us is not None and self._is_outlier(own_us, own_floor_us, above_floor):
-                # Half of what is left, as a short search may take twice its share.
-                lacking_s = min(
-                    self._opening_s + min(self._budget_s, _SOUND_S) - share_s, self._reserve_s / 2
-                )
-                self._granted_s = max(lacking_s, 0.0)
+            can_grant = time_us is not None and self._reserve_s > self._opening_s
+            if can_grant and self._is_outlier(own_us, own_floor_us, above_floor):
+                share_s = max(share_s, self._opening_s)
+                lacking_s = max(self._opening_s + min(self._budget_s, _SOUND_S) - share_s, 0.0)
+                self._granted_s = min(lacking_s, self._reserve_s / 2)  # a search may take twice its share
                 share_s += self._granted_s
         self.allotted_s = share_s
         return share_s

@@ -18,15 +18,6 @@ from tuner.torch.compile.scaled_operator import scaled_mm
 from tuner.torch.ops import DTYPES, LINEAR
 from tuner.torch.scaled import WITH_OPERAND, ScaledOp
 
-_ARGUMENTS = {
-    "_int_mm": "input mat2",
-    "_scaled_mm": "input mat2 scale_a scale_b bias scale_result out_dtype use_fast_accum",
-    # What `torch.nn.functional.scaled_mm` calls.
-    "_scaled_mm_v2": (
-        "input mat2 scale_a recipe_a swizzle_a scale_b recipe_b swizzle_b bias out_dtype contraction_dim "
-        "use_fast_accum"
-    ),
-}
 _RECIPES = ([0], [1], None)  # tensor-wise, row-wise, or told by the scale's shape
 _CONVERSIONS = ("to", "float", "half", "type", "type_as", *FLOAT_DTYPES)  # methods of a tensor
 
@@ -69,7 +60,7 @@ class ScaledPattern(Pattern):
 
 
 def is_scaled(node: Node) -> bool:
-    return _name(node) in _ARGUMENTS
+    return _name(node) in compat.SCALED_ARGUMENTS
 
 
 def find_scaled(graph: Graph, others: Sequence[Pattern]) -> list[ScaledPattern]:
@@ -90,7 +81,7 @@ def bare_scaled(node: Node) -> ScaledPattern:
     """Raises InputError with the reason why no plan could run it."""
     if not compat.CAN_SCALE:
         raise InputError("this release of PyTorch has other names for its 8-bit matmuls")
-    given = arguments(node, _ARGUMENTS[_name(node)])
+    given = arguments(node, compat.SCALED_ARGUMENTS[_name(node)])
     if given.get("out") is not None or given.get("scale_result") is not None or given.get("contraction_dim"):
         raise InputError("it has out, scale_result or contraction_dim")
     scales = [_only(given[name]) for name in ("scale_a", "scale_b") if name in given]

@@ -20,7 +20,7 @@ from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
 from tuner.torch.eager.tables import POSTPONED, Memo
 from tuner.torch.flags import benchmarking, makes_gradients, read_flags
 from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
-from tuner.torch_compat import PARAMETERS, intercepted
+from tuner.torch_compat import FORWARD_METHODS, PARAMETERS, intercepted
 
 PRODUCT_KINDS = (
     nn.Conv1d,
@@ -83,7 +83,7 @@ def check_module(model: object) -> None:
 
 def why_not_routed(module: nn.Module) -> str:
     kind = next(kind for kind in KINDS if isinstance(module, kind))
-    for method in ("forward", "_conv_forward"):
+    for method in FORWARD_METHODS:
         if method in module.__dict__ or getattr(type(module), method, None) is not getattr(
             kind, method, None
         ):
