@@ -40,8 +40,9 @@ class Defaults(Struct, frozen=True):
     """What fills in whatever a workload leaves unsaid. With no `batch`, a network uses its own.
 
     With no `format`, a file's content tells it. `dims` sets a model's symbolic sizes, each as "NAME=VALUE".
-    `out_dtype` and `scale` are only for problems with 8-bit operands. `model_dtype` is what a whole ONNX
-    model computes in, as `build --dtype` has it.
+    `scale` is only for problems with 8-bit operands, and `out_dtype` for those and for any that take `dtype`.
+    `model_dtype` is what a whole ONNX model computes in, as `build --dtype` has it. With `by_layer` one is
+    read layer by layer even so.
     """
 
     dtype: str = "float16"
@@ -53,6 +54,7 @@ class Defaults(Struct, frozen=True):
     out_dtype: str | None = None
     scale: str | None = None
     model_dtype: str | None = None
+    by_layer: bool = False
 
     def __post_init__(self) -> None:
         force_setattr(self, "dtype", dtype_name(self.dtype, OPERAND_DTYPES))

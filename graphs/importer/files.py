@@ -3,6 +3,9 @@
 import os
 import stat
 from collections.abc import Iterator
+from copy import deepcopy
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -45,6 +48,7 @@ def parse(data: bytes) -> Any:
         if not model.HasField("graph"):
             raise ValueError("it has no graph")
         _check_size(model)
+        _put_in_order(model.graph)
         return onnx.inliner.inline_local_functions(model) if model.functions else model
     except InputError:
         raise
@@ -59,6 +63,33 @@ def kind_of_node(node: Any) -> str:
 def subgraphs(node: Any) -> Iterator[Any]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _put_in_order(graph: Any) -> None:
+    """onnxruntime runs nodes in any order, and its float16 converter leaves its casts at the end."""
+
+    def taken(node: Any) -> Iterator[str]:
+        yield from node.input
+        for inner in subgraphs(node):
+            yield from (name for each in inner.node for name in taken(each))
+
+    makers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    needs = [{makers[name] for name in taken(node) if name in makers} for node in graph.node]
+    if all(maker < place for place, each in enumerate(needs) for maker in each):
+        return
+    sorter, order, ready = TopologicalSorter(dict(enumerate(needs))), list[int](), list[int]()
+    try:
+        sorter.prepare()
+    except CycleError:
+        return  # the node that lacks an input is refused by name
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heappush(ready, place)
+        order.append(heappop(ready))  # the file's order wherever it can stay, as that keeps few values alive
+        sorter.done(order[-1])
+    nodes = [deepcopy(graph.node[place]) for place in order]
+    del graph.node[:]
+    graph.node.extend(nodes)
 
 
 def _check_size(model: Any) -> None:

@@ -95,6 +95,9 @@ class Finisher:
         is_table = isinstance(node, nodes.Take) and node.operands[0] in self._draft.arrays
         wide = function in _GROWING or is_square or widens or any(map(self._is_wide, floats))
         wide = wide or not all(self._holds(np.array(each)) for each in fills if isinstance(each, int | float))
+        # A floor such as 1e-10 is there to keep a logarithm or a division finite.
+        floors = fills if isinstance(node, nodes.Pad) else getattr(node, "bounds", None) or ()
+        wide = wide or any(self._underflows(abs(each)) for each in floors if isinstance(each, float))
         wide = wide and function not in _BOUNDED and not (narrows and value.dtype == dtype)
         if wide:
             self._wide.add(value.source)
@@ -118,10 +121,12 @@ class Finisher:
         return _magnitude(array) <= DTYPES[self._dtype or _SINGLE].largest
 
     def _is_tiny(self, value: Value) -> bool:
-        row, array = DTYPES[self._dtype or _SINGLE], self._draft.array_of(value)
-        return (
-            array is not None and row.has_narrow_range and 0 < _magnitude(array) < row.smallest / row.roundoff
-        )
+        array = self._draft.array_of(value)
+        return array is not None and self._underflows(_magnitude(array))
+
+    def _underflows(self, size: float) -> bool:
+        row = DTYPES[self._dtype or _SINGLE]
+        return row.has_narrow_range and 0 < size < row.smallest / row.roundoff
 
     def _kept(self, value: Value) -> Value:
         """In the dtype that it was made in. A constant loses nothing."""

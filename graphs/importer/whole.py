@@ -102,4 +102,6 @@ def _listed(refusals: Iterable[Refusal]) -> str:
         reasons = {each.reason: each.place for each in reversed(found) if each.reason}
         told = [f"{place}: {reason}" for reason, place in reversed(reasons.items())][:3]
         lines.append(f"  {len(found):,} x {kind}" + (f" ({'; '.join(told)})" if told else ""))
+    if any(kind.rpartition(".")[2].startswith("QLinear") or kind.endswith("Integer") for kind in kinds):
+        lines.append("Quantise it statically, with onnxruntime's quant_format=QuantFormat.QDQ.")
     return "\n".join(lines)

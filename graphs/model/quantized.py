@@ -20,7 +20,9 @@ def in_8_bits(flow: Flow, layer: Layer, notes: Notes) -> Layer:
         return layer
     try:
         if not all(dequantized):
-            raise InputError(f"its {'second' if dequantized[0] else 'first'} operand is not quantised")
+            raise InputError(
+                f"its {'second' if dequantized[0] else 'first'} operand is not quantised, or has a zero point"
+            )
         return _narrowed(flow, layer, head)
     except InputError as reason:
         problem = head.problem(*(flow.tensors[each] for each in layer.sources))

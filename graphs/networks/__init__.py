@@ -49,7 +49,12 @@ def network_items(name: str, defaults: Defaults) -> list[Item]:
         return merged(
             replace(item, problem=_in_8_bits(item.problem, defaults)) for item in merged(tracer.layers)
         )
-    return merged(item for layer in merged(tracer.layers) for item in in_direction(layer, defaults.direction))
+    items = (item for layer in merged(tracer.layers) for item in in_direction(layer, defaults.direction))
+    return merged(replace(item, problem=_with_result(item.problem, defaults.out_dtype)) for item in items)
+
+
+def _with_result(layer: AnyProblem, out_dtype: str | None) -> AnyProblem:
+    return retyped(layer, [layer.dtype], out_dtype) if out_dtype and isinstance(layer, Problem) else layer
 
 
 def _in_8_bits(layer: AnyProblem, defaults: Defaults) -> AnyProblem:

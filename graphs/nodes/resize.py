@@ -62,7 +62,7 @@ class Resize(Operation, frozen=True, omit_defaults=False, tag="resize"):
 
     def _taps(self, old: int, new: int, scale: float) -> tuple[np.ndarray, np.ndarray]:
         # A position that is a whole or a half in exact arithmetic must not be rounded as its neighbour.
-        at = np.round(self._positions(old, new, scale), 9)[:, None]
+        at = np.round(self._positions(old, new, scale).astype(np.float64), 9)[:, None]
         if self.mode == "nearest":
             whole = np.ceil if self.rounding in ("ceil", "round_prefer_floor") else np.floor
             indices = whole(at + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.rounding, 0))
@@ -79,11 +79,14 @@ class Resize(Operation, frozen=True, omit_defaults=False, tag="resize"):
         return np.clip(indices, 0, old - 1).astype(np.int32), weights
 
     def _positions(self, old: int, new: int, scale: float) -> np.ndarray:
-        index = np.arange(new, dtype=np.float64)
+        # A file's 0.33333334 means a third, and float32 arithmetic picks the pixels that a third does.
+        is_single = self.mode == "nearest" and float(np.float32(scale)) == scale
+        dtype = np.float32 if is_single and max(old, new) < 2**23 else np.float64
+        index: np.ndarray = np.arange(new, dtype=dtype)
         if new == 1 and self.coordinates in ("align_corners", "pytorch_half_pixel"):
             return index
         if self.coordinates == "align_corners":
-            return index * (old - 1) / (new - 1)
+            return index.astype(np.float64) * (old - 1) / (new - 1)
         if self.coordinates == "asymmetric":
             return index / scale
         shifts = {"tf_half_pixel_for_nn": 0.5, "half_pixel_symmetric": (old - new / scale) / 2}

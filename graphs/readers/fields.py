@@ -66,6 +66,8 @@ def items_from_fields(given: Mapping[str, str], reading: Reading, name: str | No
     items = in_direction(layer, wanted)
     if in_8_bits := operands[0] != forward.dtype:
         out_dtype, scale = out_dtype or defaults.out_dtype or "", scale or defaults.scale or ""
+    elif not fields.get("dtype", "").strip():
+        out_dtype = out_dtype or defaults.out_dtype or ""
     if in_8_bits or out_dtype or scale or out_scale:
         scales = scale_kinds("scale", scale), scale_kinds("out_scale", out_scale)
         if any(scales) and direction in ("dgrad", "wgrad"):

@@ -28,8 +28,15 @@ def read_onnx(data: bytes, path: Path | None, reading: Reading) -> None:
     interpreter = Interpreter(model, sizes, Tensors(path, stand_ins=True))
     # Gradients, another layout and a file without its weights are for a framework, which runs single layers.
     is_served = defaults.direction == "fprop" and layout_name(defaults.layout) == "channels_last"
-    if is_served and interpreter.draft.arrays and _read_tasks(model, interpreter, reading):
-        return
+    if defaults.model_dtype and defaults.model_dtype not in FLOAT_DTYPES:
+        reading.remark(f"--dtype {defaults.model_dtype} changes nothing; quantise the file with onnxruntime")
+    if is_served and interpreter.draft.arrays:
+        if defaults.by_layer:
+            reading.remark("it is listed layer by layer, as only JSON holds the problems that `build` tunes")
+        elif _read_tasks(model, interpreter, reading):
+            return
+    if any(node.op_type == "DequantizeLinear" for node in model.graph.node):
+        reading.remark("layer by layer, its quantised products are listed in floating point")
     reading.unit = "node"
     Nodes(model, interpreter, sizes.options, reading).read()
 

@@ -43,7 +43,8 @@ _INPUTS = {
 }
 _IN_8_BITS = ("aten::_int_mm", "aten::_scaled_mm")
 _HOLDERS = re.compile(
-    r"aten::(_scaled_dot_product_(?!attention_math).*|_\w+_mm|_cudnn_rnn.*|addmv_?)|triton_tem.*"
+    r"aten::(_scaled_dot_product_(?!attention_math).*|_\w+_mm(_v2)?|_cudnn_rnn.*|addmv_?"
+    r"|mkldnn_(rnn_layer|convolution).*)|triton_tem.*"
 )
 _DTYPES = {row.torch_code: name for name, row in OPERAND_DTYPES.items() if row.torch_code}
 

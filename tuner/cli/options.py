@@ -61,15 +61,15 @@ class WorkloadOptions(NamedTuple):
             "--dim", metavar="NAME=VALUE", help="A symbolic size of an ONNX model. May be repeated."
         ),
     ] = None
-    out_dtype: Annotated[str | None, _default_option(help="The result's dtype, for 8-bit operands.")] = None
+    out_dtype: Annotated[str | None, _default_option(help="The result's dtype, if not the usual one.")] = None
     scale: Annotated[
         str | None,
         _default_option(help="For 8-bit operands: none, tensor, channel, row, or as in row+channel."),
     ] = None
 
-    def read(self, workloads: Sequence[str]) -> list[Item]:
+    def read(self, workloads: Sequence[str], by_layer: bool = False) -> list[Item]:
         given = self._asdict()
-        given.update(dtype=self.dtype or "float16", model_dtype=self.dtype)
+        given.update(dtype=self.dtype or "float16", model_dtype=self.dtype, by_layer=by_layer)
         defaults = Defaults(dims=tuple(given.pop("dim") or ()), **given)
         return read_workloads(workloads, defaults, warn=lambda text: note(f"warning: {text}"))
 

@@ -29,7 +29,8 @@ def problems(
     """List the distinct problems in workloads. Needs no GPU."""
     if json and csv:
         raise InputError("give --json or --csv, not both")
-    items = workload_options.read(workloads)
+    is_table = csv or (not json and (output or "").lower().endswith(".csv"))
+    items = workload_options.read(workloads, by_layer=is_table)
     if output is not None:
         write_workload(items, output, "csv" if csv else "json" if json else None)
         note(f"wrote {counted(len(items), 'distinct problem')} to {output}")

@@ -180,3 +180,21 @@ def test_any_damage_gives_a_graph_or_an_input_error(net, changes):
         assert import_file(path, batch=(1, 2), dtype="float16").graph.output_names
     except InputError as error:
         assert str(error).startswith(str(path))
+
+
+def test_nodes_may_come_in_any_order_but_not_in_a_circle(net):
+    signature = "(float[2,4] x) => (float[2,3] y)"
+    path = net(signature, "h = MatMul(c, w) y = Relu(h) c = Abs(x)", w=(4, 3))
+    compare(path, import_file(path))
+    with pytest.raises(InputError, match="no earlier node makes its input 'c'"):
+        import_file(net(signature, "h = MatMul(c, w) y = Relu(h) c = Abs(y)", w=(4, 3)))
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel"])
+@pytest.mark.parametrize("scale", [0.1, 1 / 3, 0.4, 2 / 3, 1.1, 1.25, 4 / 3, 1.6, 3])
+def test_nearest_pixels_with_a_scale_that_float32_rounds(net, scale, coordinates, rounding):
+    options = f'mode="nearest", coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}"'
+    signature, scales = "(float[1,1,1,60] x) => (float[1,1,1,?] y)", np.float32([1, 1, 1, scale])
+    path = net(signature, f'y = Resize<{options}>(x, "", scales)', scales=scales)
+    compare(path, import_file(path), 0)

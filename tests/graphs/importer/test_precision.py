@@ -24,6 +24,8 @@ def problems(imported):
         MASKED + "y = Softmax(t)",
         "g = Mul(h, large) p = Mul(g, g) s = ReduceSum(p, last) r = Sqrt(s) y = Div(g, r)",
         "z = Mul(h, zero) e = Add(z, eps) y = Log(e)",
+        "z = Sub(h, h) e = Clip(z, eps) y = Log(e)",
+        "e = Clip(h, eps, large) y = Log(e)",
         "e = Mul(h, large) l = LayerNormalization<epsilon=1e-12>(e, b) y = Add(l, b)",
         "c = Greater(h, one) v = Where(c, low, h) y = ReduceMin(v, last)",
     ],

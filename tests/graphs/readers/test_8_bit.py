@@ -195,3 +195,10 @@ def test_a_trace_of_pytorchs_own_calls(tmp_path):
     tensor_wise = ROW_WISE.replace("row+channel", "tensor+tensor")
     assert [item.problem for item in items] == problems(f"{LINEAR} dtype=int8", tensor_wise)
     assert "--fast-accumulation" in warnings
+
+
+@pytest.mark.parametrize("source", [LINEAR, CONV, "bert-base"])
+def test_a_result_dtype_goes_with_operands_that_take_the_option(source):
+    found = problems(source, dtype="bf16", out_dtype="float32")
+    assert {(each.dtype, each.out.dtype) for each in found} == {("bfloat16", "float32")}
+    assert problems(f"{LINEAR} dtype=fp16", out_dtype="float32")[0].out.dtype == "float16"

@@ -129,3 +129,13 @@ def test_bad_traces(saved, monkeypatch, content, message):
     monkeypatch.setattr(files, "MAX_TEXT_BYTES", 2**20)
     with pytest.raises(InputError, match=message):
         read(saved(content))
+
+
+def test_products_that_other_operators_hold_are_counted_and_not_misread(traced):
+    functional, one = nn.functional, torch.ones(())
+    a, b = (torch.ones(rows, 16).to(torch.float8_e4m3fn) for rows in (32, 48))
+    scale, lstm, m = (one, functional.ScalingType.TensorWise), nn.LSTM(8, 16), torch.ones(2, 2)
+    path = traced(lambda: (m @ m, functional.scaled_mm(a, b.t(), *scale, *scale), lstm(torch.ones(5, 2, 8))))
+    items, warnings = read_and_warnings(path)
+    assert len(items) == 1
+    assert "aten::_scaled_mm_v2" in warnings and "rnn_layer" in warnings
