@@ -52,11 +52,14 @@ def matrices(pointer, layout):
 
 
 def modelled_matmul(_, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *rest):
-    a, b, c, d = map(matrices, (a, b, c, d), (a_layout, b_layout, c_layout, d_layout))
+    is_in_place, has_c = c == d, c is not None
+    a, b, c, d = map(matrices, (a, b, c or d, d), (a_layout, b_layout, c_layout, d_layout))
+    assert c.dtype == d.dtype or not is_in_place  # cuBLASLt refuses that at the launch, and not in its check
     compute, scale, turn_a, turn_b, epilogue = (
         read("MatmulDesc", operation, n, c_int32) for n in (0, 1, 3, 4, 7)
     )
     alpha, beta = ((c_int32 if scale == 10 else c_float).from_address(each).value for each in (alpha, beta))
+    assert has_c or beta == 0
     scale_a, scale_b, scale_d = (read("MatmulDesc", operation, n, c_void_p) for n in (17, 18, 20))
     modes, bias_dtype = [read("MatmulDesc", operation, n, c_int32) for n in (31, 32)], d.dtype
     if a.dtype.name in (E4M3, E5M2):
