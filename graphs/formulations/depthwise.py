@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import ceil, prod
 
 from tuner.graphs.dtypes import DTYPES
+from tuner.graphs.formulations.rounding import MOST_TERMS_EXACT_IN_FLOAT32
 from tuner.graphs.formulations.sketch import Indices, Sketch
 from tuner.graphs.problem import Problem
 from tuner.graphs.stages import Depthwise, Formulation
@@ -16,7 +17,6 @@ _MOST_STAGED_TAPS = 121  # the kernel transposes filters up to this size itself,
 # A row of the filter is straight code, and a thread holds the inputs under it in registers.
 _MOST_ROW_TAPS = 64
 _MOST_STRIDE = 8
-_MOST_EXACT_TAPS = 1024  # it sums in float32, which holds so many int8 products exactly
 _MOST_PHASES = 64
 _MOST_STRIDED_REACH = 128
 
@@ -101,7 +101,7 @@ def _is_depthwise(problem: Problem) -> bool:
     return (
         1 < conv.groups == x.shape[1] == y.shape[1]
         and problem.a.dtype == problem.b.dtype
-        and (not DTYPES[problem.dtype].is_integer or problem.sum_length <= _MOST_EXACT_TAPS)
+        and (not DTYPES[problem.dtype].is_integer or problem.sum_length <= MOST_TERMS_EXACT_IN_FLOAT32)
         and max(conv.stride) <= _MOST_STRIDE
         and prod(conv.stride) <= _MOST_PHASES
         and all(stride == 1 or taps * dilation <= _MOST_STRIDED_REACH for taps, stride, dilation in axes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.formulations.rounding import unrounded_steps
+from tuner.graphs.formulations.rounding import MOST_TERMS_EXACT_IN_FLOAT32, unrounded_steps
 from tuner.graphs.formulations.sketch import Sketch, sketches
 from tuner.graphs.problem import Conv, Problem
 from tuner.graphs.stages import AS_GIVEN, Formulation
@@ -39,8 +39,11 @@ def unfused(problem: Problem) -> Iterator[Formulation]:
 def converted(problem: Problem) -> Iterator[Formulation]:
     """The sums in 32 bits, and a kernel that rounds them. Few engines write other dtypes than these."""
     is_rare = problem.is_quantised or not DTYPES[problem.dtype].rounds_sums
+    out = DTYPES[problem.out.dtype]
+    # cuDNN's precompiled convolutions give integer sums only as float32, which holds short ones exactly.
+    is_exact = problem.conv and out.is_integer and problem.sum_length <= MOST_TERMS_EXACT_IN_FLOAT32
     # With steps that precede the rounding, the other rules do this already.
-    if is_rare and DTYPES[problem.out.dtype].rounds_sums and not unrounded_steps(problem):
+    if is_rare and (out.rounds_sums or is_exact) and not unrounded_steps(problem):
         sketch = Sketch(problem)
         sums = sketch.sums(problem.out.shape, problem.layout)
         sketch.contract(problem.op, sketch.a, sketch.b, sums, problem.conv)

@@ -9,6 +9,8 @@ from tuner.graphs.stages import Formulation, Gather
 _SCALING = ("scale", "mul")
 _ADDING = ("add", "add_scaled")
 
+MOST_TERMS_EXACT_IN_FLOAT32 = 1024  # of a sum of int8 products
+
 
 def unrounded_steps(problem: Problem) -> int:
     """How many steps of the epilogue must run before the product is rounded to the output's dtype.

@@ -46,6 +46,13 @@ def test_untuned_int8_convolutions_are_right(layout, channels, filters):
     assert torch.equal(y, (sums * 2**-8).round().clamp(-128, 127).char())
 
 
+@pytest.mark.parametrize("on_miss", ["heuristic", "tune"])
+def test_int8_sums_of_a_layer_with_two_filters_for_each_channel(on_miss):
+    tuner.configure(on_miss=on_miss, budget=0.2)
+    x, w = integers(2, 6, 9, 9), integers(12, 1, 3, 3)
+    assert torch.equal(tuner.conv(x, w, groups=6), conv(x, w, groups=6).round().int())
+
+
 @pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
 @pytest.mark.parametrize("sizes", [(32, 64, 48), (24, 203, 57)])
 def test_untuned_int8_matmuls_are_right(turned, sizes):
