@@ -61,10 +61,14 @@ _COLUMNS += (
 )
 
 
+def format_for(path: str | os.PathLike[str]) -> str:
+    return "csv" if Path(path).suffix.lower() == ".csv" else "json"
+
+
 def write_workload(items: Iterable[Item], path: str | os.PathLike[str], format: str | None = None) -> None:
     """With no `format`, a path that ends in .csv gets CSV and any other JSON."""
     target = Path(path)
-    text = workload_text(items, format or ("csv" if target.suffix.lower() == ".csv" else "json"))
+    text = workload_text(items, format or format_for(target))
     try:
         # Excel takes a file for UTF-8 only if it starts with a byte-order mark.
         target.write_text(text, encoding="utf-8" if text.isascii() else "utf-8-sig")

@@ -9,6 +9,7 @@ from tuner.cli.output import note, say, say_json, say_table
 from tuner.graphs.describe import describe
 from tuner.graphs.errors import InputError
 from tuner.graphs.readers import workload_text, write_workload
+from tuner.graphs.readers.writing import format_for
 from tuner.graphs.workload import Item
 from tuner.report.records import problem_json
 from tuner.text import counted, label
@@ -29,10 +30,10 @@ def problems(
     """List the distinct problems in workloads. Needs no GPU."""
     if json and csv:
         raise InputError("give --json or --csv, not both")
-    is_table = csv or (not json and (output or "").lower().endswith(".csv"))
-    items = workload_options.read(workloads, by_layer=is_table)
+    format = "csv" if csv else "json" if json else output and format_for(output)
+    items = workload_options.read(workloads, by_layer=format == "csv")
     if output is not None:
-        write_workload(items, output, "csv" if csv else "json" if json else None)
+        write_workload(items, output, format)
         note(f"wrote {counted(len(items), 'distinct problem')} to {output}")
     elif csv:
         say(workload_text(items, "csv").removesuffix("\n"))

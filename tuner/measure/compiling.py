@@ -178,9 +178,11 @@ class CompilePool:
                 idle = self._idle[provider] = []
                 arguments = stage, self._platform, self._ordinal if stage.traits.needs_device else None
                 for _ in range(self.slots):
-                    self._workers.append(Worker(f"{__name__}:CompilerProcess", *arguments))
-                    self._on_device += self._workers[-1:] * stage.traits.needs_device
-                    idle.append(_Slot(self._workers[-1]))
+                    worker = Worker(f"{__name__}:CompilerProcess", *arguments)
+                    self._workers.append(worker)
+                    if stage.traits.needs_device:
+                        self._on_device.append(worker)
+                    idle.append(_Slot(worker))
                     _in_background(self._serve, jobs, idle)
             return self._queues[provider]
 
