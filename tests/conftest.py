@@ -29,7 +29,9 @@ def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CUDNN_TUNER_CACHE", str(folder))
     monkeypatch.setenv("CUDNN_TUNER_PROGRESS", "0")  # what a test prints must not depend on the host's speed
     tuner.configure(reset=True)
-    return folder
+    yield folder
+    monkeypatch.undo()
+    tuner.configure(reset=True)  # a module's fixtures are made before the next test's reset
 
 
 @pytest.fixture

@@ -2,11 +2,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import tuner
 from tests.problems import kernels_of, problems_of
+from tuner.cache.format import encode
+from tuner.cache.vetting import objection
 from tuner.graphs.model.schedule import schedule
 from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome, Trial
 from tuner.model.file import VERSION, preamble, read_model, write_model
 from tuner.model.parts import inherited_limits
 from tuner.model.untuned import digest
@@ -22,6 +26,17 @@ def test_a_version_1_file_opens_and_holds_all_that_its_graph_needs():
     assert tuple(entry.key.problem for entry in saved.decoded_entries()) == problems_of(planned)
     assert list(saved.kernels) == [digest(work) for work in kernels_of(planned)]
     assert np.frombuffer(saved.constants["mean"], np.float32).tolist() == list(range(64))
+
+
+def test_an_untuned_plan_stays_untuned_and_needs_no_trust():
+    saved = read_model(FIXTURE)
+    (entry,) = saved.decoded_entries()
+    choice = Trial(entry.winner.candidate, Outcome.TIMED)
+    untuned = replace(entry, winner=choice, baseline=choice, tuned=False)
+    (opened,) = replace(saved, entries=(encode(untuned),)).decoded_entries()
+    assert entry.tuned and not opened.tuned
+    assert objection(opened, trusted=False) is None
+    assert objection(replace(opened, tuned=True), trusted=False) == "its times are not possible ones"
 
 
 def test_writing_replaces_the_file_whole_or_not_at_all(tmp_path):

@@ -268,6 +268,16 @@ def test_loading_without_trust_and_on_another_platform(saved, tmp_path):
         check(model.run(images()))
 
 
+def test_a_model_of_untuned_plans_is_saved_as_one(tmp_path):
+    with tuner.Model(TWIN.graph, buckets=[2], on_miss="heuristic") as model:
+        for name, array in TWIN.constants.items():
+            model.set_constant(name, array)
+        model.save(tmp_path / "untuned.model")
+    with tuner.Model.load(tmp_path / "untuned.model", trust=False, on_miss="error") as model:
+        check(model.run(images()))
+        assert "untuned plan" in str(model.summary())
+
+
 def test_a_new_process_neither_searches_nor_compiles_and_exits_with_the_model_open(saved, tmp_path):
     np.save(tmp_path / "x.npy", TWIN.inputs["input0"])
     script = f"""

@@ -29,7 +29,7 @@ def objection(entry: Entry, trusted: bool) -> str | None:
         return "its program does not have one config for each stage"
     if entry.winner.candidate != Candidate(program.formulation.name, program.configs):
         return "its program is not its winner"
-    times_us = (entry.winner.time_us, entry.baseline.time_us)
+    times_us = (entry.winner.time_us, entry.baseline.time_us) if entry.tuned else ()
     if not all(time_us and 0 < time_us < inf for time_us in times_us) or not 0 <= entry.created_s < _LATEST_S:
         return "its times are not possible ones"
     if any(value not in _KNOB_VALUES for config in program.configs for _, value in config.knobs):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tuner.cache import Entry
 from tuner.cache.files import replacing
@@ -40,9 +41,11 @@ class SavedModel(Struct, frozen=True):
 
     def decoded_entries(self) -> list[Entry]:
         try:
-            return [read_entry(io.BytesIO(data)) for data in self.entries]
+            entries = [read_entry(io.BytesIO(data)) for data in self.entries]
         except (DamagedEntryError, NewerEntryError) as error:
             raise InputError(f"a plan in this saved model cannot be read: {error}") from None
+        # Unlike a cache, a model may hold the heuristics' choices, which never went through final rounds.
+        return [replace(entry, tuned=entry.winner.time_us is not None) for entry in entries]
 
 
 def preamble(version: int = VERSION) -> bytes:
