@@ -64,6 +64,9 @@ def device(request, monkeypatch):
     )
     stream = SimpleNamespace(ptr=0, synchronize=lambda: None)
     cuda = SimpleNamespace(runtime=runtime, alloc=_host_memory, get_current_stream=lambda: stream)
+    # Hypothesis looks into every module, and CuPy's lazy ones would then import from the stand-in.
+    for name in [name for name in sys.modules if name.startswith("cupyx")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(launch, "_kernel", _host_kernel)
     yield

@@ -1,7 +1,6 @@
 """A model whose worker cannot start. The process is real, and fails because it is shown no GPU."""
 
 import copy
-import threading
 import warnings
 
 import pytest
@@ -14,9 +13,11 @@ from torch import nn
 import tuner
 from tuner.cache import Cache
 from tuner.measure import gpu_runner
-from tuner.measure.worker import Worker
+from tuner.measure.worker import _BOOT, Worker
 from tuner.providers.cudnn.planner import Planner
 from tuner.torch import decisions, optimize, summary
+
+BLIND = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -47,17 +48,15 @@ def device(request, monkeypatch):
 def test_the_model_runs_on_after_one_start_and_one_warning(
     compiled, mode, device, monkeypatch, private_cache
 ):
-    workers, one_at_a_time = [], threading.Lock()
+    workers = []
 
-    def blind(*arguments):
-        """Only the worker may be shown no GPU: Inductor starts processes too."""
+    def counted(*arguments):
         workers.append(worker := Worker(*arguments))
-        with one_at_a_time, monkeypatch.context() as patch:
-            patch.setenv("CUDA_VISIBLE_DEVICES", "")
-            worker.start()
         return worker
 
-    monkeypatch.setattr(gpu_runner, "Worker", blind)
+    # Not through this process's environment, which Inductor's processes and background threads share.
+    monkeypatch.setattr("tuner.measure.worker._BOOT", f"{BLIND}; {_BOOT}")
+    monkeypatch.setattr(gpu_runner, "Worker", counted)
     monkeypatch.setattr(gpu_runner, "_shared", {})
     monkeypatch.setattr("tuner.cuda.driver.compute_mode", lambda ordinal: mode)
     theirs = nn.Sequential(*(nn.Linear(8 * n, 8 * n + 8, bias=False) for n in (1, 2, 3))).to(device)
