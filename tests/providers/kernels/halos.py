@@ -26,6 +26,7 @@ _WORDS = {
     "dgrad_strided_volume": "n=1 c=20 d=5 h=6 w=16 k=12 kernel=3 stride=2 pad=1 layout=nchw direction=dgrad",
     "pointwise": "n=2 c=24 d=3 h=5 w=7 k=54 kernel=1 layout=nchw bias=1",
     "wgrad_groups_of_8": "n=3 c=32 h=9 w=11 k=32 kernel=3 stride=2 pad=1 groups=4 direction=wgrad dtype=bf16",
+    "wgrad_many_taps": "n=1 c=10 w=90 k=9 kernel=37 layout=nchw direction=wgrad",
     "wgrad_long_filter": "n=2 c=24 w=99 k=40 kernel=23 pad=11 layout=nchw direction=wgrad",
 }
 CASES = {name: simplified(problem(f"conv {words}")) for name, words in _WORDS.items()}

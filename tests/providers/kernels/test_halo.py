@@ -44,6 +44,7 @@ def forbidding_bank_conflicts(code):
         ("pointwise", {}),
         ("wgrad_groups_of_8", {"PREFETCH": 1, "COLUMN_WARPS": 2}),
         ("wgrad_long_filter", {"PREFETCH": 0}),
+        ("wgrad_many_taps", {}),
     ],
 )
 def test_each_kind_of_layer_matches_the_oracle(name, knobs):

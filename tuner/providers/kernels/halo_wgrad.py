@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise, product
+from math import prod
 from typing import NamedTuple
 
 from tuner.graphs.formulations.sketch import ceil_div
@@ -36,6 +37,7 @@ _MOST_PRODUCTS = 18  # of 8 registers each
 _FEWER_PRODUCTS = 12  # which leaves room for a third warp on each scheduler
 _PRODUCT_BYTES = SIDE * SIDE * 4
 _SUM_THREADS = 256
+_SECTOR_FLOATS = 8  # the least that a read from L2 brings
 
 
 class Jobs(NamedTuple):
@@ -191,12 +193,17 @@ class WgradDivision:
         }
         code = halo_code(("halo_tile.cuh", "halo_wgrad.cu"), layer.problem, constants)
         grid, block = (self.blocks, 1, 1), (self.threads, 1, 1)
-        parts = KernelSource(code, "halo_wgrad", grid, block, self.shared_bytes, waits=True)
+        return KernelSource(code, "halo_wgrad", grid, block, self.shared_bytes, waits=True), self._sum()
 
-        sharing = min(WARP, ceil_div(self.parts, 16))
-        lanes = WARP * max(1, _SUM_THREADS // WARP // sharing)
-        code = halo_code(
-            ("halo_sum.cu",), layer.problem, {"PARTS": self.parts, "LANES": lanes, "SHARES": sharing}
-        )
-        blocks = ceil_div(layer.problem.out.elements, lanes)
-        return parts, KernelSource(code, "halo_sum", (blocks, 1, 1), (lanes, sharing, 1), waits=True)
+    def _sum(self) -> KernelSource:
+        out, sharing = self.layer.problem.out, min(WARP, ceil_div(self.parts, 16))
+        taps = prod(out.shape[2:])
+        # With many parts the reads outweigh the writes, however scattered those are.
+        is_turned = sharing == 1 and out.strides[1] != 1
+        run = ceil_div(taps, ceil_div(taps, _SUM_THREADS // _SECTOR_FLOATS)) if is_turned else 1
+        least = _SECTOR_FLOATS if run > 1 else WARP
+        lanes = least * max(1, _SUM_THREADS // (least * sharing * run))
+        constants = {"PARTS": self.parts, "LANES": lanes, "SHARES": sharing, "RUN": run}
+        code = halo_code(("halo_sum.cu",), self.layer.problem, constants)
+        blocks = ceil_div(out.elements // taps, lanes) * ceil_div(taps, run)
+        return KernelSource(code, "halo_sum", (blocks, 1, 1), (lanes, sharing, run), waits=True)

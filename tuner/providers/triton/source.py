@@ -22,6 +22,8 @@ _WAIT = "tl.extra.cuda.gdc_wait()"
 _RELEASE = "tl.extra.cuda.gdc_launch_dependents()"
 _ADDED_AT_ONCE = 1024  # elements, by one program of the second kernel
 _MOST_PARTS_AT_ONCE = 32
+_ENOUGH_PROGRAMS = 256
+_MOST_TURNS = 8  # of its loads, which are all in flight together
 
 _OTHER_NAMES = {"float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
 # Rounds four numbers to nearest even, saturates them and makes NaN 0. From Hopper on it is two instructions.
@@ -241,9 +243,11 @@ def _interleave(lines: list[str], axes: list[Axis], count: int) -> None:
 def _sum_of_parts(kernel: _Kernel) -> Source:
     """The parts are added in a fixed order, so the result is the same in every run."""
     parts, lines = kernel.tiling.parts, kernel.lines
-    at_once = min(power_of_two_above(parts), _MOST_PARTS_AT_ONCE)
+    count = kernel.product.size(kernel.results())
+    # Threads that share an element must join their sums in shared memory, so no more do than fill the GPU.
+    needed = max(ceil_div(_ENOUGH_PROGRAMS * _ADDED_AT_ONCE, count), ceil_div(parts, _MOST_TURNS))
+    at_once = min(power_of_two_above(min(parts, needed)), _MOST_PARTS_AT_ONCE)
     results = Axis("result", kernel.results(), _ADDED_AT_ONCE // at_once, "tl.program_id(0)", lines)
-    count = kernel.product.size(results.digits)
     stride = f"tl.full((), {count}, tl.{'int64' if count * (parts + at_once) >= 2**31 else 'int32'})"
     width = next(each for each in (4, 2, 1) if count % each == 0)
     lines += [
