@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tuner.graphs.dtypes import DTYPES
-from tuner.graphs.formulations.convolutions import as_forward, as_matmul, shift_add
+from tuner.graphs.formulations.convolutions import as_matmul, shift_add
 from tuner.graphs.formulations.cublaslt import cublaslt, cublaslt_alone
 from tuner.graphs.formulations.depthwise import channels_last_depthwise, depthwise
 from tuner.graphs.formulations.folds import folded, padded_channels, patches, phases
@@ -66,7 +66,6 @@ _CHAINS: tuple[tuple[Rule, ...], ...] = (
     (padded_channels,),
     (as_matmul,),
     (as_matmul, split_k),
-    (as_forward,),
     (padded_sizes,),
     (padded_sizes, unfused),
     (cublaslt,),

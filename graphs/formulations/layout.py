@@ -56,17 +56,17 @@ def relayout(problem: Problem) -> Iterator[Formulation]:
     if problem.conv is None:
         return
     rank = problem.out.rank
-    orders = {"channels_last": channels_last(rank)}
-    # Tensor cores work channels-last, so only layers that do without them can gain from leaving it.
+    yield from relaid(problem, "channels_last", channels_last(rank))
+    # Tensor cores work channels-last, so only true float32, which does without them, gains from leaving it.
     row = DTYPES[problem.dtype]
-    if not row.is_8_bit and (
-        row.needs_tf32 or problem.conv.groups > 1 or problem.layout == channels_first(rank)
-    ):
-        orders["channels_first"] = channels_first(rank)
-    for name, order in orders.items():
-        for sketch in sketches(problem):
-            if _add_relaid(sketch, problem.conv, order):
-                yield sketch.formulation(name)
+    if not row.is_8_bit and (row.needs_tf32 or problem.layout == channels_first(rank)):
+        yield from relaid(problem, "channels_first", channels_first(rank))
+
+
+def relaid(problem: Problem, name: str, order: Shape) -> Iterator[Formulation]:
+    for sketch in sketches(problem):
+        if problem.conv and _add_relaid(sketch, problem.conv, order):
+            yield sketch.formulation(name)
 
 
 def widened(problem: Problem) -> Iterator[Formulation]:

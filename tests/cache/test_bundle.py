@@ -10,6 +10,8 @@ from tuner.cache import Cache
 from tuner.cache.bundle import FORMAT, import_bundle, write_bundle
 from tuner.cache.format import encode
 from tuner.errors import InputError, TunerError
+from tuner.graphs.formulations import formulations
+from tuner.graphs.formulations.retired import retired
 from tuner.graphs.stages import Ref
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
@@ -84,6 +86,17 @@ def out_of_bounds():
     formulation = entry().program.formulation
     stage = replace(formulation.stages[0], refs=(Ref(0), Ref(1), Ref(2, 2**20)))
     return running(entry(), replace(formulation, stages=(stage,)))
+
+
+@pytest.mark.parametrize(
+    ("words", "name"), [("direction=dgrad", "as_forward"), ("groups=4", "channels_first")]
+)
+def test_a_retired_formulation_is_not_offered_but_needs_no_trust(words, name, path, cache):
+    layer = problem(f"conv n=2 c=16 h=9 w=9 k=16 r=3 s=3 {words}")
+    (old,) = retired(layer)
+    assert old.name == name and name not in {each.name for each in formulations(layer)}
+    stored = running(entry(layer), old, entry().program.configs * len(old.stages))
+    assert [each.status for each in merge(path, cache, [stored])] == ["added"]
 
 
 def test_stages_that_this_release_does_not_make_are_stored_only_on_trust(path, cache):

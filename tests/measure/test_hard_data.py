@@ -77,9 +77,9 @@ def test_random_problems_pass_in_every_formulation(given):
     [
         ("conv n=2 c=16 h=5 w=6 k=2 r=3 s=3 pad=1", {"shift_add", "shift_add+as_matmul", "padded"}),
         ("conv n=2 c=1 h=9 w=8 k=8 r=5 s=5 pad=2 stride=2 direction=dgrad", {"patches", "phases"}),
-        ("conv n=2 c=8 h=4 w=4 k=8 r=3 s=3 direction=dgrad layout=nchw", {"as_forward", "channels_last"}),
+        ("conv n=2 c=8 h=4 w=4 k=8 r=3 s=3 direction=dgrad layout=nchw", {"channels_last"}),
         ("conv n=4 c=8 h=16 w=17 k=8 r=1 s=1 direction=wgrad", {"as_matmul+split_k4", "split_batch"}),
-        ("conv n=2 c=8 h=5 w=5 k=8 r=3 s=3 groups=8 direction=wgrad", {"depthwise", "channels_first"}),
+        ("conv n=2 c=8 h=5 w=5 k=8 r=3 s=3 groups=8 direction=wgrad", {"depthwise"}),
         ("matmul m=5 n=3 k=1031 bias=1 activation=gelu", {"split_k4", "padded_fused", "as_convolution"}),
     ],
 )

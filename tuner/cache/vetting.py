@@ -1,5 +1,6 @@
 """The checks on an entry that comes from elsewhere. None of them needs a GPU."""
 
+from itertools import chain
 from math import inf
 
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 from tuner.cache.entry import Entry
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations import formulations
+from tuner.graphs.formulations.retired import retired
 from tuner.graphs.formulations.rounding import rounding_fault
 from tuner.graphs.problem import Problem
 from tuner.knob_spaces.deny import denied_engines
@@ -41,7 +43,7 @@ def objection(entry: Entry, trusted: bool) -> str | None:
         # Their name does not: it depends on which other rules a release has.
         if not trusted and not any(
             replace(each, name=program.formulation.name) == program.formulation
-            for each in formulations(key.problem)
+            for each in chain(formulations(key.problem), retired(key.problem))
         ):
             return UNKNOWN_STAGES
         for stage, config in zip(stages, program.configs, strict=True):

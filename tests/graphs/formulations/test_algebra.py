@@ -14,6 +14,7 @@ from tests.quantised import scaled
 from tuner.graphs.dtypes import numpy_dtype, rounded
 from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.folds import mixtures
+from tuner.graphs.formulations.retired import retired
 from tuner.graphs.formulations.rounding import rounding_fault
 from tuner.graphs.formulations.splitting import split_batch
 from tuner.graphs.formulations.views import simplified
@@ -60,6 +61,7 @@ def check(problem, offered):
 @given(convolutions() | matmuls() | convolutions("float32") | matmuls("float32"))
 def test_everything_on_offer(problem):
     check(problem, formulations(problem))
+    check(problem, list(retired(problem)))
 
 
 @settings(EXAMPLES, max_examples=80)

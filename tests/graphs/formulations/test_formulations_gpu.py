@@ -34,7 +34,7 @@ THIN = "conv n=2 c=21 h=19 w=23 k=3 r=3 s=3 pad=1"
         (f"{STEM} direction=wgrad layout=nchw", {"patches", "channels_last"}),
         (f"{LARGE_STEM} bias=1 activation=relu", {"folded_depth_patch2", "folded_depth_patch2+unfused"}),
         (THIN, {"shift_add", "padded"}),
-        (f"{THIN} direction=dgrad dtype=float32", {"shift_add", "as_forward", "channels_first"}),
+        (f"{THIN} direction=dgrad dtype=float32", {"shift_add", "channels_first"}),
         ("conv n=4 c=64 h=32 w=32 k=32 r=1 s=1 direction=wgrad", {"as_matmul", "as_matmul+split_k16"}),
         (
             "conv n=2 c=24 h=13 w=11 k=24 r=7 s=7 pad=3 groups=24 layout=nchw",
