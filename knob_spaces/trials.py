@@ -45,3 +45,4 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     hard_checked: bool = False  # it passed on hard data too, as finalists must
     libraries: tuple[tuple[str, str], ...] = ()  # the optional ones that a finalist uses, with their versions
     cold_weights: bool = False  # it was timed with its weights out of L2
+    cold_us: float | None = None  # a short finalist's single run after L2 was emptied, its launch included

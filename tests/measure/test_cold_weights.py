@@ -1,4 +1,5 @@
 import ctypes
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,8 @@ from tuner.graphs.formulations import formulations
 from tuner.graphs.stages import Ref
 from tuner.knob_spaces.cold_weights import ColdWeights, cold_weights
 from tuner.knob_spaces.floor import peak_bandwidth, stage_floor_us
+from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Candidate
 from tuner.measure import rotation
 from tuner.measure.timing import TimedGraph
 from tuner.settings import resolve
@@ -85,6 +88,21 @@ def test_pytorchs_sides_share_one_round_of_copies():
     pointers = [each.data_ptr() for each in seen]
     assert len(set(pointers[:3])) == 3 and pointers[3:] == pointers[:2]
     assert all(each.is_leaf and each.requires_grad and each.tolist() == [0, 1, 2, 3] for each in seen)
+
+
+@pytest.mark.gpu
+def test_short_finalists_are_timed_with_l2_emptied_too():
+    from tuner.measure.gpu_runner import shared_runner
+
+    with shared_runner(0) as runner:
+        runner.open(problem("conv n=2 c=64 h=8 w=8 k=64 r=1 s=1"), Limits())
+        (space,) = runner.spaces("as_given")
+        listed = (Candidate("as_given", (config,)) for config in space.heuristics)
+        pair = list(islice((each for each in listed if runner.run(each).time_us), 2))
+        together, (alone,) = runner.finals(pair, 0), runner.finals(pair[:1], 0)
+        runner.close()
+    assert len(together) == 2 and alone.time_us and alone.cold_us is None
+    assert all(trial.cold_us or trial.noisy for trial in together)
 
 
 @pytest.mark.gpu

@@ -8,10 +8,10 @@ from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PROBLEM, SPACE, Synthe
 from tuner.errors import InputError, NoCandidateError
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
-from tuner.knob_spaces.trials import Candidate, Outcome
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.search.baseline import first_that_verifies
 from tuner.search.budget import Budget
-from tuner.search.finals import exhaustive_search, run_config
+from tuner.search.finals import decide, exhaustive_search, run_config
 from tuner.search.search import search
 from tuner.search.trial_log import TrialLog
 
@@ -39,6 +39,28 @@ def test_reports_the_figures_of_final_rounds_that_include_the_baseline():
     assert verdict.winner.spread_us == verdict.baseline.spread_us == 0.25
     assert FIRST_CHOICE in runner.final_rounds[-1]
     assert 2 < len(runner.final_rounds[-1]) <= 6
+
+
+@pytest.mark.parametrize(
+    ("times_us", "colds_us", "expected"),
+    [
+        ((3.6, 3.8, 4.0), (12.3, 9.3, 9.0), 1),
+        ((3.6, 3.8, 4.0), (9.9, 9.3, 9.0), 0),  # cold times are rough
+        ((3.6, 3.9, 4.0), (12.3, 9.3, 9.0), 0),  # too much is lost warm
+        ((3.6, 3.8, 3.7), (12.3, 9.3, 12.3), 0),  # slower than the baseline
+        ((3.6, 3.8, 3.7), (12.3, 9.3, 9.3), 2),
+        ((3.6, 3.8, 4.0), (None, 9.3, 9.0), 0),
+    ],
+)
+def test_a_close_rival_wins_if_it_is_much_faster_cold(times_us, colds_us, expected, monkeypatch):
+    entrants = (OPTIMUM, SECOND_CHOICE, FIRST_CHOICE)
+    figures = dict(zip(entrants, zip(times_us, colds_us, strict=True), strict=True))
+    log = TrialLog(runner := SyntheticRunner(), PROBLEM, Limits())
+    for candidate, (time_us, _) in figures.items():
+        log.trials[candidate] = Trial(candidate, Outcome.TIMED, time_us=time_us)
+    fresh = [replace(log.trials[each], cold_us=figures[each][1]) for each in entrants]
+    monkeypatch.setattr(runner, "finals", lambda candidates, seed: fresh)
+    assert decide(log, 0, lambda candidate: True).winner.candidate == entrants[expected]
 
 
 def test_tries_engines_that_the_heuristics_leave_out_and_fallbacks_late():

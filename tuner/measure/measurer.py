@@ -38,6 +38,7 @@ _CONTENDING = 1.1  # times the best
 _SAMPLE_US = 200.0
 _COLD_SAMPLES = 9  # each is a single run
 _FINALS_US = 100_000.0
+_SHORT_US = 30.0  # a longer run hardly notices what a kernel fetches before it starts
 _REPEAT_CHECKS = 4
 _NO_MEMORY = "the device has too little free memory"
 
@@ -76,6 +77,7 @@ class Measurer:
 
     _verifier: Verifier
     _hard: Verifier  # for hard data; the same one where memory is short
+    _cold_timer: Timer | None = None
 
     def __init__(self, ordinal: int) -> None:
         cupy.cuda.Device(ordinal).use()
@@ -202,6 +204,10 @@ class Measurer:
         rounds = min(11, max(3, int(_FINALS_US / (sum(times_us) * repeats))))
         alone_before = self.alone()
         timings = self._timer.compare(list(graphs.values()), rounds, seed)
+        short = [n for n, timing in zip(graphs, timings, strict=True) if timing.time_us < _SHORT_US]
+        colds_us = dict(
+            zip(short, self._cold_times_us([sound[n] for n in short], workspace, seed), strict=False)
+        )
         noisy = not (alone_before and self.alone())
         for number, (time_us, spread_us) in zip(graphs, timings, strict=True):
             trials[number] = replace(
@@ -211,8 +217,20 @@ class Measurer:
                 noisy=noisy,
                 hard_checked=True,
                 cold_weights=bool(self._rotation.cold),
+                cold_us=colds_us.get(number),
             )
         return trials
+
+    def _cold_times_us(self, finalists: list[_Verified], workspace: int, seed: int) -> list[float]:
+        """None at all where they would decide nothing, or there is no room to empty L2."""
+        if len(finalists) < 2 or self._limits.cold_l2:
+            return []
+        try:
+            timer = self._cold_timer = self._cold_timer or Timer(self._stream.ptr, cold_l2=True)
+        except MemoryError:
+            return []
+        graphs = [timer.capture(partial(each.launch, workspace), 1) for each in finalists]
+        return [timing.time_us for timing in timer.compare(graphs, _COLD_SAMPLES, seed)]
 
     def _capture(self, verified: _Verified, workspace: int, repeats: int) -> TimedGraph:
         try:

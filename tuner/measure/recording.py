@@ -248,6 +248,6 @@ class Tape:
 
 def _compact(trial: Trial, cost_s: float) -> Trial:
     """Digits beyond the fifth are noise, and would be most of the file."""
-    figures = {name: getattr(trial, name) for name in ("time_us", "spread_us", "error")}
+    figures = {name: getattr(trial, name) for name in ("time_us", "spread_us", "error", "cold_us")}
     rounded = {name: float(f"{value:.5g}") for name, value in figures.items() if value is not None}
     return replace(trial, cost_s=cost_s, **rounded)

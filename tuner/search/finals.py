@@ -52,8 +52,19 @@ def decide(
         entrants = list(dict.fromkeys([*finalists, *given, reference]))
         fresh = {trial.candidate: trial for trial in log.finals(entrants, seed)}
         if all(c in fresh for c in (reference, *given)) and any(c in fresh for c in finalists):
-            winner = min((trial for trial in fresh.values() if eligible(trial.candidate)), key=time_of)
-            return Finalists(winner, fresh[reference], study)
+            contenders = [trial for trial in fresh.values() if eligible(trial.candidate)]
+            return Finalists(_winner(contenders, fresh[reference]), fresh[reference], study)
+
+
+def _winner(contenders: list[Trial], baseline: Trial) -> Trial:
+    """The fastest, unless a close rival is much faster with L2 emptied, as other layers may leave it."""
+    fastest = min(contenders, key=time_of)
+    most_us = min(time_of(fastest) * policy.COLD_RIVAL, time_of(baseline))
+    close = [(trial, trial.cold_us) for trial in contenders if trial.cold_us and time_of(trial) <= most_us]
+    if not (close and fastest.cold_us):
+        return fastest
+    limit_us = min(cold_us for _, cold_us in close) * policy.COLD_LOSS
+    return min((trial for trial, cold_us in close if cold_us <= limit_us), key=time_of)
 
 
 def run_config(log: TrialLog, config: EngineConfig, seed: int = 0) -> Finalists:

@@ -15,6 +15,7 @@ POLL_EVERY = 3  # trials, as asking which compiles have ended costs a tenth of o
 
 # The final rounds
 FINALISTS, FINALIST_MARGIN = 5, 1.10  # a quick timing can be off by this much
+COLD_RIVAL, COLD_LOSS = 1.06, 1.12  # of the time; some engines lose microseconds once L2 has been emptied
 FINAL_RUNS = 10  # what one finalist takes at the least, which limits their number on a long problem
 FINALS_TRIALS, MOST_FOR_FINALS = 17.5, 0.4  # held back for them: trials' worth, and at most this share
 COST_SAMPLES = 9  # the latest trials, whose median is a trial's cost
