@@ -277,6 +277,25 @@ def apart_from_the_compile() -> Iterator[None]:
         vars(context).update(before)
 
 
+def can_withhold_captures(patches: dict[str, Any]) -> bool:
+    """Whether `no_inductor_captures` holds for what is compiled with these options."""
+    config = _find("torch._inductor:config", "a graph is compiled once more")
+    trees = getattr(getattr(config, "triton", None), "cudagraph_trees", False)
+    # Inductor reads some of them as it compiles and others as it runs, so only the plainest case is taken.
+    return bool(
+        trees
+        and hasattr(config.triton, "cudagraph_capture_sizes")
+        and getattr(config, "cudagraph_policy", None) is None
+        and not patches.keys() & {"triton.cudagraph_trees", "cudagraph_policy"}
+    )
+
+
+def no_inductor_captures() -> Any:
+    """Code that was compiled for CUDA graphs runs without them, and leaves Inductor's trees as they are."""
+    config = _find("torch._inductor:config", "a graph is compiled once more")
+    return config.patch({"triton.cudagraph_capture_sizes": ()})
+
+
 def no_donated_buffers() -> Any:
     """A backward pass that is compiled before it runs would otherwise refuse `retain_graph`."""
     config = _find("torch._functorch:config", "a backward pass may not be timed")

@@ -242,7 +242,7 @@ def compiled(gpu, monkeypatch):
 
 def test_our_compilers_work_while_inductor_compiles_the_first_trial(gpu, compiled):
     compiled(mlp())(torch.ones(2, 4))
-    assert gpu.compiles == [2, 0, 0] and gpu.totals_s == [21]
+    assert gpu.compiles == [2, 0] and gpu.totals_s == [21]
 
 
 @pytest.mark.parametrize("dynamic", [None, True, False])

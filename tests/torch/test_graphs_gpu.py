@@ -60,6 +60,21 @@ def test_a_timed_training_step_leaves_no_trace(mode, monkeypatch):
     assert min(graph.before_us, graph.after_us) > 0
 
 
+def test_a_trial_that_serves_is_recorded_only_once_the_program_runs_it():
+    from torch._inductor.cudagraph_trees import get_manager
+
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU()).cuda().half()
+    compiled = torch.compile(model, backend="cudnn_tuner", mode="reduce-overhead")
+    with torch.no_grad():
+        for x in torch.randn(4, 4, 8, 12, 12).cuda().half():
+            model[0].weight.mul_(1.5)
+            assert_same([compiled(x)], [model(x)], 1e-2)
+    (graph,) = summary(model).graphs
+    assert graph.replaced == 1 and "as a CUDA graph" in graph.conditions
+    manager = get_manager(0, create_if_none_exists=False)
+    assert len(manager.ids_to_funcs) == 1 and list(manager.get_roots())
+
+
 def test_frozen_weights_under_cuda_graphs_in_inference_mode():
     layers = (nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU())  # a stem's plans repack its weight
     model, x = (

@@ -63,6 +63,29 @@ def test_a_losing_layer_is_left_and_the_verdict_is_kept(monkeypatch, private_cac
     assert len(races) == 8
 
 
+@pytest.mark.parametrize("effect_us", [-100, 100])
+@pytest.mark.parametrize(("way", "expected"), [("plain", 2), ("training", 3), ("frozen", 3)])
+def test_the_winning_trial_is_not_compiled_again_if_it_can_serve(way, expected, effect_us, monkeypatch):
+    from torch._inductor import compile_fx
+
+    def counted(module, inputs, config_patches=None, real=compile_fx.compile_fx, **others):
+        compiles.extend([config_patches] if config_patches else [])  # it calls itself without them
+        return real(module, inputs, config_patches=config_patches, **others)
+
+    log, model, x, compiles = use_oracle(monkeypatch), chain(2, 3), torch.randn(5, 2), []
+    use_timer(monkeypatch, lambda op: effect_us)
+    monkeypatch.setattr(compile_fx, "compile_fx", counted)
+    with torch.set_grad_enabled(way == "training"), torch._inductor.config.patch(freezing=way == "frozen"):
+        run = compiled(model, mode="reduce-overhead")
+        run(x)
+        log.clear()
+        if way != "frozen":
+            model[0].weight.data.mul_(2)
+        assert_same([run(x.normal_())], [model(x)])
+    assert len(compiles) == expected and compiles[-1]["triton.cudagraphs"]
+    assert log == ["fprop"] * (effect_us < 0)
+
+
 @pytest.mark.parametrize(("other_us", "expected"), [(1005, [1, 1, 1, 1]), (3000, [1, 1, 2, 2])])
 def test_a_verdict_that_noise_decided_is_measured_once_more(other_us, expected, monkeypatch):
     use_oracle(monkeypatch)
@@ -244,7 +267,7 @@ def test_a_graph_is_timed_as_it_will_run(arguments, monkeypatch):
 
     def replace_patterns(module, inputs, setting):
         seen.append(setting.graphed)
-        return lambda compiled: compiled
+        return choosing.Decision()
 
     monkeypatch.setattr("tuner.torch.backend.replace_patterns", replace_patterns)
     with torch.no_grad():

@@ -52,8 +52,8 @@ class _Backend:
             frozen = config.freezing and not torch.is_grad_enabled()
         setting = Setting(compiler, patches, own_graph or (None if graphed else False), frozen)
         with first_call(is_whole=False):
-            finish = replace_patterns(module, example_inputs, setting)
-            return finish(compiler(module, patches))
+            finish, compiled = replace_patterns(module, example_inputs, setting)
+            return finish(compiled or compiler(module, patches))
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""

@@ -28,6 +28,7 @@ from tuner.torch.comparisons import read_comparison, write_comparison
 from tuner.torch.compile.effects import can_be_captured, devices_of, why_not_run, writes_a_moving_input
 from tuner.torch.compile.estimates import Estimate, judge, lacking, wanted_op
 from tuner.torch.compile.families import Family, Precedent
+from tuner.torch.compile.forms import Forms
 from tuner.torch.compile.later_shapes import Finish, LaterShapes, as_it_is
 from tuner.torch.compile.matching import Pattern, find_patterns
 from tuner.torch.compile.nodes import hints, name_of, value_of
@@ -38,7 +39,7 @@ from tuner.torch.compile.rewriting import Replacement, rewrite
 from tuner.torch.compile.scaled import find_scaled
 from tuner.torch.compile.switching import Compiled
 from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
-from tuner.torch.compile.trials import Trial, copied, real_values, unseen
+from tuner.torch.compile.trials import copied, real_values, unseen
 from tuner.torch.compile.verdicts import Choice, Layer, Pairs, Verdict, is_in_doubt, search
 from tuner.torch.first_calls import show_wait
 from tuner.torch.flags import read_flags
@@ -47,8 +48,6 @@ from tuner.torch.summaries import GraphTime
 
 # These change a fake tensor's shape or storage after the nodes that gave it were traced.
 _RESHAPING = {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "resize_", "as_strided_", "set_"}
-# A trial captures its own CUDA graphs, so that Inductor's trees know nothing of it.
-_FOR_TRIALS = {"triton.cudagraphs": False, "freezing_discard_parameters": False}
 _CARRIED = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}  # PyTorch has no 1-D channels-last
 _DOUBT_LASTS_S = 3600  # long enough for all the ranks of a job to read one verdict
 _LOST = "the plan wins by itself, but the whole graph measured no faster with it"
@@ -63,17 +62,22 @@ class Setting(NamedTuple):
     frozen: bool
 
 
-def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Setting) -> Finish:
-    """Rewrite the module, as far as that makes it faster. Gives what makes its compiled form ready to run."""
+class Decision(NamedTuple):
+    finish: Finish = as_it_is  # makes the compiled module ready to run
+    compiled: Compiled | None = None  # the module, if a trial has compiled it already
+
+
+def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Setting) -> Decision:
+    """Rewrite the module, as far as that makes it faster."""
     if not compat.CAN_REWRITE:
-        return as_it_is
+        return Decision()
     # Dual tensors look like plain ones in a graph, and our operators would drop their tangents.
     if any(
         name_of(node) in _RESHAPING or compat.starts_forward_mode(node.target) for node in module.graph.nodes
     ):
         reason = "the graph reshapes a tensor in place, or takes forward-mode gradients"
         Reporter(module.graph, real_values(module, inputs)).note_all_left(reason)
-        return as_it_is
+        return Decision()
     # A checkpoint counts the tensors that are saved, fake ones too.
     unhooked = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda kept: kept)
     with unhooked if compat.has_saved_tensor_hooks() else nullcontext():
@@ -82,7 +86,7 @@ def replace_patterns(module: GraphModule, inputs: Sequence[Any], setting: Settin
             ops = {pattern: Replacement(wanted_op(pattern, setting.frozen)) for pattern in patterns}
             rewrite(module.graph, patterns, ops)
             module.recompile()
-            return as_it_is
+            return Decision()
         return _Graph(module, inputs, setting).decide()
 
 
@@ -101,7 +105,7 @@ class _Graph:
         self._copy = copied(module)  # the module stays as Inductor alone would get it
         self._patterns = _patterns(self._copy, self._frozen)
         self._judged: dict[bool, list[Estimate]] = {}
-        self._early: tuple[Trial, Compiled] | None = None  # Inductor's own form, compiled before the searches
+        self._forms = Forms(module, inputs, self._compiler, self._options, self._frozen)
         self._tries_own_layout = settings.current().on_miss in ("tune", "adaptive")
         if graphed is None:
             graphed = not writes_a_moving_input(module)
@@ -116,7 +120,7 @@ class _Graph:
             self._judged[own] = judge(self._patterns, self._frozen, own)
         return self._judged[own]
 
-    def decide(self) -> Finish:
+    def decide(self) -> Decision:
         real = real_values(self._copy, self._inputs)
         reporter, family = Reporter(self._copy.graph, real), Family(self._copy, real, self._patterns)
         reporter.note_unmatched(self._patterns)
@@ -125,7 +129,7 @@ class _Graph:
         precedent = family.precedent()
         if precedent and later.adapts:
             if lacking(self._patterns, self._frozen, False, budgets.missing):
-                return later.follow(self._module, precedent, self._rewrite)
+                return Decision(later.follow(self._module, precedent, self._rewrite))
             # A later shape waits for no search in the second layout either.
             self._tries_own_layout &= not lacking(self._patterns, self._frozen, True, budgets.missing)
         try:
@@ -133,11 +137,11 @@ class _Graph:
         except CacheMissError:
             if not later.adapts:
                 raise
-            return as_it_is  # as it did in the process that filled the cache
+            return Decision()  # as it did in the process that filled the cache
         family.set_precedent(chosen)
         finish = later.beside(self._module, replacements)
         self._rewrite(self._module, chosen, replacements)
-        return finish
+        return Decision(finish, self._forms.take(_form_of(chosen, replacements)))
 
     def _chosen(self, reporter: Reporter) -> tuple[Precedent, dict[int, Replacement]]:
         if searches := lacking(self._patterns, self._frozen, False, budgets.searches_for):
@@ -153,7 +157,6 @@ class _Graph:
                 choice, why_left = Choice(), f"the whole graph was not timed: {verdict}"
             else:
                 choice, time = verdict.plan, self._time(verdict)
-        self._early = None
         replaced, estimates = self._replaced(choice), self._in_layout(choice.own_layout)
         for number, (pattern, estimate) in enumerate(zip(self._patterns, estimates, strict=True)):
             rows = estimate.rows("" if number in replaced else why_left)
@@ -164,9 +167,8 @@ class _Graph:
         """The first of the trials needs no plan. If it fails, it is tried again with them, and reported."""
         try:
             if not why_not_run(self._module, self._inputs):
-                with unseen(device, self._captured, devices_of(self._module)), compat.unlisted_code():
-                    trial = Trial(self._module, self._inputs)
-                    self._early = trial, self._compiler(trial.module(), self._options | _FOR_TRIALS)
+                with unseen(device, self._captured, devices_of(self._module)):
+                    self._forms.compile(None, lambda module: module)
         except Exception as error:
             if compat.restarts_tracing(error):
                 raise
@@ -266,7 +268,7 @@ class _Graph:
             keep_only(*choices)
             for choice in choices:
                 if choice not in works:
-                    works[choice] = self._work(trial, choice)
+                    works[choice] = self._work(choice)
                     trial.reset()
                     captured = captured and not waits_for_the_gpu(works[choice])
             reset = trial.reset if trial.writes else None
@@ -274,8 +276,8 @@ class _Graph:
             in_doubt = in_doubt or is_in_doubt(pairs)
             return pairs
 
-        with unseen(device, self._captured, devices_of(self._module)):
-            trial = self._early[0] if self._early else Trial(self._module, self._inputs)
+        with unseen(device, self._captured, devices_of(self._module)), self._forms.uncaptured():
+            trial = self._forms.trial
             try:
                 verdict = search(layers, race, two_layouts)
             finally:
@@ -284,13 +286,10 @@ class _Graph:
         expires_s = now_s() + _DOUBT_LASTS_S if in_doubt else None
         return replace(verdict, captured=captured, own_winners=own_winners, expires_s=expires_s)
 
-    def _work(self, trial: Trial, choice: Choice) -> Work:
-        if self._early and choice == Choice():
-            (_, compiled), self._early = self._early, None
-            return trial.work(compiled)
-        module = self._rewrite(trial.module(), *self._spelt_out(choice))
-        with compat.unlisted_code():
-            return trial.work(self._compiler(module, self._options | _FOR_TRIALS))
+    def _work(self, choice: Choice) -> Work:
+        chosen, replacements = self._spelt_out(choice)
+        rewritten = partial(self._rewrite, choice=chosen, replacements=replacements)
+        return self._forms.work(_form_of(chosen, replacements), rewritten)
 
     def _digest(self, device: torch.device) -> str:
         graphs = [each for each in self._module.modules() if isinstance(each, GraphModule)]
@@ -318,6 +317,11 @@ class _Graph:
         return GraphTime(
             ", ".join(conditions), verdict.before_us, verdict.after_us, verdict.whole_us, *counts
         )
+
+
+def _form_of(chosen: Precedent, replacements: dict[int, Replacement]) -> Choice | None:
+    """None for Inductor's own."""
+    return Choice(tuple(chosen.layers), chosen.own_layout) if replacements else None
 
 
 def _compiled_apart(
