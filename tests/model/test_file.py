@@ -31,7 +31,7 @@ def test_a_version_1_file_opens_and_holds_all_that_its_graph_needs():
 def test_an_untuned_plan_stays_untuned_and_needs_no_trust():
     saved = read_model(FIXTURE)
     (entry,) = saved.decoded_entries()
-    choice = Trial(entry.winner.candidate, Outcome.TIMED)
+    choice = Trial(entry.winner.candidate, Outcome.TIMED, "untuned: as the first release wrote it too")
     untuned = replace(entry, winner=choice, baseline=choice, tuned=False)
     (opened,) = replace(saved, entries=(encode(untuned),)).decoded_entries()
     assert entry.tuned and not opened.tuned

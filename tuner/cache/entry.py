@@ -18,6 +18,8 @@ from tuner.knob_spaces.trials import Outcome, Trial
 from tuner.program import Program
 from tuner.result import TuneResult
 
+UNTUNED = "untuned"  # starts the `reason` of a winner that the heuristics chose
+
 
 class Key(Struct, frozen=True, omit_defaults=True):
     """All that a winner depends on. Defaults are omitted, so that a new field leaves old digests valid."""

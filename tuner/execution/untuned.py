@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tuner.cache import Entry, Key
+from tuner.cache.entry import UNTUNED
 from tuner.errors import CudaError
 from tuner.graphs.describe import describe
 from tuner.graphs.dtypes import DTYPES
@@ -24,7 +25,7 @@ from tuner.providers.platform import require_dtypes
 from tuner.providers.protocol import LoadedStage
 from tuner.providers.registry import Providers, offered
 
-_UNTUNED = "untuned: the heuristics' choice, neither timed nor verified"
+_UNTUNED = f"{UNTUNED}: the heuristics' choice, neither timed nor verified"
 _LEADERS = 3  # of the heuristic list, which nearly always hold the answer
 
 _Chosen = tuple[EngineConfig, Binary | None, LoadedStage | None]

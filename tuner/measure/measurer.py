@@ -77,7 +77,6 @@ class Measurer:
 
     _verifier: Verifier
     _hard: Verifier  # for hard data; the same one where memory is short
-    _cold_timer: Timer | None = None
 
     def __init__(self, ordinal: int) -> None:
         cupy.cuda.Device(ordinal).use()
@@ -226,7 +225,7 @@ class Measurer:
         if len(finalists) < 2 or self._limits.cold_l2:
             return []
         try:
-            timer = self._cold_timer = self._cold_timer or Timer(self._stream.ptr, cold_l2=True)
+            timer = Timer(self._stream.ptr, cold_l2=True)
         except MemoryError:
             return []
         graphs = [timer.capture(partial(each.launch, workspace), 1) for each in finalists]

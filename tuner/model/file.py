@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tuner.cache import Entry
+from tuner.cache.entry import UNTUNED
 from tuner.cache.files import replacing
 from tuner.cache.format import DamagedEntryError, NewerEntryError, read_entry
 from tuner.errors import InputError
@@ -44,8 +45,8 @@ class SavedModel(Struct, frozen=True):
             entries = [read_entry(io.BytesIO(data)) for data in self.entries]
         except (DamagedEntryError, NewerEntryError) as error:
             raise InputError(f"a plan in this saved model cannot be read: {error}") from None
-        # Unlike a cache, a model may hold the heuristics' choices, which never went through final rounds.
-        return [replace(entry, tuned=entry.winner.time_us is not None) for entry in entries]
+        # Unlike a cache, a model may hold the heuristics' choices.
+        return [replace(entry, tuned=not entry.winner.reason.startswith(UNTUNED)) for entry in entries]
 
 
 def preamble(version: int = VERSION) -> bytes:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from tuner.cache import Entry, Key, open_cache
+from tuner.cache.entry import UNTUNED
 from tuner.cache.vetting import inaccuracy
 from tuner.errors import InputError
 from tuner.graphs.arguments import integer
@@ -191,7 +192,7 @@ def heuristic_entry(problem: AnyProblem, settings: Settings, ordinal: int) -> En
     checking = f"checking the heuristics' choice for {describe(problem)}"
     with progress.step(settings, checking), live.gpu_runner(ordinal) as runner:
         log = TrialLog(runner, problem, settings.limits)
-        trial = first_that_verifies(log)
+        trial = replace(first_that_verifies(log), reason=f"{UNTUNED}: the heuristics' first that verifies")
         key, program = Key(problem, runner.platform, settings.limits), runner.program(trial.candidate)
         trials = tuple(log.trials.values())
         return Entry(key, describe(problem), 1, program, trial, trial, trials, log.elapsed_s)
