@@ -131,8 +131,13 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def saved_tensors_keeper() -> Any:
-    """Under such hooks, what lives for as long as a tensor that is saved now may be asked for."""
+    """Under such hooks, what lives for as long as a tensor that is saved now may be asked for.
+
+    None for those that are known to run nothing again, such as `save_on_cpu`'s.
+    """
     unpack = _top_hooks and _top_hooks(True)[1]
+    if getattr(unpack, "__module__", None) == torch.autograd.graph.__name__:
+        return None
     return unpack if isinstance(unpack, FunctionType) else saved_tensors_keeper
 
 

@@ -105,7 +105,7 @@ def made_up_gpu(monkeypatch):
     monkeypatch.setattr(adaptive, "free_bytes", lambda ordinal: gpu.free_bytes)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda ordinal: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(gpu.capturing))
-    for module in ("torch.budgets", "torch.decisions", "tuning.models", "tuning.lookup"):
+    for module in ("torch.budgets", "torch.decisions", "torch.deferred", "tuning.models", "tuning.lookup"):
         monkeypatch.setattr(f"tuner.{module}.live_platform", lambda ordinal: PLATFORM)
     for module in (adaptive, budgets, decisions, first_calls):
         monkeypatch.setattr(module, "now_s", lambda: gpu.clock_s)

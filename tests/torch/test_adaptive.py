@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import multiprocessing
 import pickle
 import shutil
 import sys
@@ -25,6 +26,7 @@ from tests.torch.models import assert_same, step
 from tests.torch.oracle_plans import use_timer
 from tuner.cache import Cache
 from tuner.cache.pruning import removals
+from tuner.cache.store import COMPARISONS
 from tuner.measure.worker import WorkerStartError
 from tuner.torch import adaptive, deferred, optimize, summary, undo
 from tuner.torch.compile import choosing
@@ -195,6 +197,57 @@ def test_a_plan_takes_over_between_checkpoints_and_never_inside_one(gpu):
     assert runs[0] == 0 and runs[-1] == plans_run(gpu, two_batches, 1)
 
 
+def test_offloading_saved_tensors_holds_no_plan_back(gpu):
+    def offloaded(x):
+        with hooks:
+            model(x)
+
+    model, hooks = started(gpu), torch.autograd.graph.save_on_cpu()
+    waits_s(gpu, offloaded, [2] * 900)
+    assert plans_run(gpu, offloaded, 2) == 2
+
+
+def test_a_pause_waits_for_no_other_stream(gpu, monkeypatch):
+    model, waited = started(gpu), []
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.append)
+    waits_s(gpu, model, [2] * 900)
+    assert plans_run(gpu, model, 2) == 2 and not waited
+
+
+def test_a_models_parts_are_tuned_after_its_first_call_failed(gpu):
+    model = optimize(mlp())
+    with pytest.raises(RuntimeError, match="shapes"):
+        model(torch.ones(1, 5))
+    assert not copy.deepcopy(model)._forward_hooks_always_called
+    waits_s(gpu, model.forward, [2] * 900)
+    assert plans_run(gpu, model.forward, 2) == 2
+
+
+def test_seen_shapes_are_an_error_under_other_limits(gpu):
+    waits_s(gpu, model := started(gpu), [7])
+    tuner.configure(on_miss="error")
+    assert plans_run(gpu, model, 7) == 0
+    tuner.configure(max_workspace="1MiB")
+    with pytest.raises(tuner.CacheMissError):
+        model(torch.ones(7, 4))
+
+
+def test_a_shape_that_is_seen_again_is_kept_longer(gpu, monkeypatch):
+    monkeypatch.setattr(deferred, "MOST", 3)
+    for calls in ("abc", "a", "d"):
+        for call in calls:
+            deferred.note(call)
+        deferred.write()
+    assert list(map(deferred.holds, "abcd")) == [True, False, True, True]
+
+
+def test_a_forked_child_writes_the_shapes_that_it_saw(gpu):
+    child = multiprocessing.get_context("fork").Process(target=deferred.note, args=["seen"])
+    child.start()
+    child.join(60)
+    assert deferred.holds("seen")
+
+
 @pytest.mark.parametrize("error", [WorkerStartError("no room"), KeyError("unforeseen")])
 def test_a_failure_leaves_new_shapes_to_pytorch_with_one_warning(gpu, error):
     model, gpu.error = started(gpu), error
@@ -243,6 +296,19 @@ def compiled(gpu, monkeypatch):
 def test_our_compilers_work_while_inductor_compiles_the_first_trial(gpu, compiled):
     compiled(mlp())(torch.ones(2, 4))
     assert gpu.compiles == [2, 0] and gpu.totals_s == [21]
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("order", [(3, 2, 4, 5), (3, 5, 2, 4), (4, 3, 2, 5)])
+def test_a_later_process_may_meet_the_shapes_in_any_order(gpu, compiled, dynamic, order, private_cache):
+    waits_s(gpu, compiled(mlp(), dynamic=dynamic), [2, 3, 5] + [4] * 900)
+    tuner.configure(on_miss="error")
+    waits_s(gpu, run := compiled(mlp(), dynamic=dynamic), order)
+    assert [plans_run(gpu, run, rows) for rows in (2, 3, 4, 5)] == [2, 0, 2, 0]
+    with pytest.raises(Exception, match="holds no plan"):
+        run(torch.ones(77, 4))
+    pruned = {str(each.path) for each in removals(private_cache, most_bytes=0)}
+    assert {str(each) for each in (private_cache / COMPARISONS).glob("*.json")} <= pruned
 
 
 @pytest.mark.parametrize("dynamic", [None, True, False])

@@ -120,9 +120,9 @@ class _Scheduler:
             return True
         if shape.calls == 1:
             deferred.note(name() if name else key)
-        if compat.has_saved_tensor_hooks():
+        if compat.has_saved_tensor_hooks() and (keeper := compat.saved_tensors_keeper()):
             shape.checkpoints = shape.checkpoints or WeakSet()
-            shape.checkpoints.add(compat.saved_tensors_keeper())
+            shape.checkpoints.add(keeper)
         return False
 
     def _look_now(self, shape: _Shape, needs: Asking) -> None:

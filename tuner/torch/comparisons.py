@@ -104,6 +104,11 @@ def _name(key: Key, rest: object) -> str:
     return f"{COMPARISONS}/{key.digest}-{digest[:16]}.json"
 
 
+def file_of(digest: str) -> str:
+    """For what belongs to no entry, a name of the same form."""
+    return f"{COMPARISONS}/{digest[:32]}-{digest[32:48]}.json"
+
+
 def read_comparison(cache: Cache, name: str, kind: type[Kind]) -> Kind | None:
     for layer in cache.layers:
         with suppress(OSError, ValueError, msgspec.DecodeError):

@@ -191,7 +191,9 @@ def measured_once(
             raise NotYetError
         leeway.comparisons -= 1
     # Not under the lock: queued work may be a collective that needs a rank which is waiting for the lock.
-    torch.cuda.synchronize(ordinal)
+    # Nor in a running program, whose other streams may hold a receive that only its next step answers.
+    if not leeway:
+        torch.cuda.synchronize(ordinal)
     with nullcontext() if leeway else cache.lock(key):
         if (comparison := read_comparison(cache, name, kind)) is None:
             show_wait("comparing plans with PyTorch")

@@ -3,13 +3,13 @@
 Most are never looked up, so they are known by a digest of their shapes and not by their problems.
 """
 
-import atexit
 import hashlib
 import os
 import re
 import threading
 from collections import deque
 from contextlib import suppress
+from multiprocessing.util import Finalize
 
 from msgspec import Struct, json
 
@@ -17,12 +17,13 @@ from tuner import memo, settings
 from tuner.cache import Cache, open_cache
 from tuner.cache.files import publish
 from tuner.cache.locks import locked
-from tuner.cache.store import COMPARISONS
-from tuner.torch.comparisons import read_comparison
+from tuner.providers.platform import live_platform
+from tuner.torch.comparisons import file_of, read_comparison
 
 MOST = 1 << 14  # the latest are kept
 _DIGEST = hashlib.sha256(b"deferred").hexdigest()
-_FILE = f"{COMPARISONS}/{_DIGEST[:32]}-{_DIGEST[32:48]}.json"
+_FILE = file_of(_DIGEST)
+_DIGITS = 16
 _WRITE_AFTER_S = 5.0
 
 
@@ -34,14 +35,17 @@ class _Deferred(Struct):
 _unwritten: deque[tuple[settings.Settings, object]] = deque(maxlen=MOST)
 _writing = threading.Lock()
 _timer: threading.Timer | None = None
+_at_exit: object = None
 _read = memo.Memo(1)
 
 
 def note(call: object) -> None:
     """`call` must read the same in every process. It costs next to nothing now."""
-    global _timer
-    _unwritten.append((settings.current(), call))
+    global _timer, _at_exit
+    _unwritten.append((settings.current(), scoped(call)))
     if _timer is None:
+        # Unlike `atexit`, this also runs in a child that `multiprocessing` forked.
+        _at_exit = _at_exit or Finalize(None, write, exitpriority=0)
         _timer = timer = threading.Timer(_WRITE_AFTER_S, write)
         timer.daemon = True
         with suppress(RuntimeError):  # no thread starts while the interpreter exits
@@ -54,7 +58,7 @@ def holds(call: object) -> bool:
         write()
         layers = open_cache(settings.current()).layers
         _read.keep(_FILE, digests := {each for layer in layers for each in _stored(Cache(layer))}, since)
-    return _digest(call) in digests
+    return digest(scoped(call))[:_DIGITS] in digests
 
 
 def write() -> None:
@@ -63,14 +67,14 @@ def write() -> None:
         _timer, groups = None, dict[settings.Settings, list[str]]()
         while _unwritten:
             in_force, call = _unwritten.popleft()
-            groups.setdefault(in_force, []).append(_digest(call))
+            groups.setdefault(in_force, []).append(digest(call)[:_DIGITS])
         for in_force, digests in groups.items():
             cache = open_cache(in_force)
             # A folder that cannot be written is reported when a plan is to be stored.
             with suppress(OSError), locked(cache.folder, _DIGEST, cache.shared):
-                stored = dict.fromkeys(_stored(Cache(cache.folder)))
-                if new := [each for each in dict.fromkeys(digests) if each not in stored]:
-                    calls = [*stored, *new][-MOST:]
+                stored, latest = _stored(Cache(cache.folder)), dict.fromkeys(digests)
+                calls = [*(each for each in stored if each not in latest), *latest][-MOST:]
+                if calls != stored:
                     publish(cache.folder / _FILE, json.encode(_Deferred(None, calls)), cache.shared)
 
 
@@ -79,16 +83,20 @@ def _stored(cache: Cache) -> list[str]:
     return found.calls if found else []
 
 
-def _digest(call: object) -> str:
+def scoped(call: object) -> object:
+    """With another card, library or limit, a miss is an error again."""
+    return call, live_platform(0), settings.current().limits
+
+
+def digest(call: object) -> str:
     """The same for every GPU's ordinal."""
-    return hashlib.sha256(re.sub(r", index=\d+", "", repr(call)).encode()).hexdigest()[:16]
+    return hashlib.sha256(re.sub(r", index=\d+", "", repr(call)).encode()).hexdigest()
 
 
 def _disown() -> None:
-    global _timer, _writing
-    _timer, _writing = None, threading.Lock()
+    global _timer, _at_exit, _writing
+    _timer, _at_exit, _writing = None, None, threading.Lock()
     _unwritten.clear()
 
 
-atexit.register(write)
 os.register_at_fork(after_in_child=_disown)

@@ -108,7 +108,6 @@ def measured(
         turns, stream = bench(ordinal)
         # The caller may be autograd's own thread, as when a checkpoint runs a layer again.
         with turns.take(), torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
-            torch.cuda.synchronize()
             works = make(torch.device("cuda", ordinal))
             # PyTorch picks its kernel on the first call and keeps it.
             with benchmarking(benchmark):

@@ -18,13 +18,12 @@ from tuner import settings
 from tuner import torch_compat as compat
 from tuner.cache import Cache, open_cache
 from tuner.cache.locks import locked
-from tuner.cache.store import COMPARISONS
 from tuner.errors import CacheMissError
 from tuner.providers.platform import live_platform
 from tuner.runtime.cached_graphs import will_replay
 from tuner.text import error_line
 from tuner.torch import budgets, recording
-from tuner.torch.comparisons import read_comparison, write_comparison
+from tuner.torch.comparisons import file_of, read_comparison, write_comparison
 from tuner.torch.compile.effects import can_be_captured, devices_of, why_not_run, writes_a_moving_input
 from tuner.torch.compile.estimates import Estimate, judge, lacking, wanted_op
 from tuner.torch.compile.families import Family, Precedent
@@ -126,7 +125,7 @@ class _Graph:
         reporter.note_unmatched(self._patterns)
         compiler = partial(_compiled_apart, self._compiler, self._options)
         later = LaterShapes(self._copy, self._inputs, self._patterns, reporter, family, compiler)
-        precedent = family.precedent()
+        precedent = later.precedent()
         if precedent and later.adapts:
             if lacking(self._patterns, self._frozen, False, budgets.missing):
                 return Decision(later.follow(self._module, precedent, self._rewrite))
@@ -138,7 +137,7 @@ class _Graph:
             if not later.adapts:
                 raise
             return Decision()  # as it did in the process that filled the cache
-        family.set_precedent(chosen)
+        later.set_precedent(chosen)
         finish = later.beside(self._module, replacements)
         self._rewrite(self._module, chosen, replacements)
         return Decision(finish, self._forms.take(_form_of(chosen, replacements)))
@@ -210,7 +209,7 @@ class _Graph:
             if reason := why_not_run(self._module, self._inputs):
                 return reason
             cache, digest = open_cache(settings.current()), self._digest(device)
-            name = f"{COMPARISONS}/{digest[:32]}-{digest[32:48]}.json"
+            name = file_of(digest)
             if verdict := self._stored(cache, name):
                 return verdict
             if device.type == "cuda":

@@ -1,18 +1,24 @@
 """Knowing a graph again when Dynamo compiles it for other sizes, and what its first compile replaced."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import nn
 from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tuner import settings
 from tuner import torch_compat as compat
+from tuner.cache import open_cache
 from tuner.graphs.tensor import Shape
 from tuner.memo import Memo
+from tuner.torch import deferred
+from tuner.torch.comparisons import file_of, read_comparison, write_comparison
 from tuner.torch.compile.matching import Pattern
 from tuner.torch.compile.nodes import hints
 from tuner.torch.compile.norms import NormPattern
@@ -28,6 +34,13 @@ class Precedent(NamedTuple):
     own_layout: bool
     layers: Sequence[int]
     planned: Mapping[int, str]  # for those that were replaced
+
+
+class _Named(Struct, frozen=True):
+    """A precedent by the layers' names."""
+
+    plan: dict[str, str]  # it comes first, since `cache prune` knows our files by it
+    own_layout: bool
 
 
 _by_weight = WeakIdKeyDictionary()
@@ -53,16 +66,31 @@ class Family:
         self.name_of_call = partial(_name_of_call, self.name, data)
 
     def precedent(self) -> Precedent | None:
-        """None for the first of its family."""
-        if (found := self._table.get(self.name)) is None:
-            return None
-        own_layout, by_name = found
-        chosen = {number: by_name[name] for number, name in enumerate(self._layers) if name in by_name}
-        return Precedent(own_layout, list(chosen), {n: each for n, each in chosen.items() if each})
+        """None for the first of its family in this process."""
+        return self._numbered(self._table.get(self.name))
 
     def set_precedent(self, chosen: Precedent) -> None:
         by_name = {self._layers[number]: chosen.planned.get(number, "") for number in chosen.layers}
-        self._table.keep(self.name, (chosen.own_layout, by_name))
+        self._table.keep(self.name, _Named(by_name, chosen.own_layout))
+
+    def store_precedent(self) -> None:
+        """For a process with `on_miss="error"`, which may meet the same shapes in another order."""
+        cache, named = open_cache(settings.current()), self._table.get(self.name)
+        if named and any(named.plan.values()) and read_comparison(cache, self._file, _Named) != named:
+            write_comparison(cache, self._file, named)
+
+    def stored_precedent(self) -> Precedent | None:
+        return self._numbered(read_comparison(open_cache(settings.current()), self._file, _Named))
+
+    @property
+    def _file(self) -> str:
+        return file_of(deferred.digest(deferred.scoped(self.name)))
+
+    def _numbered(self, named: _Named | None) -> Precedent | None:
+        if named is None:
+            return None
+        chosen = {number: named.plan[name] for number, name in enumerate(self._layers) if name in named.plan}
+        return Precedent(named.own_layout, list(chosen), {n: each for n, each in chosen.items() if each})
 
 
 def _name_of_call(family: str, data: Sequence[int], arguments: Sequence[Any]) -> object:
@@ -89,11 +117,11 @@ def with_shapes(op: Any, shapes: Sequence[Shape]) -> Any:
     return op._replace(**dict(zip(("x_shape", "w_shape"), shapes, strict=False)))
 
 
-def _layer_names(patterns: Sequence[Pattern]) -> list[Hashable]:
+def _layer_names(patterns: Sequence[Pattern]) -> list[str]:
     """Each op without its sizes, numbered among its equals."""
-    seen, names = Counter[Hashable](), list[Hashable]()
+    seen, names = Counter[Hashable](), list[str]()
     for pattern in patterns:
         op = with_shapes(pattern.op, [()] * len(sized_inputs(pattern)))
         seen[op] += 1
-        names.append((op, seen[op]))
+        names.append(hashlib.sha256(repr((op, seen[op])).encode()).hexdigest()[:16])
     return names

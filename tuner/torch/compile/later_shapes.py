@@ -46,17 +46,32 @@ class LaterShapes:
     ) -> None:
         self._graph, self._inputs, self._patterns = graph, inputs, patterns
         self._reporter, self._compiler = reporter, compiler
-        self._family, self._name = family.name, family.name_of_call
+        self._family, self._name = family, family.name_of_call
         self._device = value_of(patterns[0].nodes[0]).device if patterns else None
 
     @property
     def adapts(self) -> bool:
         """With `on_miss="error"`, a graph is compiled as it was by the process that filled the cache."""
-        on_miss = settings.current().on_miss_in_pytorch
+        if self._on_miss != "error":
+            return self._on_miss == "adaptive"
+        names = self._name(self._inputs), self._family.name
+        return bool(self._family.stored_precedent()) or any(map(deferred.holds, names))
+
+    @property
+    def _on_miss(self) -> str | None:
         if self._device is None or not budgets.can_search_on(self._device):
-            return False
-        names = self._name(self._inputs), self._family
-        return on_miss == "adaptive" or (on_miss == "error" and any(map(deferred.holds, names)))
+            return None
+        return settings.current().on_miss_in_pytorch
+
+    def precedent(self) -> Precedent | None:
+        """What was replaced at the first shape, here or in the process that filled the cache."""
+        stored = self._family.stored_precedent() if self._on_miss == "error" else None
+        return stored or self._family.precedent()
+
+    def set_precedent(self, chosen: Precedent) -> None:
+        self._family.set_precedent(chosen)
+        if self._on_miss == "adaptive":
+            self._family.store_precedent()
 
     def beside(self, module: GraphModule, replacements: Replacements) -> Finish:
         """For a graph whose present shape is tuned, before it is rewritten."""
@@ -97,7 +112,7 @@ class LaterShapes:
     def _left_alone(self) -> Finish:
         """Nothing sees which sizes it runs at, so all of its family's count as seen."""
         if self._device and Shapes(self._graph, [], self._device).has_symbols:
-            self._note(self._family)
+            self._note(self._family.name)
         return as_it_is
 
     def _note(self, name: object) -> None:

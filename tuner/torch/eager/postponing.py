@@ -1,5 +1,6 @@
 """In a model's first call, layers that need a search run in PyTorch. They are tuned together at its end."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from tuner.torch.budgets import flags_of, tune_together
 from tuner.torch.eager.tables import Memo
@@ -21,8 +23,7 @@ def run_as_first_call(run: Callable[[], object], tables: Sequence[Memo]) -> bool
         try:
             run()
         except BaseException:
-            for table in tables:
-                table.postponed = None
+            _give_up(tables)
             raise
         return _end(tables)
 
@@ -34,18 +35,18 @@ class _Hooks:
         self.model_id, self._tables = id(model), tables
         self._handles = [
             model.register_forward_pre_hook(self._before),
-            model.register_forward_hook(self._after),
+            model.register_forward_hook(self._after, always_call=True),
         ]
         for handle in self._handles:
-            hooks: Any = handle.hooks_dict_ref()
-            hooks.__reduce_ex__ = partial(_without, hooks, handle.id)
+            for hooks in _tables_of(handle):
+                hooks.__reduce_ex__ = partial(_without, hooks, handle.id)
 
     def remove(self) -> None:
         _hooked.discard(self)
-        for table in self._tables:
-            table.postponed = None
+        _give_up(self._tables)
         for handle in self._handles:
-            getattr(handle.hooks_dict_ref(), "__dict__", {}).pop("__reduce_ex__", None)
+            for hooks in _tables_of(handle):
+                vars(hooks).pop("__reduce_ex__", None)
             handle.remove()
 
     def _before(self, model: nn.Module, inputs: Any) -> None:
@@ -53,10 +54,14 @@ class _Hooks:
             _begin(self._tables)
 
     def _after(self, model: nn.Module, inputs: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling():
-            with first_call(is_whole=True):
-                if _end(self._tables):
-                    self.remove()
+        if torch.compiler.is_compiling():
+            return
+        if output is None and sys.exception():  # the program may go on with the model's parts alone
+            _give_up(self._tables)
+            return
+        with first_call(is_whole=True):
+            if _end(self._tables):
+                self.remove()
 
 
 _hooked: WeakSet[_Hooks] = WeakSet()
@@ -73,14 +78,24 @@ def unhook(model: nn.Module) -> None:
         hooks.remove()
 
 
+def _tables_of(handle: RemovableHandle) -> list[Any]:
+    """The module's dictionaries that may know the hook, unless it has been freed."""
+    return [each for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref) if (each := ref()) is not None]
+
+
 def _without(hooks: dict[int, Any], ours: int, protocol: int) -> tuple[Any, ...]:
     return OrderedDict, (), None, None, (item for item in list(hooks.items()) if item[0] != ours)
 
 
 def _begin(tables: Sequence[Memo]) -> None:
     for table in tables:
-        if table.postponed is None:  # or else an error or another thread has left problems to be tuned
+        if table.postponed is None:  # or else Ctrl-C or another thread has left problems to be tuned
             table.postponed = {}
+
+
+def _give_up(tables: Sequence[Memo]) -> None:
+    for table in tables:
+        table.postponed = None
 
 
 def _end(tables: Sequence[Memo]) -> bool:
