@@ -311,6 +311,20 @@ def test_a_later_process_may_meet_the_shapes_in_any_order(gpu, compiled, dynamic
     assert {str(each) for each in (private_cache / COMPARISONS).glob("*.json")} <= pruned
 
 
+def test_a_stored_precedent_changes_nothing_for_a_shape_that_was_not_left(gpu, compiled, private_cache):
+    compiled(mlp())(torch.ones(2, 4))
+    tuner.configure(on_miss="error")
+    other = nn.Sequential(nn.Linear(4, 6, bias=False), nn.ReLU(), nn.Linear(6, 2, bias=False), nn.ReLU())
+    with pytest.raises(Exception, match="holds no plan"):
+        compiled(other)(torch.ones(77, 4))
+    cache = Cache(private_cache)
+    cache.discard(next(iter(cache.entries())).key)
+    tuner.configure(on_miss="error")
+    with pytest.warns(tuner.CacheWarning, match="left to Inductor"):
+        waits_s(gpu, run := compiled(mlp()), [2])
+    assert plans_run(gpu, run, 2) == 1
+
+
 @pytest.mark.parametrize("dynamic", [None, True, False])
 def test_a_compiled_models_new_shapes_run_in_inductors_graph_until_they_are_tuned(gpu, compiled, dynamic):
     run = compiled(model := mlp(), dynamic=dynamic)

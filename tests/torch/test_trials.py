@@ -64,7 +64,9 @@ def test_a_losing_layer_is_left_and_the_verdict_is_kept(monkeypatch, private_cac
 
 
 @pytest.mark.parametrize("effect_us", [-100, 100])
-@pytest.mark.parametrize(("way", "expected"), [("plain", 2), ("training", 3), ("frozen", 3)])
+@pytest.mark.parametrize(
+    ("way", "expected"), [("plain", 2), ("training", 3), ("frozen", 3), ("misaligned", 3)]
+)
 def test_the_winning_trial_is_not_compiled_again_if_it_can_serve(way, expected, effect_us, monkeypatch):
     from torch._inductor import compile_fx
 
@@ -72,7 +74,8 @@ def test_the_winning_trial_is_not_compiled_again_if_it_can_serve(way, expected, 
         compiles.extend([config_patches] if config_patches else [])  # it calls itself without them
         return real(module, inputs, config_patches=config_patches, **others)
 
-    log, model, x, compiles = use_oracle(monkeypatch), chain(2, 3), torch.randn(5, 2), []
+    log, model, compiles = use_oracle(monkeypatch), chain(2, 3), []
+    x = torch.randn(6, 2)[1:] if way == "misaligned" else torch.randn(5, 2)
     use_timer(monkeypatch, lambda op: effect_us)
     monkeypatch.setattr(compile_fx, "compile_fx", counted)
     with torch.set_grad_enabled(way == "training"), torch._inductor.config.patch(freezing=way == "frozen"):
@@ -84,6 +87,19 @@ def test_the_winning_trial_is_not_compiled_again_if_it_can_serve(way, expected, 
         assert_same([run(x.normal_())], [model(x)])
     assert len(compiles) == expected and compiles[-1]["triton.cudagraphs"]
     assert log == ["fprop"] * (effect_us < 0)
+
+
+def test_a_later_compile_finds_the_winning_trial_in_inductors_cache(monkeypatch, tmp_path):
+    from torch._dynamo.utils import counters
+
+    use_oracle(monkeypatch), use_timer(monkeypatch, lambda op: 100)
+    model, x = chain(2, 3), torch.randn(5, 2)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with torch.no_grad():
+        compiled(model, mode="reduce-overhead")(x)
+        counters.clear()
+        compiled(model, mode="reduce-overhead")(x)
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
 @pytest.mark.parametrize(("other_us", "expected"), [(1005, [1, 1, 1, 1]), (3000, [1, 1, 2, 2])])

@@ -269,13 +269,15 @@ class _Graph:
                 if choice not in works:
                     works[choice] = self._work(choice)
                     trial.reset()
-                    captured = captured and not waits_for_the_gpu(works[choice])
+                    with self._forms.uncaptured():
+                        captured = captured and not waits_for_the_gpu(works[choice])
             reset = trial.reset if trial.writes else None
-            pairs = paired_times([works[each] for each in choices], reset, device, captured)
+            with self._forms.uncaptured():
+                pairs = paired_times([works[each] for each in choices], reset, device, captured)
             in_doubt = in_doubt or is_in_doubt(pairs)
             return pairs
 
-        with unseen(device, self._captured, devices_of(self._module)), self._forms.uncaptured():
+        with unseen(device, self._captured, devices_of(self._module)):
             trial = self._forms.trial
             try:
                 verdict = search(layers, race, two_layouts)

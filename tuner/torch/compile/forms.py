@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from tuner import torch_compat as compat
+from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.torch.compile.switching import Compiled
 from tuner.torch.compile.trials import Trial, real_values
 from tuner.torch.measuring import Work
@@ -44,13 +46,14 @@ class Forms:
                 self._compiled[name] = self._compiler(rewrite(self.trial.module()), options)
 
     def uncaptured(self) -> AbstractContextManager[object]:
-        """Works are made and run inside it."""
+        """Works run inside it. Compiles must not, or a later process would miss them in Inductor's cache."""
         return compat.no_inductor_captures() if self._can_serve else nullcontext()
 
     def work(self, name: Hashable, rewrite: Rewrite) -> Work:
         self.compile(name, rewrite)
         # A form that cannot serve goes with its work, as it may hold a copy of the weights.
-        return self.trial.work(self._compiled[name] if self._can_serve else self._compiled.pop(name))
+        with self.uncaptured():
+            return self.trial.work(self._compiled[name] if self._can_serve else self._compiled.pop(name))
 
     def take(self, name: Hashable) -> Compiled | None:
         """The form, if the real compile would give the same. The others are dropped."""
@@ -60,12 +63,22 @@ class Forms:
 
     @cached_property
     def _can_serve(self) -> bool:
-        """Not one that holds stand-ins, has a backward pass, or is a piece of DistributedDataParallel's."""
+        """Not one that holds stand-ins, has a backward pass, or is a piece of DistributedDataParallel's.
+
+        Nor with a misaligned input: code for CUDA graphs copies it only once it is being captured.
+        """
         values = real_values(self._module, self._inputs)
         results = (node.meta.get("example_value") for node in self._module.graph.nodes if node not in values)
         return not (
             self._frozen
             or any(node.op == "get_attr" for node in values)
             or any(isinstance(each, compat.FakeTensor) for each in self._inputs)
+            or any(map(_is_misaligned, values.values()))
             or any(getattr(each, "grad_fn", None) is not None for each in results)
         ) and compat.can_withhold_captures(self._options)
+
+
+def _is_misaligned(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    return bool(value.data_ptr() % ALIGNMENT_BYTES or value.untyped_storage().data_ptr() % ALIGNMENT_BYTES)

@@ -54,8 +54,7 @@ class LaterShapes:
         """With `on_miss="error"`, a graph is compiled as it was by the process that filled the cache."""
         if self._on_miss != "error":
             return self._on_miss == "adaptive"
-        names = self._name(self._inputs), self._family.name
-        return bool(self._family.stored_precedent()) or any(map(deferred.holds, names))
+        return any(map(deferred.holds, (self._name(self._inputs), self._family.name)))
 
     @property
     def _on_miss(self) -> str | None:
@@ -65,8 +64,11 @@ class LaterShapes:
 
     def precedent(self) -> Precedent | None:
         """What was replaced at the first shape, here or in the process that filled the cache."""
+        return self._stored() or self._family.precedent()
+
+    def _stored(self) -> Precedent | None:
         stored = self._family.stored_precedent() if self._on_miss == "error" else None
-        return stored or self._family.precedent()
+        return stored if stored and stored.planned else None
 
     def set_precedent(self, chosen: Precedent) -> None:
         self._family.set_precedent(chosen)
@@ -75,7 +77,7 @@ class LaterShapes:
 
     def beside(self, module: GraphModule, replacements: Replacements) -> Finish:
         """For a graph whose present shape is tuned, before it is rewritten."""
-        if not self.adapts:
+        if not (self.adapts or self._stored()):
             return as_it_is
         if not replacements:
             return self._left_alone()
