@@ -17,11 +17,12 @@ from unittest.mock import patch
 import msgspec
 
 import tuner
+from bench.drills.gpu_budget import budget
 from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure import gpu_runner
 from tuner.providers.platform import live_platform
 
-DRILLS = ("faults", "memory", "neighbour", "large", "random", "quantised")
+DRILLS = ("faults", "memory", "neighbour", "large", "budget", "random", "quantised")
 
 _FAULT, _LATE = -1, -2  # the cutoffs that make the sabotaged measurer misbehave
 
@@ -78,6 +79,7 @@ def _drills(options: argparse.Namespace, exits: ExitStack) -> dict[str, Callable
         "memory": faults.memory,
         "neighbour": lambda: faults.neighbour(process),
         "large": large,
+        "budget": budget,
         "random": lambda: random_problems(numbers, options.seed, options.limit),
         # Nearly each of these waits for a compiler, so there are a tenth as many.
         "quantised": lambda: quantised_problems(
