@@ -102,7 +102,8 @@ def test_short_finalists_are_timed_with_l2_emptied_too():
         together, (alone,) = runner.finals(pair, 0), runner.finals(pair[:1], 0)
         runner.close()
     assert len(together) == 2 and alone.time_us and alone.cold_us is None
-    assert all(trial.cold_us or trial.noisy for trial in together)
+    are_short = all(trial.time_us < 30 for trial in together)  # other work can make them longer
+    assert [trial.cold_us is not None for trial in together] == [are_short] * 2
 
 
 @pytest.mark.gpu

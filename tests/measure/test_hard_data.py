@@ -15,6 +15,7 @@ from tests.problems import problem, step_named
 from tuner.graphs.formulations import formulations
 from tuner.graphs.formulations.folds import mixtures
 from tuner.graphs.formulations.layout import as_given
+from tuner.graphs.formulations.retired import retired
 from tuner.graphs.formulations.splitting import split_batch
 from tuner.graphs.formulations.views import simplified
 from tuner.graphs.problem import ACTIVATIONS, Step
@@ -44,7 +45,7 @@ def fault(verifier, formulation):
 def everything_for(given):
     view = simplified(given)
     folds = list(mixtures(view))[::3] if given.conv else []
-    return [*formulations(given), *folds, *split_batch(view, given.a.span_bytes // 2)]
+    return [*formulations(given), *retired(given), *folds, *split_batch(view, given.a.span_bytes // 2)]
 
 
 def assert_all_pass(given):
@@ -77,9 +78,9 @@ def test_random_problems_pass_in_every_formulation(given):
     [
         ("conv n=2 c=16 h=5 w=6 k=2 r=3 s=3 pad=1", {"shift_add", "shift_add+as_matmul", "padded"}),
         ("conv n=2 c=1 h=9 w=8 k=8 r=5 s=5 pad=2 stride=2 direction=dgrad", {"patches", "phases"}),
-        ("conv n=2 c=8 h=4 w=4 k=8 r=3 s=3 direction=dgrad layout=nchw", {"channels_last"}),
+        ("conv n=2 c=8 h=4 w=4 k=8 r=3 s=3 direction=dgrad layout=nchw", {"as_forward", "channels_last"}),
         ("conv n=4 c=8 h=16 w=17 k=8 r=1 s=1 direction=wgrad", {"as_matmul+split_k4", "split_batch"}),
-        ("conv n=2 c=8 h=5 w=5 k=8 r=3 s=3 groups=8 direction=wgrad", {"depthwise"}),
+        ("conv n=2 c=8 h=5 w=5 k=8 r=3 s=3 groups=8 direction=wgrad", {"depthwise", "channels_first"}),
         ("matmul m=5 n=3 k=1031 bias=1 activation=gelu", {"split_k4", "padded_fused", "as_convolution"}),
     ],
 )
