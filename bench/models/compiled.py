@@ -3,7 +3,7 @@
 The rivals are reduce-overhead, the same with freezing, and max-autotune. We use freezing where they do.
 Errors are relative distances from the same weights in float32, without TF32. A line of JSON is printed
 and appended to the output for each side once it has compiled, and for each model once its sides have taken
-turns.
+turns. With `--jobs`, models compile side by side, but a search or any other use of the GPU has it to itself.
 
     python -m bench.models.compiled --output compiled.jsonl
     python -m bench.models.compiled --model resnet50 convnext_tiny --no-cuda-graphs
@@ -15,7 +15,9 @@ import copy
 import json
 import multiprocessing
 import random
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean, median, quantiles
 
@@ -24,6 +26,7 @@ from torch._inductor import config, list_mode_options
 
 import tuner.torch
 from bench.models.cases import CASES, build
+from bench.models.exclusive import Exclusive
 from bench.models.torch_models_parts import ROUNDS, attempt
 from bench.models.torch_models_sides import kernels, layers, time_ms
 
@@ -74,24 +77,27 @@ def in_float32(model, x, case):
         return step.results()
 
 
-def prepared(side, model, x, case, expected, options):
+def prepared(side, model, x, case, expected, options, gpu):
     backend, mode, freezes = SIDES[side]
     patches = list_mode_options(mode) | {"freezing": freezes, "triton.cudagraphs": options.cuda_graphs}
     began_s = time.perf_counter()
     with config.patch(freezing=freezes):  # Dynamo reads only the global setting
-        step = Step(model, x, case, backend=backend, options=patches, dynamic=False)
-        step()
+        with gpu.held():
+            step = Step(model, x, case, backend=backend, options=patches, dynamic=False)
+        with gpu.while_compiling():
+            step()
         first_call_s = time.perf_counter() - began_s
-        time_ms(step, 8)
-    errors = {
-        f"{name}_error": ((got - expected[name]).norm() / expected[name].norm()).item()
-        for name, got in step.results().items()
-    }
-    found = {"first_call_s": first_call_s, "alone_ms": time_ms(step, 10), **errors}
+        with gpu.held():
+            time_ms(step, 8)
+            errors = {
+                f"{name}_error": ((got - expected[name]).norm() / expected[name].norm()).item()
+                for name, got in step.results().items()
+            }
+            found = {"first_call_s": first_call_s, "alone_ms": time_ms(step, 10), **errors}
+            if options.profile:
+                found["kernels"] = attempt(lambda: kernels(step))
     if backend == "cudnn_tuner":
         found |= {"graphs": list(map(str, tuner.torch.summary(step.model).graphs)), **layers(step.model)}
-    if options.profile:
-        found["kernels"] = attempt(lambda: kernels(step))
     return {"step": step, **found}
 
 
@@ -122,16 +128,18 @@ def write(options, **line):
     print(json.dumps({key: line[key] for key in line if key not in ("layers", "kernels")}), flush=True)
 
 
-def measure(name, options, results):
-    tuner.configure(budget=options.budget)
+def measure(name, options, lock, results):
+    if options.budget:
+        tuner.configure(budget=options.budget)
     torch.backends.cudnn.benchmark = True
-    case, sides = CASES[name], {}
+    case, sides, gpu = CASES[name], {}, Exclusive(lock)
     model, x = build(case, options.device, options.tiny)
-    expected = in_float32(model, x, case)
+    with gpu.held():
+        expected = in_float32(model, x, case)
     for side in options.side:
         if case.trains and SIDES[side][2]:
             continue
-        found = attempt(lambda side=side: prepared(side, model, x, case, expected, options))
+        found = attempt(lambda side=side: prepared(side, model, x, case, expected, options, gpu))
         write(options, model=name, side=side, **{key: found[key] for key in found if key != "step"})
         if "step" in found:
             sides[side] = found
@@ -139,8 +147,20 @@ def measure(name, options, results):
         missing = [
             side for side in options.side if side not in sides and not (case.trains and SIDES[side][2])
         ]
-        write(options, model=name, failed_sides=missing, **(result := compared(sides)))
+        with gpu.held():
+            result = compared(sides)
+        write(options, model=name, failed_sides=missing, **result)
         results.put((result.get("speedup"), not missing))
+
+
+def in_a_process(name, options, lock):
+    """The model's speed-up, if any, and whether all its sides ran."""
+    context = multiprocessing.get_context("spawn")
+    process = context.Process(target=measure, args=(name, options, lock, results := context.SimpleQueue()))
+    process.start()
+    process.join(options.limit)
+    process.kill()
+    return (None, False) if results.empty() else results.get()
 
 
 def main():
@@ -151,8 +171,9 @@ def main():
     parser.add_argument("--side", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--limit", type=float, help="seconds after which a model's process is ended")
     parser.add_argument(
-        "--budget", type=float, default=2.0, help="seconds for each problem that is not cached"
+        "--budget", type=float, help="seconds for each problem, in place of the default total"
     )
+    parser.add_argument("--jobs", type=int, default=1, help="models that compile at a time")
     parser.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--profile", action="store_true", help="add each side's longest kernels")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to see that the code runs")
@@ -163,18 +184,12 @@ def main():
     device = (
         torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else options.device
     )
-    settings = {name: getattr(options, name) for name in ("side", "budget", "cuda_graphs", "tiny")}
+    settings = {name: getattr(options, name) for name in ("side", "budget", "jobs", "cuda_graphs", "tiny")}
     write(options, device=device, torch=str(torch.__version__), **settings)
-    context, speedups, failed = multiprocessing.get_context("spawn"), {}, []
-    for name in options.model:
-        results = context.SimpleQueue()
-        process = context.Process(target=measure, args=(name, options, results))
-        process.start()
-        process.join(options.limit)
-        process.kill()
-        speedups[name], complete = (None, False) if results.empty() else results.get()
-        failed += [] if complete else [name]
-    speedups = {name: speedup for name, speedup in speedups.items() if speedup}
+    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(options.jobs) as jobs:
+        outcomes = list(jobs.map(lambda name: in_a_process(name, options, Path(lock.name)), options.model))
+    speedups = {name: speedup for name, (speedup, _) in zip(options.model, outcomes, strict=True) if speedup}
+    failed = [name for name, (_, complete) in zip(options.model, outcomes, strict=True) if not complete]
     convolutional = [speedups[name] for name in speedups if CASES[name].convolutional]
     mean = geometric_mean(convolutional) if convolutional else None
     write(options, speedups=speedups, convolutional_geometric_mean=mean, unfinished=failed)

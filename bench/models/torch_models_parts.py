@@ -31,7 +31,7 @@ def training(name, options):
     if options.prepare:
         return prepare_training(name, options)
     rivals = ("tuned", "baseline")
-    sides = (*rivals, "tuned_without_replays", "tuned_beside_a_thread", "baseline_again")
+    sides = (*rivals, "tuned_beside_a_thread", "tuned_beside_a_thread_with_replays", "baseline_again")
     with trainers(name, sides, options) as asks:
         ask = dict(zip(sides, asks, strict=True))
         timers = {side: partial(ask[side], "time_ms", STEPS) for side in sides}
@@ -43,7 +43,9 @@ def training(name, options):
 
         result = {"first_step": {side: ask[side]("first_step") for side in sides}}
         for side in sides:
-            ask[side]("time_ms", SETTLING_STEPS if side in ("tuned", "tuned_beside_a_thread") else STEPS)
+            ask[side](
+                "time_ms", SETTLING_STEPS if side == "tuned" or side.endswith("with_replays") else STEPS
+            )
         result |= {"eager": compared(timers), "cuda_graphs": attempt(with_graphs)}
         result |= attempt(lambda: ask["tuned"]("layers"))
         if options.profile:

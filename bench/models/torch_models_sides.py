@@ -13,8 +13,8 @@ SIDES = {
     "tuned": (True, False),
     "baseline": (False, True),
     "baseline_again": (False, True),  # a control: how far two equal processes differ
-    "tuned_without_replays": (True, False),  # as in a program with worker threads
-    "tuned_beside_a_thread": (True, False),  # such a program with CUDNN_TUNER_REPLAY=always
+    "tuned_beside_a_thread": (True, False),
+    "tuned_beside_a_thread_with_replays": (True, False),  # with CUDNN_TUNER_REPLAY=always
     "tuned_with_benchmark": (True, True),
     "baseline_without_benchmark": (False, False),
 }
@@ -62,7 +62,7 @@ def kernels(work):
         work()
         torch.cuda.synchronize()
     events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
-    return [(round(event.device_time_total), event.count, event.key[:100]) for event in events[:30]]
+    return [(round(event.device_time_total), event.count, event.key[:100]) for event in events[:80]]
 
 
 class Trainer:
@@ -74,10 +74,9 @@ class Trainer:
         import torch
 
         self.tuned, torch.backends.cudnn.benchmark = SIDES[side]
-        if side == "tuned_without_replays":
-            os.environ["CUDNN_TUNER_REPLAY"] = "0"
-        if side == "tuned_beside_a_thread":
+        if side.endswith("with_replays"):
             os.environ["CUDNN_TUNER_REPLAY"] = "always"
+        if "beside_a_thread" in side:
             threading.Thread(target=threading.main_thread().join).start()
         self.options = options
         self.model, self.x = build(name, options)
