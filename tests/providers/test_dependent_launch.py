@@ -78,7 +78,7 @@ def programmatic_edges(graph):
     edges = ctypes.CDLL("libcuda.so.1").cuGraphGetEdges_v2
     starts, ends, data = (ctypes.c_void_p * 64)(), (ctypes.c_void_p * 64)(), (ctypes.c_uint8 * 8 * 64)()
     count = ctypes.c_size_t(64)
-    assert edges(ctypes.c_void_p(int(graph._graph)), starts, ends, data, ctypes.byref(count)) == 0
+    assert edges(ctypes.c_void_p(int(graph.handle)), starts, ends, data, ctypes.byref(count)) == 0
     return [each[2] == 1 for each in data[: count.value]]
 
 

@@ -152,7 +152,7 @@ def private_stream(ordinal: int) -> Iterator[int]:
 class CapturedGraph:
     """Work captured from a stream, to inspect and replay."""
 
-    _graph = _executable = None
+    handle = _executable = None
 
     def __init__(self, stream: int, work: Callable[[], object]) -> None:
         self._driver = driver()
@@ -161,13 +161,13 @@ class CapturedGraph:
             work()
         finally:
             status, graph = self._driver.cuStreamEndCapture(stream)
-            self._graph = None if status else graph
+            self.handle = None if status else graph
         if status:
             raise failure("cuStreamEndCapture", status)
 
     def instantiate(self, stream: int) -> "CapturedGraph":
         """Make it ready to launch, so that the first launch costs what the others do."""
-        self._executable = call("cuGraphInstantiate", self._graph, 0)
+        self._executable = call("cuGraphInstantiate", self.handle, 0)
         call("cuGraphUpload", self._executable, stream)
         return self
 
@@ -178,16 +178,16 @@ class CapturedGraph:
 
     def shared_memory_bytes(self) -> int:
         """The most that a block of any kernel uses. cuDNN itself reports this for few engines."""
-        return max(_shared_memory_bytes(self._graph), default=0)
+        return max(_shared_memory_bytes(self.handle), default=0)
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._graph is None or finalizing():
+        if self.handle is None or finalizing():
             return
         with relaxed():
             # The driver defers both until launches in flight have ended.
             if self._executable is not None:
                 self._driver.cuGraphExecDestroy(self._executable)
-            self._driver.cuGraphDestroy(self._graph)
+            self._driver.cuGraphDestroy(self.handle)
 
 
 def _shared_memory_bytes(graph: Any) -> Iterator[int]:

@@ -1,6 +1,6 @@
 """Pinned and managed memory, which the GPU can use where it lies."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cache
 from typing import Any
 
@@ -23,10 +23,13 @@ def mapped_address(pointer: int, span_bytes: int) -> int | None:
     return None if status else int(address)
 
 
-def managed_ranges(pointers: Iterable[int], spans_bytes: Iterable[int]) -> list[tuple[int, int]]:
-    """The pointers that are to managed memory, each with its span."""
+def managed_ranges(
+    pointers: Iterable[int], spans_bytes: Iterable[int], known: Container[int] = ()
+) -> list[tuple[int, int]]:
+    """The pointers that are to managed memory, each with its span. The `known` ones are not."""
     query, attribute = driver().cuPointerGetAttribute, _attribute("IS_MANAGED")
-    return [each for each in zip(pointers, spans_bytes, strict=True) if query(attribute, each[0])[1]]
+    pairs = zip(pointers, spans_bytes, strict=True)
+    return [each for each in pairs if each[0] not in known and query(attribute, each[0])[1]]
 
 
 def prefetch(ranges: Iterable[tuple[int, int]], ordinal: int, stream: int) -> None:

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Sequence
 
+from tuner.cuda.launch import LoadedKernel, LoadedSequence
+from tuner.execution.imitable import ImitableStage
 from tuner.graphs.problem import AnyProblem
 from tuner.memory_plan import memory_plan
 from tuner.program import Program
@@ -29,7 +31,10 @@ class Executable:
         self.constant_bytes = memory.constant_bytes
         self.workspace_bytes = memory.scratch_bytes + max(stage.workspace_bytes for stage in built)
         self._memory = memory
-        steps = list(zip(built, (stage.refs for stage in stages), memory.once, strict=True))
+        launched = (
+            s if isinstance(s, LoadedKernel | LoadedSequence) else ImitableStage(s, ordinal) for s in built
+        )
+        steps = list(zip(launched, (stage.refs for stage in stages), memory.once, strict=True))
         self._once = [(step, refs) for step, refs, once in steps if once]
         self._always = [(step, refs) for step, refs, once in steps if not once]
         self._lock = threading.Lock()

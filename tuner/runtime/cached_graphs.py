@@ -62,6 +62,9 @@ class GraphCache:
         del self._sightings[digest]
         return may_capture_unasked()
 
+    def may_capture(self) -> bool:
+        return self._enabled and (self._eager or may_capture_unasked())
+
     def add(self, key: Hashable, graph: CachedGraph) -> None:
         if self._eager:
             self._drop(lambda _: True)  # the pointers are fixed, so any other is for memory that has gone

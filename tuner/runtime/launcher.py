@@ -10,6 +10,7 @@ from tuner.cuda.managed_memory import managed_ranges, prefetch
 from tuner.cuda.streams import PER_THREAD
 from tuner.cuda.successions import entered, succession_of
 from tuner.errors import CudaError
+from tuner.execution.imitable import studying
 from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.graphs.tensor import Tensor
 from tuner.runtime.allocators import Allocator, Block, is_stream_ordered, note_copy
@@ -89,6 +90,7 @@ class Launcher:
         self._workspace_bytes = executable.workspace_bytes
         self._context = int(primary_context(self._ordinal))
         self._spans = [tensor.span_bytes for tensor in (*inputs, *outputs)]
+        self._unmanaged: Sequence[int] = ()
         self._makers: dict[Library, Callable[[], Any]] = {}
         self._local = _PerThread()
         self._current_context = driver().cuCtxGetCurrent
@@ -210,10 +212,14 @@ class Launcher:
     def _launch_directly(self, graphs: GraphCache, key: tuple[int, ...], stream: int) -> None:
         self.direct_launches += 1
         workspace, constants, *pointers = key
-        if managed := managed_ranges(pointers, self._spans) if self._spans else []:
+        if managed := self._managed(pointers) if self._spans else []:
             prefetch(managed, self._ordinal, stream)
         launch = self.executable.launch
-        launch(pointers, workspace, constants, stream)
+        if self.direct_launches == 1 and graphs.may_capture():
+            with unloading, on_device(self._ordinal), studying():
+                launch(pointers, workspace, constants, stream)
+        else:
+            launch(pointers, workspace, constants, stream)
         if graphs.is_due(key):
             tidy()
             try:
@@ -223,6 +229,12 @@ class Launcher:
                 self.captures += 1
             except CudaError:
                 graphs.give_up()  # the work is queued, and a graph would only have saved time
+
+    def _managed(self, pointers: list[int]) -> list[tuple[int, int]]:
+        """Asking takes time, and the weights' addresses are most often those of the last launch."""
+        managed = managed_ranges(pointers, self._spans, self._unmanaged)
+        self._unmanaged = () if managed else pointers
+        return managed
 
     def _launch_in_capture(self, library: Library, pointers: Sequence[int], stream: int) -> None:
         executable, allocator = self.executable, self._allocator(library)
