@@ -9,10 +9,13 @@ from tests import deviceless
 from tests.problems import problem
 from tests.programs import run
 from tuner.cache import Cache
+from tuner.graphs.stages import stage_key
 from tuner.knob_spaces.limits import Limits
 from tuner.measure import gpu_runner
 from tuner.measure.worker import _running
 from tuner.search.baseline import listed_candidates
+from tuner.search.budget import Budget
+from tuner.search.request import Request
 from tuner.search.trial_log import TrialLog
 from tuner.settings import resolve
 from tuner.tuning import ahead, models
@@ -51,7 +54,13 @@ def test_a_later_search_finds_its_opening_compiled_and_stopping_frees_everything
             opening = next(listed_candidates(log, "depthwise"))
             until(lambda: not backlog.running or len(backlog._bytes) > 3)
             assert runner.ready([opening]) == [opening]
+            plain = Request(Limits(), Budget())
+            informed = ahead.informed(0, layer, plain)
+            assert opening in informed.prepared and runner.ready(informed.prepared) == [*informed.prepared]
+            (stage, *_), (space, *_) = log.formulations["depthwise"].stages, log.spaces("depthwise")
+            assert dict(informed.spaces)[stage_key(stage)] == space
             models.stop_compiling_ahead(0)
+            assert ahead.informed(0, layer, plain) is plain
             until(lambda: not is_compiling_ahead() and not backlog.running)
             assert backlog.held_bytes == 0
         finally:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib.metadata import EntryPoint
-from types import FunctionType, SimpleNamespace
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -396,3 +396,11 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     """What `torch.compile` was given, if it made this."""
     wrapper = _find("torch._dynamo:OptimizedModule", "a summary's names begin with the wrapper's")
     return next(model.children()) if isinstance(model, wrapper or ()) else model
+
+
+def called_model(frame: FrameType) -> object:
+    """The module or the compiled function that a frame is the call of, or None."""
+    if frame.f_code is torch.nn.Module.__call__.__code__:
+        return frame.f_locals.get("self")
+    is_wrapper = frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename
+    return frame.f_locals.get("fn") if is_wrapper else None

@@ -22,10 +22,11 @@ from bench.search.composed import Composed, ComposedRunner
 from bench.search.modelled import modelled_knobs
 from bench.search.priors import left_out
 from tuner.graphs.workload import Item
+from tuner.knob_spaces.trials import Candidate
 from tuner.measure.recording import Recording, read_recording
 from tuner.search import policy
 from tuner.search.budget import Budget
-from tuner.search.likely import likely_compiles
+from tuner.search.likely import forecast
 from tuner.search.priors import Priors
 from tuner.search.samplers import NAMES, sampler_for
 from tuner.search.search import search
@@ -58,6 +59,16 @@ def half(recording: Recording, held_out: bool) -> list[Composed]:
     return [Composed(each) for each in ordered[held_out::2]]
 
 
+def compile_ahead(
+    runner: ComposedRunner, recording: Recording, layer: Composed, priors: Priors | None
+) -> tuple[Candidate, ...]:
+    """The runner's next search finds its likely compiles done. Gives the candidates that it begins with."""
+    log = TrialLog(ComposedRunner(recording, [layer]), layer.recorded.item.problem, layer.recorded.limits)
+    found = forecast(log, (), priors)
+    runner.prepared = [(part.stage, part.config) for part in found.compiles]
+    return found.prepared(lambda *_: True)
+
+
 def runs(
     recording: Recording,
     problems: Sequence[Composed],
@@ -75,12 +86,11 @@ def runs(
     runner = ComposedRunner(recording, problems, host_time)
     for each in Random(seed).sample(problems, len(problems)):
         problem, limits, known = each.recorded.item.problem, each.recorded.limits, priors(each.recorded.item)
-        if ahead:
-            likely = likely_compiles(TrialLog(ComposedRunner(recording, [each]), problem, limits), (), known)
-            runner.prepared = [(part.stage, part.config) for part in likely]
+        prepared = compile_ahead(runner, recording, each, known) if ahead else ()
         start_s = time.process_time()
         log = TrialLog(runner, problem, limits)
-        winner = search(log, budget, seed, sampler=sampler_for(sampler, seed), priors=known).winner
+        drawing = sampler_for(sampler, seed)
+        winner = search(log, budget, seed, sampler=drawing, priors=known, prepared=prepared).winner
         yield Run(winner.time_us / each.optimum_us, log.runs, log.elapsed_s, time.process_time() - start_s)
 
 

@@ -26,7 +26,7 @@ from tuner.graphs.workload import Defaults, Item
 from tuner.knob_spaces.limits import Limits
 from tuner.measure.runner import Runner
 from tuner.search.budget import Budget
-from tuner.search.likely import Likely, likely_compiles
+from tuner.search.likely import Forecast, Likely, forecast
 from tuner.search.priors import Priors, priors_for
 from tuner.search.request import Request, run_search
 from tuner.search.trial_log import TrialLog
@@ -48,11 +48,12 @@ def compared(
     results, searches = {}, {}
     for name, (short, informed, ahead) in SEARCHES.items():
         known, start_s = priors if informed else None, runner.now_s()
-        prepare(likely_compiles(TrialLog(runner, item.problem, Limits()), (), known) if ahead else [])
-        ahead_s, request = (
-            runner.now_s() - start_s,
-            Request(Limits(), Budget(short_s if short else LONG_S), priors=known),
+        found = (
+            forecast(TrialLog(runner, item.problem, Limits()), (), known) if ahead else Forecast([], [], [])
         )
+        prepare(found.compiles)
+        ahead_s, budget = runner.now_s() - start_s, Budget(short_s if short else LONG_S)
+        request = Request(Limits(), budget, priors=known, prepared=found.prepared(lambda *_: True))
         results[name] = result = run_search(runner, item, request, "searched")
         searches[name] = {
             "formulation": result.winner.candidate.formulation,

@@ -78,3 +78,34 @@ def test_outliers_keep_within_the_total(outliers):
     seconds, elapsed_s = under_a_total(dict.fromkeys(outliers, 30), overhead_s=0.1)
     assert 22 < elapsed_s <= 25
     assert all(seconds[number] >= 1.2 for number in list(outliers)[:1])
+
+
+def test_prepared_candidates_go_before_the_heuristic_entries():
+    runner, request = SyntheticRunner(), Request(Limits(), Budget(0.06), prepared=(OPTIMUM,))
+    runner.ready([OPTIMUM], 60)
+    result = run_search(runner, Item("layer", PROBLEM), request, "searched")
+    assert runner.ran[:2] == [FIRST_CHOICE, OPTIMUM] and result.winner.candidate == OPTIMUM
+
+
+def looks(total_s, far_above_floor=()):
+    """Which of 100 prepared problems get more than their first choice, and the time that they take."""
+    items, clock_s, found = [Item(str(number), PROBLEM) for number in range(100)], [0.0], []
+    pool = BudgetPool(items, 2.0, PLATFORM.device, Limits(), total_s, lambda: clock_s[0])
+    for number, item in enumerate(items):
+        clock_s[0] += 0.02
+        time_us = pool.floor_us(item) * (5 if number in far_above_floor else 2)
+        seconds = pool.allot_s(item, time_us, prepared=True)
+        found += [number] * (seconds > 0.05)
+        clock_s[0] += seconds + 0.03 if seconds > 0.05 else 0.01
+        pool.settle(item, seconds)
+    return found, clock_s[0]
+
+
+def test_every_prepared_problem_gets_a_look_before_any_gets_more():
+    found, elapsed_s = looks(20)
+    assert len(found) == 100 and elapsed_s <= 20
+
+
+def test_too_few_looks_go_to_the_larger_stakes():
+    found, elapsed_s = looks(8, far_above_floor=range(5, 100, 10))
+    assert set(range(5, 100, 10)) <= set(found) and len(found) < 70 and elapsed_s <= 8

@@ -28,7 +28,7 @@ from tuner.knob_spaces.trials import Outcome
 from tuner.search import policy
 from tuner.search.budget import Budget
 from tuner.search.features import problem_family, problem_point, stage_family, stage_point
-from tuner.search.likely import likely_compiles
+from tuner.search.likely import forecast
 from tuner.search.priors import SHIPPED_PRIORS, Priors, SeenProblem, SeenStage, priors_for
 from tuner.search.search import search
 from tuner.search.trial_log import TrialLog
@@ -137,7 +137,7 @@ def test_the_shipped_priors_answer_for_every_kind_of_stage(layer):
 def test_what_is_compiled_ahead_is_what_the_search_asks_for():
     options = {"others": {"light": 0.5, "heavy": 2}, "copied": {"heavy": 10**4}}
     priors = priors_of(config(9, KERNEL_CFG=0, SPLIT_K_SLC=-1))
-    likely = likely_compiles(TrialLog(SyntheticRunner(**options), PROBLEM, Limits()), (), priors)
+    likely = forecast(TrialLog(SyntheticRunner(**options), PROBLEM, Limits()), (), priors).compiles
     _, runner, _ = searched(priors, 1.0, **options)
     assert {each.config for each in likely} == {
         config(0, VECTOR=0),
@@ -149,8 +149,8 @@ def test_what_is_compiled_ahead_is_what_the_search_asks_for():
 
 def test_a_baseline_that_compiles_goes_before_all_else():
     space = replace(SPACE, heuristics=SPACE.heuristics[2:])
-    first, *rest = likely_compiles(
+    first, *rest = forecast(
         TrialLog(SyntheticRunner(space, {"other": 1}), PROBLEM, Limits()), (), None
-    )
+    ).compiles
     assert first.config == SPACE.heuristics[2]
     assert first.worth > sum(each.worth for each in rest)

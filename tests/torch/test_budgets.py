@@ -76,6 +76,37 @@ def test_graphs_share_a_total_until_a_pause_or_new_settings(gpu):
     assert gpu.totals_s == [3, 1, 0, 3, 3, None] and len(gpu.searched) == 8
 
 
+def test_a_later_graph_gets_a_look_once_the_default_total_is_spent(gpu):
+    compile_graph(gpu, *range(1, 27))
+    compile_graph(gpu, 30, 31)
+    assert gpu.totals_s == pytest.approx([25, 0.4], abs=0.01)
+
+
+@pytest.mark.parametrize("form", ["module", "function", "blocks"])
+def test_a_models_graphs_share_a_total_and_the_next_model_has_its_own(gpu, form):
+    def backend(module, inputs):
+        compile_graph(gpu, next(widths))
+        return module.forward
+
+    class Block(nn.Module):
+        def forward(self, x):
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return x.cos()
+
+    widths = iter(range(1, 100))
+    tuner.configure(total_budget=30)
+    for size in (2, 3):
+        if form == "module":
+            model = torch.compile(Block(), backend=backend, dynamic=False)
+        elif form == "function":
+            model = torch.compile(lambda x: Block.forward(None, x), backend=backend, dynamic=False)
+        else:
+            model = nn.Sequential(*(torch.compile(Block(), backend=backend, dynamic=False) for _ in "ab"))
+        model(torch.ones(size))
+    assert gpu.totals_s == pytest.approx([30, 29, 30, 29], abs=0.01)
+
+
 def test_each_set_of_limits_gets_its_part(gpu, private_cache):
     with torch.no_grad():
         optimize(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(4, 4)), torch.randn(1, 2, 4))

@@ -57,6 +57,11 @@ class Backlog(Generic[_Job]):
                     self._waiting[part] = self._waiting.get(part, 0.0) + value
             self.feed()
 
+    def has(self, stage: Stage, config: EngineConfig) -> bool:
+        """Whether it has been compiled."""
+        with self._lock:
+            return (stage_key(stage), config) in self._bytes
+
     def claim(self, part: Part) -> _Job | None:
         """The compile of a part, done or under way. With None it is the caller's to start."""
         with self._lock:

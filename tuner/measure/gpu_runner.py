@@ -57,6 +57,7 @@ class GpuRunner:
         self._pool = CompilePool(ordinal, self.platform, free_bytes)
         self._providers = Providers(self.platform)  # for those that need no device
         self.turns = Turns(ordinal)
+        self.known_spaces: dict[Stage, KnobSpace] = {}  # as another process on this GPU found them
         self._starting_s = self._paused_s = 0.0
         self._was_noisy = False
         self._submitted: WeakSet[Future[Compiled]] = WeakSet()
@@ -241,7 +242,8 @@ class GpuRunner:
         return self._answers[key]
 
     def _space(self, stage: Stage) -> KnobSpace:
-        return self._query("space", stage, returns=KnobSpace)
+        known = self.known_spaces.get(stage_key(stage))
+        return known or self._query("space", stage, returns=KnobSpace)
 
     def _compiles(self, candidate: Candidate) -> "Iterator[Future[Compiled] | None]":
         """For each stage, its compilation, started if need be; None if its engine is precompiled."""

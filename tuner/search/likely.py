@@ -1,14 +1,14 @@
-"""What a search will compile first, worked out without running anything."""
+"""What a search will try and compile first, worked out without running anything."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, product
 from random import Random
 
 from msgspec import Struct
 
 from tuner.graphs.stages import Stage, stage_key
 from tuner.knob_spaces.engines import EngineConfig
-from tuner.knob_spaces.space import needs_compiling
+from tuner.knob_spaces.space import KnobSpace, needs_compiling
 from tuner.knob_spaces.trials import Candidate
 from tuner.search import policy
 from tuner.search.baseline import Baseline, listed_candidates
@@ -25,16 +25,36 @@ class Likely(Struct, frozen=True, array_like=True):
     config: EngineConfig
 
 
-def likely_compiles(log: TrialLog, hints: Sequence[Candidate], priors: Priors | None) -> list[Likely]:
-    """The most worth first. Each is allowed and has passed the screen."""
-    worths: dict[tuple[Stage, EngineConfig], float] = {}
-    for worth, candidate in _likely_candidates(SearchState(log, Budget(), Random(0), None, hints, priors)):
-        stages, spaces = log.formulations[candidate.formulation].stages, log.spaces(candidate.formulation)
-        for stage, space, config in zip(stages, spaces, candidate.configs, strict=True):
+class Forecast(Struct, frozen=True):
+    """The most worth first. Each candidate is allowed and has passed the screen."""
+
+    compiles: list[Likely]
+    candidates: list[tuple[Candidate, list[int]]]  # each with the places of its compiles
+    spaces: list[tuple[Stage, KnobSpace]]  # that were asked for on the way
+
+    def prepared(self, is_compiled: Callable[[Stage, EngineConfig], bool]) -> tuple[Candidate, ...]:
+        done = [is_compiled(each.stage, each.config) for each in self.compiles]
+        ready = (candidate for candidate, places in self.candidates if all(done[n] for n in places))
+        return tuple(islice(ready, policy.PREPARED))
+
+
+def forecast(log: TrialLog, hints: Sequence[Candidate], priors: Priors | None) -> Forecast:
+    likely = _likely_candidates(SearchState(log, Budget(), Random(0), None, hints, priors))
+    compiles: list[Likely] = []
+    places: dict[tuple[Stage, EngineConfig], int] = {}
+    candidates: dict[Candidate, list[int]] = {}
+    spaces: dict[Stage, KnobSpace] = {}
+    for worth, candidate in sorted(likely, key=lambda pair: -pair[0]):
+        stages, own = log.formulations[candidate.formulation].stages, log.spaces(candidate.formulation)
+        needs = candidates[candidate] = []
+        for stage, space, config in zip(map(stage_key, stages), own, candidate.configs, strict=True):
+            spaces[stage] = space
             if needs_compiling(stage, space, config):
-                part = stage_key(stage), config
-                worths[part] = max(worths.get(part, 0.0), worth)
-    return sorted((Likely(worth, *part) for part, worth in worths.items()), key=lambda each: -each.worth)
+                if (stage, config) not in places:
+                    places[stage, config] = len(compiles)
+                    compiles.append(Likely(worth, stage, config))
+                needs.append(places[stage, config])
+    return Forecast(compiles, list(candidates.items()), list(spaces.items()))
 
 
 def _likely_candidates(state: SearchState) -> Iterator[tuple[float, Candidate]]:
@@ -49,8 +69,9 @@ def _likely_candidates(state: SearchState) -> Iterator[tuple[float, Candidate]]:
         yield 1 / (1 + place), opening
         formulation = state.formulation(name)
         for stage in formulation.tuned_stages:
-            for configs in (state.predicted(stage, opening), state.entries(formulation, stage)):
-                compiled = (stage.put(opening, each) for each in configs if stage.compiler(each.engine))
-                others = (each for each in compiled if each != opening and log.admit(each))
+            lists = (state.predicted(stage, opening), state.entries(formulation, stage))
+            for configs, compiles in product(lists, (True, False)):
+                alike = (each for each in configs if bool(stage.compiler(each.engine)) == compiles)
+                others = (c for each in alike if (c := stage.put(opening, each)) != opening and log.admit(c))
                 for rank, candidate in enumerate(islice(others, policy.PROBES if stage.problem else 1)):
                     yield 1 / (1 + place) / (2 + rank), candidate

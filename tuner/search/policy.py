@@ -43,6 +43,7 @@ PREDICTED_SHARE = 4  # their draws for each of an engine's list
 
 # Compiling ahead of a search
 AHEAD_RIVALS = 6  # formulations, about as many as a short search opens
+PREPARED = 10  # candidates that wait for no compile and go first; more would only put off the sampler
 BASELINE_WORTH = 1e3  # even the search of a problem that hardly matters waits for it
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tuner.graphs.stages import Stage
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
@@ -45,6 +46,8 @@ class Request(Struct, frozen=True):
     priors: Priors | None = None
     allot_s: Callable[[float | None], float] | None = None
     earlier: tuple[Trial, ...] = ()  # the trials of a search that this one goes on from
+    prepared: tuple[Candidate, ...] = ()  # likely ones that wait for no compile
+    spaces: tuple[tuple[Stage, KnobSpace], ...] = ()  # known already, which spares a GPU's runner the asking
 
 
 def run_search(runner: Runner, item: Item, request: Request, source: Source) -> TuneResult:
@@ -80,6 +83,7 @@ def run_search(runner: Runner, item: Item, request: Request, source: Source) -> 
             priors=request.priors,
             path=runner.path if isinstance(runner, ReplayRunner) and request.sampler is None else (),
             allot_s=allot_later,
+            prepared=request.prepared,
         )
     elapsed_s = log.elapsed_s
     return TuneResult(

@@ -39,15 +39,17 @@ def search(
     priors: Priors | None = None,
     path: Sequence[Candidate] = (),
     allot_s: Callable[[float], float] | None = None,
+    prepared: Sequence[Candidate] = (),
 ) -> Finalists:
     """`hints` are candidates of similar problems, and `path` is tried before the sampler is asked.
 
-    `allot_s` gives the budget's seconds anew, from the best time once the baseline is known.
+    `allot_s` gives the budget's seconds anew, from the best time once the baseline is known. The `prepared`
+    candidates go before the first heuristic entries, since the shortest search gains most by them.
     """
     if within:
         check_belongs(within, log.spaces(log.as_given)[0])
     state = SearchState(log, budget, Random(seed), within, hints, priors)
-    _Loop(state, sampler, deque(filter(state.eligible, path)), allot_s).run()
+    _Loop(state, sampler, deque(filter(state.eligible, path)), allot_s, prepared).run()
     if within and state.best_us == inf:
         for engine in within.engines:  # denied engines were never drawn, yet they explain the failure
             log.deny(Candidate(log.as_given, (next(configs_of(engine)),)))
@@ -61,6 +63,7 @@ class _Loop:
         sampler: BaseSampler | None,
         path: deque[Candidate],
         allot_s: Callable[[float], float] | None,
+        prepared: Sequence[Candidate],
     ):
         self._state, self._path, self._allot_s = state, path, allot_s
         self._log = log = state.log
@@ -72,6 +75,7 @@ class _Loop:
             Candidate(log.as_given, (c,)) for c in stage.space.heuristics if not stage.compiler(c.engine)
         )
         self._first_entries = deque(islice(filter(log.admit, entries), policy.FIRST_ENTRIES))
+        self._first_entries.extendleft(filter(state.eligible, reversed(prepared)))
         self._compiling: dict[Candidate, optuna.Trial | None] = {}
         self._costs_s: deque[float] = deque(maxlen=policy.COST_SAMPLES)
         self._slowest_us = 1.0

@@ -21,6 +21,7 @@ from tuner.tuning.models import compile_ahead, stop_compiling_ahead, tune_missin
 
 Search = tuple[int, Key]  # with the GPU's ordinal
 
+_LEAST_EACH_S = 0.2  # of a default total: what a look takes, which a model's later graphs deserve too
 _MOST_AHEAD = 0.4  # of the total: the GPU needs the rest, however long Inductor took
 
 
@@ -81,7 +82,9 @@ def tune_together(searches: Iterable[Search], share: float = 1.0) -> None:
         part = replace(whole, limits=limits)
         if whole.total_budget_s is not None:
             left_s = max(whole.total_budget_s - total.spent_s, 0.0)
-            part = replace(part, total_budget_s=share * left_s * len(counts) / waiting)
+            share_s = share * left_s * len(counts) / waiting
+            least_s = _LEAST_EACH_S * len(counts) if settings.current().total_budget_s is None else 0.0
+            part = replace(part, total_budget_s=max(share_s, least_s))
         began_s = now_s()
         _tune_group(counts, part, ordinal)
         total.spent_s += now_s() - began_s

@@ -1,21 +1,26 @@
 """What the steps of a model's first call share: one total for their searches, and one wait on show."""
 
 import gc
-from collections.abc import Iterator
+import inspect
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import perf_counter as now_s
 
 from tuner import memo, settings
+from tuner import torch_compat as compat
 from tuner.tuning.models import make_way
 
-# Nothing says which graphs are one model's, but between them there is only a run and some tracing.
+# Between the graphs of one call there is only a run and some tracing.
 _NEW_TOTAL_AFTER_S = 60.0
 
 
 @dataclass
 class Total:
+    owner: Callable[[], object] = lambda: None  # the model that draws on it, weakly
     spent_s: float = 0.0
     used_s: float = 0.0  # when its latest graph was finished
     is_collected: bool = False
@@ -35,13 +40,13 @@ _graphs = memo.Memo(1)  # the total of the latest graphs, until the settings cha
 
 @contextmanager
 def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
-    """A whole model has a total of its own. A graph or layer goes on with that of those just before it."""
+    """A whole model has a total of its own. A graph or layer goes on with its model's, if that is recent."""
     if _call.get():
         yield
         return
-    total = None if is_whole else _graphs.get(Total)
-    if total is None or now_s() - total.used_s > _NEW_TOTAL_AFTER_S:
-        total = Total()
+    total, model = None if is_whole else _graphs.get(Total), _outermost_model()
+    if total is None or total.owner() is not model or now_s() - total.used_s > _NEW_TOTAL_AFTER_S:
+        total = Total() if model is None else Total(weakref.ref(model))
     since = memo.now()
     with ExitStack() as steps:
         token = _call.set(call := _Call(total, steps, is_whole))
@@ -54,6 +59,12 @@ def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
             total.used_s = now_s()
             if not is_whole:
                 _graphs.keep(Total, total, since)
+
+
+def _outermost_model() -> object:
+    """The module or compiled function whose call holds all others that are under way, if any."""
+    callers = (compat.called_model(frame) for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [None, *(each for each in callers if each is not None)][-1]
 
 
 def _tidy_up(call: _Call) -> None:

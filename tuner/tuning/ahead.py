@@ -14,6 +14,8 @@ from concurrent.futures import wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec.structs import replace
+
 from tuner.cache import Key, open_cache
 from tuner.errors import WorkerError
 from tuner.graphs.describe import describe
@@ -21,6 +23,7 @@ from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.floor import floor_us
 from tuner.search.importing import import_optuna
+from tuner.search.request import Request
 from tuner.settings import Settings
 from tuner.thread_pool import ThreadPool
 from tuner.tuning import live
@@ -29,6 +32,7 @@ from tuner.tuning.hints import hints_for
 if TYPE_CHECKING:
     from tuner.measure.backlog import Backlog
     from tuner.measure.worker import Worker
+    from tuner.search.likely import Forecast
 
 _FORECASTER = "tuner.tuning.forecaster:Forecaster"
 _TIMEOUT_S = 60.0
@@ -52,6 +56,7 @@ class _Ahead:
         self._changed = threading.Condition()
         self._waiting: dict[AnyProblem, _Wish] = {}
         self._kept_until_s: dict[AnyProblem, float] = {}
+        self._forecasts: dict[AnyProblem, Forecast] = {}
         self._thread: threading.Thread | None = None
         self._backlog: Backlog[Any] | None = None
 
@@ -74,9 +79,15 @@ class _Ahead:
             for problem in dropped:
                 self._kept_until_s.pop(problem, None)
                 self._waiting.pop(problem, None)
+                self._forecasts.pop(problem, None)
             if dropped and self._backlog:
                 self._backlog.drop(*dropped)
             self._changed.notify()
+
+    def informed(self, problem: AnyProblem, request: Request) -> Request:
+        if not (self._backlog and (found := self._forecasts.get(problem))):
+            return request
+        return replace(request, prepared=found.prepared(self._backlog.has), spaces=tuple(found.spaces))
 
     def finish(self) -> None:
         self.drop(None)
@@ -136,19 +147,18 @@ class _Ahead:
 
     def _forecast(self, forecaster: "Worker", problem: AnyProblem, wish: _Wish) -> None:
         from tuner.measure.gpu_runner import shared_backlog
-        from tuner.search.likely import Likely
+        from tuner.search.likely import Forecast
 
         key = Key(problem, live.platform_of(self._ordinal), wish.settings.limits)
         hints = hints_for(open_cache(wish.settings), key)
-        likely = forecaster.call(
-            "likely", problem, key.limits, hints, returns=list[Likely], timeout_s=_TIMEOUT_S
+        found = forecaster.call(
+            "forecast", problem, key.limits, hints, returns=Forecast, timeout_s=_TIMEOUT_S
         )
         backlog = shared_backlog(self._ordinal)
         with self._changed:
             if problem in self._kept_until_s:
-                backlog.add(
-                    problem, ((wish.stake_us * each.worth, each.stage, each.config) for each in likely)
-                )
+                self._forecasts[problem] = found
+                backlog.add(problem, ((wish.stake_us * c.worth, c.stage, c.config) for c in found.compiles))
 
 
 _by_ordinal: dict[int, _Ahead] = {}
@@ -161,6 +171,12 @@ def start(items: Sequence[Item], settings: Settings, ordinal: int) -> None:
         device, tf32 = live.platform_of(ordinal).device, settings.limits.allow_tf32
         wishes = {i.problem: _Wish(i.count * floor_us(i.problem, device, tf32), settings) for i in items}
         _by_ordinal.setdefault(ordinal, _Ahead(ordinal)).add(wishes)
+
+
+def informed(ordinal: int, problem: AnyProblem, request: Request) -> Request:
+    """With whatever is ready by now for this problem's search."""
+    ahead = _by_ordinal.get(ordinal)
+    return ahead.informed(problem, request) if ahead else request
 
 
 def drop(ordinal: int, problems: Iterable[AnyProblem] | None = None) -> None:

@@ -15,7 +15,7 @@ from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.compiling import NICENESS
 from tuner.measure.runner import Runner
 from tuner.providers.registry import Providers, offered
-from tuner.search.likely import Likely, likely_compiles
+from tuner.search.likely import Forecast, forecast
 from tuner.search.priors import priors_for
 from tuner.search.trial_log import TrialLog
 
@@ -30,10 +30,9 @@ class Forecaster:
             os.nice(NICENESS)
         self.platform, self._providers = platform, Providers(platform, ordinal)
 
-    def likely(self, problem: AnyProblem, limits: Limits, hints: tuple[Candidate, ...]) -> list[Likely]:
-        return likely_compiles(
-            TrialLog(cast(Runner, self), problem, limits), hints, priors_for(self.platform)
-        )
+    def forecast(self, problem: AnyProblem, limits: Limits, hints: tuple[Candidate, ...]) -> Forecast:
+        log = TrialLog(cast(Runner, self), problem, limits)
+        return forecast(log, hints, priors_for(self.platform))
 
     def open(self, problem: AnyProblem, limits: Limits) -> tuple[Formulation, ...]:
         self._formulations = {each.name: each for each in offered(problem)}

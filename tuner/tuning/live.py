@@ -97,6 +97,7 @@ def search_on(
 
         if not (tape or request.space):
             request = replace(request, priors=priors_for(runner.platform))
+        runner.known_spaces = dict(request.spaces)
         recorder, complete = Recorder(runner), False
         try:
             result = run_search(recorder if tape else runner, item, request, "searched")

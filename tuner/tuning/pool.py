@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from math import exp, inf, log
-from statistics import fmean
+from statistics import fmean, median
 
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.floor import floor_us
@@ -26,6 +26,8 @@ _NEGLIGIBLE = 0.001  # of the model's time; a problem that cannot gain more gets
 # A first choice can be tens of times too slow, and that shows only at its turn, when the time may be spent.
 _RESERVE = 0.2  # of the total, held back for such outliers while problems wait
 _OUTLIER_ABOVE_FLOOR, _OUTLIER_STAKE = 3.0, 0.03  # the second is of the model's time
+# No other moments of a search gain as much as a look at the candidates that were compiled ahead.
+_LOOK_S, _LOOK_COST_S = 0.06, 0.15  # the second has its overrun and its longer final rounds
 
 
 class BudgetPool:
@@ -37,6 +39,7 @@ class BudgetPool:
     If `total_s` on `clock` is too little for that, there is no minimum. What a verified first choice costs
     is held back for each waiting problem, and shares of the rest grow with count x distance from the floor.
     An outlier gets a sound search out of a reserve, even once first choices have overrun the total.
+    A prepared problem gets at least a look. Where there is no time for all, those with larger stakes do.
     """
 
     def __init__(
@@ -65,11 +68,15 @@ class BudgetPool:
         self._held_each_s = _SOUND_S if total_s < min(budget_s, _SOUND_S) * self._waiting else 0.0
         self._granted_s = 0.0  # out of it, to the latest item
         self._overheads_s: list[float] = []
+        self._openings_s: list[float] = []
         self._opening_s = 0.0
         self.allotted_s = self.usual_s = budget_s  # the latest share, and what it would be without a total
 
-    def allot_s(self, item: Item, time_us: float | None) -> float:
-        """The seconds for a waiting item, one run of which takes `time_us`, if that is known."""
+    def allot_s(self, item: Item, time_us: float | None, prepared: bool = False) -> float:
+        """The seconds for a waiting item, one run of which takes `time_us`, if that is known.
+
+        It is `prepared` if it has been compiled for ahead.
+        """
         above_floor = exp(self._log_ratios / self._measured)
         own_floor_us = self.floor_us(item)
         own_us = own_floor_us * above_floor if time_us is None else item.count * time_us
@@ -88,6 +95,8 @@ class BudgetPool:
             if self._scarce:
                 share_s = free_s * self._part(own_us, own_floor_us, above_floor)
             share_s = max(min(share_s, most_s, max(free_s / 2, free_s - _OVERRUN_S)), _FIRST_CHOICE_S)
+            if prepared and self._gets_a_look(own_us, own_floor_us, above_floor):
+                share_s = max(share_s, min(self._opening_s, _LOOK_S) + _LOOK_S)
             can_grant = time_us is not None and self._reserve_s > self._opening_s
             if can_grant and self._is_outlier(own_us, own_floor_us, above_floor):
                 share_s = max(share_s, self._opening_s)
@@ -108,10 +117,19 @@ class BudgetPool:
         if spent_s is not None:
             overrun_s = now_s - self._turn_began_s - max(self.allotted_s, self._opening_s)
             self._overheads_s.append(self._opening_s + max(overrun_s, self._opening_s * _FINALS_OPENINGS))
+            self._openings_s.append(self._opening_s)
         self._turn_began_s = now_s
 
     def floor_us(self, item: Item) -> float:
         return item.count * floor_us(item.problem, self._device, self._limits.allow_tf32)
+
+    def _gets_a_look(self, own_us: float, own_floor_us: float, above_floor: float) -> bool:
+        first_choice_s = median(self._openings_s[1:] or [0.0]) * (1 + _FINALS_OPENINGS)
+        looks = (self._deadline_s - self._clock() - first_choice_s * self._waiting) / _LOOK_COST_S
+        usual_gap_us = _gap_us(above_floor, 1.0) * self._waiting_floor_us / self._waiting
+        least_gap_us = usual_gap_us * (self._waiting / looks - 1) if looks >= 1 else inf
+        matters = self._part(own_us, own_floor_us, above_floor) > 0
+        return matters and _gap_us(own_us, own_floor_us) >= least_gap_us
 
     def _is_outlier(self, own_us: float, own_floor_us: float, above_floor: float) -> bool:
         model_us = (self._model_floor_us - own_floor_us) * above_floor + own_us

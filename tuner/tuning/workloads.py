@@ -53,6 +53,9 @@ def search_all(
 
     known = {item: result for item in items if (result := cached(item))}
     pool = pool_for([item for item in items if item not in known], settings, platform)
+    # Other searches have the time to compile for themselves, or ask for other things.
+    hurried = which == "missing" or settings.total_budget_s is not None
+    is_foreseen = hurried and not (tape or request.sampler or request.exhaustive)
 
     def tune_item(item: Item) -> TuneResult:
         if item in known:
@@ -63,7 +66,9 @@ def search_all(
                 if result := cached(item):  # another process has tuned it meanwhile
                     return result
                 earlier, earlier_s = _unfinished(cache.get(key) if which == "flawed" else None)
-                pooled = replace(request, allot_s=partial(pool.allot_s, item), earlier=earlier)
+                pooled = ahead.informed(ordinal, item.problem, request) if is_foreseen else request
+                allot_s = partial(pool.allot_s, item, prepared=bool(pooled.prepared))
+                pooled = replace(pooled, allot_s=allot_s, earlier=earlier)
                 result, entry = live.measure(ordinal, item, request if tape else pooled, cache, tape)
                 result = _marked(result, pool, settings, earlier_s)
                 live.store(cache, replace(entry, winner=result.winner, elapsed_s=earlier_s + entry.elapsed_s))
@@ -77,10 +82,8 @@ def search_all(
     def outcomes() -> Outcomes:
         ordered = in_order(items, pool, settings)
         searched = [item for item in ordered if item not in known]
-        # Other searches have the time to compile for themselves, or ask for other things.
-        hurried = which == "missing" or settings.total_budget_s is not None
         try:
-            if hurried and not (tape or request.sampler or request.exhaustive):
+            if is_foreseen:
                 ahead.start(searched[1:], settings, ordinal)
             yield from _each(ordered, tune_item)
         finally:
