@@ -186,6 +186,8 @@ CAN_REWRITE = _all_found(
     python_dispatcher := _for_rewriting("torch._dispatch.python:enable_python_dispatcher"),
     _for_rewriting("torch:_C._enter_dual_level"),
     foreach_mul := _for_rewriting("torch:_foreach_mul"),
+    foreach_add_ := _for_rewriting("torch:_foreach_add_"),
+    foreach_copy_ := _for_rewriting("torch:_foreach_copy_"),
     foreach_sub := _for_rewriting("torch:_foreach_sub"),
     _for_rewriting("torch:ops.aten.add.Tensor._schema"),
     _OpOverloadPacket := _for_rewriting("torch._ops:OpOverloadPacket"),

@@ -20,6 +20,7 @@ from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary, undo
 from tuner.torch.compile.norm_operators import norm, norm_backward
+from tuner.torch.compile.updates import gather_updates
 from tuner.torch.eager.modules import POLICIES
 from tuner.torch.eager.norms import norm_rivals
 from tuner.torch.measuring import random_filled
@@ -215,3 +216,33 @@ def test_a_training_step_through_inductor_and_its_trials(monkeypatch):
     assert log[-15:].count("norm_fprop") == log[-15:].count("norm_bprop") == 3
     assert {row.runs for row in summary(ours)} == {"tuned plan"}
     assert {row.layer for row in summary(ours)} >= {"norm1", "norm2", "norm3"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_running_averages_are_updated_together_unless_they_are_read_later(dtype, monkeypatch):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = nn.ModuleList(nn.BatchNorm2d(4, momentum=0.1 * n) for n in range(1, 5))
+
+        def forward(self, x):
+            first, twice, read, last = self.norms
+            seen = read.running_mean[:, None, None]
+            x = last(read(twice(twice(first(x)).sin())).cos())
+            return x + seen * read.num_batches_tracked
+
+    def gather(graph):
+        gather_updates(graph)
+        calls = (node for node in graph.nodes if "foreach" in str(node.target))
+        gathered.update((node.target.__name__, len(node.args[0])) for node in calls)
+
+    use_oracle(monkeypatch)
+    gathered, ours = {}, Net().to(dtype)
+    monkeypatch.setattr("tuner.torch.compile.rewriting.gather_updates", gather)
+    theirs, tolerance = copy.deepcopy(ours), 1e-4 if dtype is torch.float32 else 0.05
+    call, _ = rewritten(ours, norms=True)
+    with torch.no_grad():
+        for _ in range(2):
+            x = torch.randn(IMAGE, dtype=dtype) + 1
+            assert_same([call(x), *ours.buffers()], [theirs(x), *theirs.buffers()], tolerance)
+    assert gathered == {"_foreach_copy_": 7, "_foreach_add_": 3}

@@ -25,6 +25,7 @@ from tuner.torch.compile.nodes import (
     value_of,
 )
 from tuner.torch.compile.norm_operators import norm
+from tuner.torch.compile.updates import NEW_AVERAGE
 from tuner.torch.norms import NormOp, norm_geometry
 from tuner.torch.ops import DTYPES
 
@@ -79,7 +80,7 @@ class NormPattern(Pattern):
         for average, place in zip(self.running, (1, 3), strict=False):
             old, new = add("float", average), add("mean", add(operator.getitem, results, place), 0)
             kept = add("sub", old, add("mul", old, share))
-            add("copy_", average, add("add", kept, add("mul", new, share)))
+            add("copy_", average, add("add", kept, add("mul", new, share))).meta[NEW_AVERAGE] = True
         return add(operator.getitem, results, 0)
 
 

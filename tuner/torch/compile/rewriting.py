@@ -22,6 +22,7 @@ from tuner.torch.compile.nodes import (
 from tuner.torch.compile.norms import NormPattern
 from tuner.torch.compile.operators import ALL, fprop, frozen_fprop, repack
 from tuner.torch.compile.scaled import ScaledPattern
+from tuner.torch.compile.updates import gather_updates
 from tuner.torch.ops import LINEAR, Geometry
 
 
@@ -45,6 +46,7 @@ def rewrite(
     for conv in carried:
         carry(graph, conv)
     spread(graph, {*starts, *carried})
+    gather_updates(graph)
     graph.lint()
 
 
