@@ -88,9 +88,9 @@ memory_format_of = _find("torch._prims_common:suggest_memory_format") or _public
 has_storage = _find("torch:_C._has_storage", "gradients are left to PyTorch") or (lambda tensor: False)
 spin_gpu = _find("torch.cuda:_sleep", "GPU times include waits for the host") or (lambda cycles: None)
 _top_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", "a layer never gives up its plans")
-PARAMETERS = "_parameters"  # in a module's `__dict__`
-if PARAMETERS not in vars(torch.nn.Module()):
-    _warn(f"torch.nn:Module.{PARAMETERS}", "a slower way is taken")
+PARAMETERS, BUFFERS = "_parameters", "_buffers"  # in a module's `__dict__`
+for _table in {PARAMETERS, BUFFERS} - vars(torch.nn.Module()).keys():
+    _warn(f"torch.nn:Module.{_table}", "a slower way is taken")
 CAN_SCALE = _all_found(
     scaled_mm := _find("torch:_scaled_mm", "8-bit matmuls are left to Inductor"),
     int_mm := _find("torch:_int_mm", "8-bit matmuls are left to Inductor"),

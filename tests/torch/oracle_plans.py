@@ -65,6 +65,18 @@ class OracleConversion:
             target.as_strided([count], [1]).copy_(source.detach().as_strided([count], [1]))
 
 
+class OracleAveraging:
+    workspace_bytes = 0
+
+    def __init__(self, channels, share, ordinal):
+        self.share = share
+
+    def apply(self, mean, variance, running_mean, running_variance, count):
+        running_mean.data.lerp_(mean[0], self.share)
+        running_variance.data.lerp_(variance[0], self.share)
+        count.data += 1
+
+
 def run_on_cpu(self, inputs):
     made = [torch.empty_strided(t.shape, t.strides, dtype=getattr(torch, t.dtype)) for t in self.made]
     tensors = [*inputs, *made]
@@ -112,6 +124,7 @@ def use_oracle(
     measured = LayerComparison(Cost(*(direct or replayed)), Cost(*pytorch), replayed and Cost(*replayed))
     monkeypatch.setattr("tuner.torch.eager.policies.compare_layer", lambda *_: measured)
     monkeypatch.setattr("tuner.torch.eager.autograd.Conversion", OracleConversion)
+    monkeypatch.setattr("tuner.torch.eager.norms.Averaging", OracleAveraging)
     for method in ("run", "run_pooled"):
         monkeypatch.setattr(LaunchSequence, method, run_on_cpu)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -16,7 +16,7 @@ from tuner.cache import Cache
 from tuner.cache.pruning import removals
 from tuner.graphs.stages import Ref
 from tuner.providers.kernels import KernelSource
-from tuner.torch.eager import conversions
+from tuner.torch.eager import chores
 from tuner.torch.eager.autograd import TunedAutograd
 from tuner.torch.eager.comparing import layer_rivals
 from tuner.torch.launches import addressable
@@ -117,19 +117,33 @@ def test_the_kernel_converts_as_pytorch_does(half, widens):
         buffers += [each.view(torch.uint8).numpy(), np.zeros_like(result)]
     listed = ", ".join(f"{kind}* p{n}" for n, kind in enumerate([source, target] * 3))
     call = f"{source}_to_{target}({', '.join([*(f'p{n}' for n in range(6)), *map(str, counts)])})"
-    code = f"{conversions.source_code()}\nvoid entry({listed}) {{ {call}; }}"
-    launch = ((conversions.blocks(counts), 1, 1), (conversions.THREADS, 1, 1))
+    code = f"{chores.source_code()}\nvoid entry({listed}) {{ {call}; }}"
+    launch = ((chores.blocks(counts), 1, 1), (chores.THREADS, 1, 1))
     emulate(KernelSource(code, "entry", *launch), buffers, [Ref(n) for n in range(6)])
     assert all(map(np.array_equal, buffers[1::2], expected))
 
 
+def test_the_kernel_advances_the_averages_as_pytorch_does():
+    layer, x = torch.nn.BatchNorm1d(300, momentum=0.3), torch.randn(5, 300) + 2
+    layer(x + 1)
+    given = (x.mean(0), x.var(0), layer.running_mean, layer.running_var, layer.num_batches_tracked[None])
+    buffers = [each.clone().view(torch.uint8).numpy() for each in given]
+    layer(x)
+    call = f"advance_averages(a, b, c, d, count, 300, {np.float32(0.3).view(np.uint32)})"
+    listed = "float* a, float* b, float* c, float* d, i64* count"
+    code = f"{chores.source_code()}\nvoid entry({listed}) {{ {call}; }}"
+    emulate(KernelSource(code, "entry", (2, 1, 1), (chores.THREADS, 1, 1)), buffers, [*map(Ref, range(5))])
+    for got, wanted in zip(buffers[2:], given[2:], strict=True):
+        torch.testing.assert_close(torch.from_numpy(got).view(wanted.dtype), wanted)
+
+
 def test_the_kernel_is_compiled_once_and_a_damaged_copy_is_replaced(tmp_path, monkeypatch):
-    code = conversions.stored_cubin(Cache(tmp_path), PLATFORM)
+    code = chores.stored_cubin(Cache(tmp_path), PLATFORM)
     (file,) = tmp_path.glob("torch/*.cubin")
     whole = file.read_bytes()
     file.write_bytes(whole[:-1] + b"x")
-    assert conversions.stored_cubin(Cache(tmp_path), PLATFORM) == code
+    assert chores.stored_cubin(Cache(tmp_path), PLATFORM) == code
     assert file.read_bytes() == whole
     assert [each.path for each in removals(tmp_path, most_bytes=0)] == [str(file)]
     monkeypatch.delattr("tuner.providers.kernels.compile_cubin")
-    assert conversions.stored_cubin(Cache(tmp_path / "other", [tmp_path]), PLATFORM) == code
+    assert chores.stored_cubin(Cache(tmp_path / "other", [tmp_path]), PLATFORM) == code

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import tuner
 from tests.torch.models import Residual, assert_same, randomised, step
-from tests.torch.oracle_plans import use_oracle, use_timer
+from tests.torch.oracle_plans import OracleAveraging, use_oracle, use_timer
 from tests.torch.rewrites import rewritten
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults
@@ -246,3 +246,24 @@ def test_running_averages_are_updated_together_unless_they_are_read_later(dtype,
             x = torch.randn(IMAGE, dtype=dtype) + 1
             assert_same([call(x), *ours.buffers()], [theirs(x), *theirs.buffers()], tolerance)
     assert gathered == {"_foreach_copy_": 7, "_foreach_add_": 3}
+
+
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize("change", ["momentum", "cumulative", "misaligned", "uncounted", "narrow"])
+def test_a_batch_norms_buffers_follow_pytorchs_through_a_change(change, planned, monkeypatch):
+    def changed(layer):
+        if change == "misaligned":
+            layer.running_var = torch.cat([torch.ones(1), layer.running_var])[1:]
+        elif change in ("uncounted", "narrow"):
+            layer.num_batches_tracked = layer.num_batches_tracked.int() if change == "narrow" else None
+        else:
+            layer.momentum = 0.05 if change == "momentum" else None
+
+    log, fused, apply = use_oracle(monkeypatch, ("fprop", "bprop") * planned), [], OracleAveraging.apply
+    monkeypatch.setattr(OracleAveraging, "apply", lambda *given: fused.append(apply(*given)))
+    ours, theirs, shape = pair("batch")
+    assert_steps_alike(optimize(ours), theirs, torch.empty(shape))
+    for layer in (ours, theirs):
+        changed(layer)
+    assert_steps_alike(ours, theirs, torch.empty(shape))
+    assert (len(fused), log.count("norm_fprop")) == ((2, 4) if planned else (0, 0))

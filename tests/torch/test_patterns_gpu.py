@@ -41,6 +41,25 @@ def test_eager_norms_under_autocast(layout):
     assert [row.runs for row in summary(ours)] == ["untuned plan"] * 6
 
 
+def test_a_batch_norms_buffers_advance_in_launches_replays_and_a_capture(monkeypatch):
+    monkeypatch.setenv("CUDNN_TUNER_REPLAY", "always")
+    tuner.configure(on_miss="heuristic")
+    theirs = nn.BatchNorm2d(300, momentum=0.2).cuda()
+    ours, x = optimize(copy.deepcopy(theirs)), torch.empty(4, 300, 8, 8, device="cuda")
+    for _ in range(12):
+        x.normal_(1.0)
+        assert_same([*step(ours, x), *ours.buffers()], [*step(theirs, x), *theirs.buffers()], 1e-3)
+    assert {row.runs for row in summary(ours)} == {"untuned plan"}
+    with torch.no_grad():
+        ours(x), theirs(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = ours(x)
+        for _ in range(2):
+            x.normal_(3.0)
+            graph.replay()
+            assert_same([y, *ours.buffers()], [theirs(x), *theirs.buffers()], 1e-3)
+
+
 def test_a_tuned_norm_is_compared_in_each_direction_and_as_a_layer():
     tuner.configure(budget=0.05)
     theirs = nn.GroupNorm(4, 32).cuda().half()

@@ -44,7 +44,8 @@ def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
     if _call.get():
         yield
         return
-    total, model = None if is_whole else _graphs.get(Total), _outermost_model()
+    total = None if is_whole else _graphs.get(Total)
+    model = None if is_layer else _outermost_model()  # a layer is often called without its model
     if total is None or total.owner() is not model or now_s() - total.used_s > _NEW_TOTAL_AFTER_S:
         total = Total() if model is None else Total(weakref.ref(model))
     since = memo.now()

@@ -297,6 +297,7 @@ class Signature(NamedTuple):
     unfit: tuple[int, ...]  # those that PyTorch first brings to the op's dtype and layout
     wide: tuple[bool, ...]  # whether each is then still in float32, for an op that is not
     needs: tuple[bool, ...]  # whether each needs a gradient
+    share: float | None = None  # a batch norm's momentum, where a kernel of ours can update its buffers
 
     @classmethod
     def of(cls, op: LayerOp, operands: Sequence[torch.Tensor]) -> "Signature":

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tuner.execution.executable import Executable
 from tuner.graphs.tensor import Tensor
-from tuner.torch.eager.conversions import Conversion
+from tuner.torch.eager.chores import Conversion
 from tuner.torch.launches import LaunchSequence, Step, plan_step
 from tuner.torch.ops import Signature
 from tuner.torch_compat import has_storage, intercepted
@@ -134,7 +134,7 @@ class TunedLayer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Any, *of_copies: Any) -> tuple[torch.Tensor | None, ...]:
         autograd: TunedAutograd = ctx.autograd
-        _, _, _, needs = autograd.signature
+        needs = autograd.signature.needs
         x, w = ctx.saved_tensors
         if autograd.converts_again:
             w = w.to(autograd.op.dtype)

@@ -65,7 +65,7 @@ def layer_rivals(
     autograds: dict[str, TunedAutograd], device: torch.device, cold: ColdWeights | None = None
 ) -> dict[str, Work]:
     """A layer's result or, if it trains, its gradients. The sides share a signature."""
-    op, _, wide, needs = next(iter(autograds.values())).signature
+    op, _, wide, needs, _ = next(iter(autograds.values())).signature
     operands = [
         (each.float() if is_wide else each).requires_grad_(needed)
         for each, is_wide, needed in zip(random_filled(op.empty_inputs(device)), wide, needs, strict=True)

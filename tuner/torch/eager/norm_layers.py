@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from tuner.errors import InputError
 from tuner.torch import recording
 from tuner.torch.adaptive import Needs
 from tuner.torch.decisions import decide
-from tuner.torch.eager.norms import layout_of_operand, norm_ops
+from tuner.torch.eager.norms import Running, layout_of_operand, norm_ops
 from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
 from tuner.torch.flags import makes_gradients, read_flags
 from tuner.torch.norms import NormOp, norm_geometry
@@ -31,23 +32,36 @@ NORM_KINDS: dict[type[nn.Module], tuple[str, tuple[int, ...]]] = {
     nn.BatchNorm3d: ("batch_norm", (5,)),
 }
 
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_NO_BUFFERS, _buffers_in = (None,) * len(_BUFFERS), itemgetter(*_BUFFERS)
+_PLAIN_TYPES = frozenset(PLAIN)
+
 
 def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     original, kind = self.original_class.forward, self.norm_function
     if torch.compiler.is_compiling() or type(input) not in PLAIN:
         return original(self, input)
-    if (running := _running_averages(self, kind)) is None:
+    try:  # `Module.__getattr__` is slow
+        parameters, buffers = self.__dict__[compat.PARAMETERS], self.__dict__[compat.BUFFERS]
+        w, bias = parameters["weight"], parameters["bias"]
+        mean, variance, count = _NO_BUFFERS if kind == "group_norm" else _buffers_in(buffers)
+    except KeyError:  # pruned, parametrized or replicated
+        w, bias = self.weight, self.bias
+        mean, variance, count = (getattr(self, name, None) for name in _BUFFERS)
+    if (running := _running_averages(self, kind, mean, variance)) is None:
         return original(self, input)
-    w, bias = self.weight, self.bias
-    if any(type(each) not in PLAIN for each in (w, bias, *running)):
+    if not _PLAIN_TYPES.issuperset(map(type, (w, bias, mean, variance, count))):
         return original(self, input)
+    is_counted = kind == "batch_norm" and self.training and self.track_running_stats
+    count = count if is_counted else None
     if compat.intercepted():
         return _recorded(self, input, running) if recording.is_active() else original(self, input)
     try:
         key = (
             (self.eps, kind == "group_norm" and self.num_groups, makes_gradients()),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-            read_flags(input.dim() > 2, input.dtype),
+            flags := read_flags(input.dim() > 2, input.dtype),
+            count is None or (count.dtype, count.device, count.dim()),
             *[
                 each is None or (each.shape, each.stride(), each.dtype, each.device, each.requires_grad)
                 for each in (input, w, bias, *running)
@@ -60,20 +74,27 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     if policy is None:
         if input.is_cuda and torch.cuda.is_current_stream_capturing():  # the trial run would be captured
             return original(self, input)
-        policy = self.__dict__[POLICIES].missed(key, kind, partial(_needs, self, input, running))
+        policy = self.__dict__[POLICIES].missed(key, kind, partial(_needs, self, input, running, count))
     if isinstance(policy, str):
         return original(self, input)
     capturing = (policy.captured or policy.eager) and torch.cuda.is_current_stream_capturing()
-    if (autograd := policy.captured if capturing else policy.autograd_now()) is None:
+    autograd = policy.captured if capturing else policy.autograd_now()
+    if autograd is None and kind != "batch_norm":
         return original(self, input)
-    return autograd(
-        [each for each in (input, w, bias) if each is not None], running, _count_batch(self, kind)
-    )
+    share = 0.0 if kind == "group_norm" else self.momentum
+    if count is not None and (share is None or autograd is None):
+        count.add_(1)
+        share, count = 1.0 / float(count) if share is None else share, None
+    if autograd is None:  # the layer's own checks have passed, and skipping them repays our lookup
+        mean, variance = running or (None, None)
+        return torch.batch_norm(input, w, bias, mean, variance, True, share or 0.0, self.eps, flags[0])
+    inputs = [each for each in (input, w, bias) if each is not None]
+    return autograd(inputs, Running(running, share or 0.0, count))
 
 
-def _needs(layer: Any, x: torch.Tensor, running: Sequence[Any]) -> Needs | str:
+def _needs(layer: Any, x: torch.Tensor, running: Sequence[Any], count: Any) -> Needs | str:
     try:
-        signature = _signature(layer, x, running)
+        signature = _signature(layer, x, running)._replace(share=_share_for_our_kernel(layer, running, count))
     except InputError as error:
         return str(error)
     ops, device = norm_ops(signature), x.device
@@ -92,11 +113,10 @@ def _recorded(layer: Any, x: torch.Tensor, running: Sequence[Any]) -> torch.Tens
     return y
 
 
-def _running_averages(layer: Any, kind: str) -> tuple[Any, ...] | None:
+def _running_averages(layer: Any, kind: str, mean: Any, variance: Any) -> tuple[Any, ...] | None:
     """Those that this call updates. None if it normalises with them instead."""
     if kind == "group_norm":
         return ()
-    mean, variance = layer.running_mean, layer.running_var
     held = () if mean is None and variance is None else (mean, variance)
     if kind == "instance_norm":
         return held if layer.training or not layer.track_running_stats else None
@@ -105,15 +125,13 @@ def _running_averages(layer: Any, kind: str) -> tuple[Any, ...] | None:
     return None if held else ()
 
 
-def _count_batch(layer: Any, kind: str) -> float:
-    """Count this call as the layer itself does, and give its share of the running averages."""
-    if kind == "batch_norm" and layer.training and layer.track_running_stats:
-        counter = layer.num_batches_tracked
-        if counter is not None:
-            counter.add_(1)
-            if layer.momentum is None:
-                return 1.0 / float(counter)
-    return getattr(layer, "momentum", None) or 0.0
+def _share_for_our_kernel(layer: Any, running: Sequence[Any], count: Any) -> float | None:
+    """A batch norm's momentum, if its buffers are the usual ones."""
+    if count is None or not running or not isinstance(layer.momentum, float):
+        return None
+    fit = all(each.dtype is torch.float32 and each.dim() == 1 and each.is_contiguous() for each in running)
+    counts = count.dtype is torch.int64 and not count.dim() and count.device == running[0].device
+    return layer.momentum if fit and counts else None
 
 
 def _signature(layer: Any, x: Any, running: Sequence[Any]) -> Signature:

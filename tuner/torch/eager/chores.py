@@ -1,6 +1,7 @@
-"""Autocast's conversions as a kernel of ours, which can share a replay with the plans around it."""
+"""A layer's small steps as kernels of ours, which can share a replay with the plans around them."""
 
 import hashlib
+import struct
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,22 +24,36 @@ _PER_BLOCK = 8 * THREADS
 _DIGEST_BYTES = 32
 
 
-class Conversion:
-    """Launches as an Executable does. Its pointers are each array's source and then its target."""
+class _Chore:
+    """Launches as an Executable does. `numbers` are the kernel's arguments after its `pointers`."""
 
     workspace_bytes = 0
 
-    def __init__(self, source: str, target: str, counts: Sequence[int], ordinal: int) -> None:
-        code = _cubin(ordinal)
-        kernel = CompiledKernel(code, f"{source}_to_{target}", (blocks(counts), 1, 1), (THREADS, 1, 1))
-        self._kernel = LoadedKernel(kernel, 3 * MOST_ARRAYS, ordinal)
-        unused = MOST_ARRAYS - len(counts)
-        self._rest = [*[0] * (2 * unused), *counts, *[0] * unused]
+    def __init__(self, name: str, blocks: int, pointers: int, numbers: Sequence[int], ordinal: int) -> None:
+        kernel = CompiledKernel(_cubin(ordinal), name, (blocks, 1, 1), (THREADS, 1, 1))
+        self._kernel, self._numbers = LoadedKernel(kernel, pointers + len(numbers), ordinal), numbers
         self._lock = threading.Lock()
 
     def launch(self, pointers: Sequence[int], workspace: int, constants: int, stream: int) -> None:
         with self._lock:
-            self._kernel.launch([*pointers, *self._rest], 0, stream)
+            self._kernel.launch([*pointers, *self._numbers], 0, stream)
+
+
+class Conversion(_Chore):
+    """Autocast's. Its pointers are each array's source and then its target."""
+
+    def __init__(self, source: str, target: str, counts: Sequence[int], ordinal: int) -> None:
+        unused = MOST_ARRAYS - len(counts)
+        numbers = [*[0] * (2 * unused), *counts, *[0] * unused]
+        super().__init__(f"{source}_to_{target}", blocks(counts), 2 * len(counts), numbers, ordinal)
+
+
+class Averaging(_Chore):
+    """A batch norm's. Its pointers are a batch's mean and variance, their running averages, and the count."""
+
+    def __init__(self, channels: int, share: float, ordinal: int) -> None:
+        numbers = [channels, *struct.unpack("I", struct.pack("f", share))]
+        super().__init__("advance_averages", ceil_div(channels, THREADS), 5, numbers, ordinal)
 
 
 def blocks(counts: Sequence[int]) -> int:
@@ -48,7 +63,9 @@ def blocks(counts: Sequence[int]) -> int:
 def source_code() -> str:
     # Importing the package of kernels would cost a warm start more than reading its files does.
     folder = files("tuner.providers") / "kernels"
-    return "\n".join((folder / name).read_text(encoding="utf-8") for name in ("common.cuh", "convert.cu"))
+    return "\n".join(
+        (folder / name).read_text(encoding="utf-8") for name in ("common.cuh", "convert.cu", "averages.cu")
+    )
 
 
 @cache
