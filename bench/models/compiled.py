@@ -3,7 +3,8 @@
 The rivals are reduce-overhead, the same with freezing, and max-autotune. We use freezing where they do.
 Errors are relative distances from the same weights in float32, without TF32. A line of JSON is printed
 and appended to the output for each side once it has compiled, and for each model once its sides have taken
-turns. With `--jobs`, models compile side by side, but a search or any other use of the GPU has it to itself.
+turns. With `--jobs`, so many models compile side by side and take turns on the GPU, a whole search at a time.
+They are timed once all have compiled.
 
     python -m bench.models.compiled --output compiled.jsonl
     python -m bench.models.compiled --model resnet50 convnext_tiny --no-cuda-graphs
@@ -147,6 +148,7 @@ def measure(name, options, lock, results):
         missing = [
             side for side in options.side if side not in sides and not (case.trains and SIDES[side][2])
         ]
+        gpu.wait_for_a_quiet_host()
         with gpu.held():
             result = compared(sides)
         write(options, model=name, failed_sides=missing, **result)
@@ -186,8 +188,11 @@ def main():
     )
     settings = {name: getattr(options, name) for name in ("side", "budget", "jobs", "cuda_graphs", "tiny")}
     write(options, device=device, torch=str(torch.__version__), **settings)
-    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(options.jobs) as jobs:
-        outcomes = list(jobs.map(lambda name: in_a_process(name, options, Path(lock.name)), options.model))
+    outcomes = []
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as jobs:
+        for first in range(0, len(options.model), options.jobs):
+            names = options.model[first : first + options.jobs]
+            outcomes += jobs.map(lambda name: in_a_process(name, options, Path(folder, "gpu.lock")), names)
     speedups = {name: speedup for name, (speedup, _) in zip(options.model, outcomes, strict=True) if speedup}
     failed = [name for name, (_, complete) in zip(options.model, outcomes, strict=True) if not complete]
     convolutional = [speedups[name] for name in speedups if CASES[name].convolutional]
