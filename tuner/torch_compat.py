@@ -402,7 +402,11 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 
 def called_model(frame: FrameType) -> object:
     """The module or the compiled function that a frame is the call of, or None."""
-    if frame.f_code is torch.nn.Module.__call__.__code__:
-        return frame.f_locals.get("self")
-    is_wrapper = frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename
-    return frame.f_locals.get("fn") if is_wrapper else None
+    code = frame.f_code
+    if code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename:
+        return frame.f_locals.get("fn")
+    # Reading a frame's variables keeps their values for as long as it runs, so others are not looked into.
+    kind = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    if code.co_name == "forward" or (isinstance(kind, type) and issubclass(kind, torch.nn.Module)):
+        return model if isinstance(model := frame.f_locals.get("self"), torch.nn.Module) else None
+    return None

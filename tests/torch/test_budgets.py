@@ -82,7 +82,7 @@ def test_a_later_graph_gets_a_look_once_the_default_total_is_spent(gpu):
     assert gpu.totals_s == pytest.approx([25, 0.4], abs=0.01)
 
 
-@pytest.mark.parametrize("form", ["module", "function", "blocks"])
+@pytest.mark.parametrize("form", ["module", "function", "blocks", "forward"])
 def test_a_models_graphs_share_a_total_and_the_next_model_has_its_own(gpu, form):
     def backend(module, inputs):
         compile_graph(gpu, next(widths))
@@ -94,7 +94,7 @@ def test_a_models_graphs_share_a_total_and_the_next_model_has_its_own(gpu, form)
             torch._dynamo.graph_break()
             return x.cos()
 
-    widths = iter(range(1, 100))
+    widths, models = iter(range(1, 100)), []
     tuner.configure(total_budget=30)
     for size in (2, 3):
         if form == "module":
@@ -103,8 +103,10 @@ def test_a_models_graphs_share_a_total_and_the_next_model_has_its_own(gpu, form)
             model = torch.compile(lambda x: Block.forward(None, x), backend=backend, dynamic=False)
         else:
             model = nn.Sequential(*(torch.compile(Block(), backend=backend, dynamic=False) for _ in "ab"))
-        model(torch.ones(size))
-    assert gpu.totals_s == pytest.approx([30, 29, 30, 29], abs=0.01)
+        models.append(model.forward if form == "forward" else model)
+        models[-1](torch.ones(size))
+    models[0](torch.ones(4))
+    assert gpu.totals_s == pytest.approx([30, 29, 30, 29, 28, 27], abs=0.01)
 
 
 def test_each_set_of_limits_gets_its_part(gpu, private_cache):

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any, NamedTuple, Protocol
 
 from tuner.cuda.driver import CapturedGraph, driver, failure, on_device, primary_context, private_stream
@@ -90,6 +91,7 @@ class Launcher:
         self._workspace_bytes = executable.workspace_bytes
         self._context = int(primary_context(self._ordinal))
         self._spans = [tensor.span_bytes for tensor in (*inputs, *outputs)]
+        self._study_at = 1.0  # direct launches
         self._unmanaged: Sequence[int] = ()
         self._makers: dict[Library, Callable[[], Any]] = {}
         self._local = _PerThread()
@@ -215,9 +217,10 @@ class Launcher:
         if managed := self._managed(pointers) if self._spans else []:
             prefetch(managed, self._ordinal, stream)
         launch = self.executable.launch
-        if self.direct_launches == 1 and graphs.may_capture():
+        if self.direct_launches >= self._study_at and self._may_study(graphs):
             with unloading, on_device(self._ordinal), studying():
                 launch(pointers, workspace, constants, stream)
+            self._study_at = inf
         else:
             launch(pointers, workspace, constants, stream)
         if graphs.is_due(key):
@@ -229,6 +232,11 @@ class Launcher:
                 self.captures += 1
             except CudaError:
                 graphs.give_up()  # the work is queued, and a graph would only have saved time
+
+    def _may_study(self, graphs: GraphCache) -> bool:
+        """Other threads may end, but asking after them takes time, so it is done ever more seldom."""
+        self._study_at = 2 * self.direct_launches
+        return graphs.may_capture()
 
     def _managed(self, pointers: list[int]) -> list[tuple[int, int]]:
         """Asking takes time, and the weights' addresses are most often those of the last launch."""

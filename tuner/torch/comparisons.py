@@ -96,7 +96,8 @@ def file_name(entry: Entry, op: AnyOp, benchmark: bool) -> str:
 
 def layer_file_name(key: Key, names: Sequence[str], signature: Signature, replays: bool) -> str:
     """`names` are the files of the directions that take a plan, and `key` is the first one's."""
-    return _name(key, (names, bool(signature.op.bias), signature.wide, signature.needs, replays))
+    averaged = [True] * (signature.share is not None)  # other layers keep the names that they had
+    return _name(key, (names, bool(signature.op.bias), signature.wide, signature.needs, replays, *averaged))
 
 
 def _name(key: Key, rest: object) -> str:

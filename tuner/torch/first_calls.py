@@ -3,12 +3,13 @@
 import gc
 import inspect
 import traceback
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import perf_counter as now_s
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tuner import memo, settings
 from tuner import torch_compat as compat
@@ -20,7 +21,6 @@ _NEW_TOTAL_AFTER_S = 60.0
 
 @dataclass
 class Total:
-    owner: Callable[[], object] = lambda: None  # the model that draws on it, weakly
     spent_s: float = 0.0
     used_s: float = 0.0  # when its latest graph was finished
     is_collected: bool = False
@@ -35,7 +35,7 @@ class _Call:
 
 
 _call: ContextVar[_Call | None] = ContextVar("first_call", default=None)
-_graphs = memo.Memo(1)  # the total of the latest graphs, until the settings change
+_graphs = memo.Memo(1)  # each model's latest total, until the settings change
 
 
 @contextmanager
@@ -44,11 +44,13 @@ def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
     if _call.get():
         yield
         return
-    total = None if is_whole else _graphs.get(Total)
-    model = None if is_layer else _outermost_model()  # a layer is often called without its model
-    if total is None or total.owner() is not model or now_s() - total.used_s > _NEW_TOTAL_AFTER_S:
-        total = Total() if model is None else Total(weakref.ref(model))
-    since = memo.now()
+    since, totals = memo.now(), _graphs.get(Total) or WeakIdKeyDictionary()
+    # A layer is often called without its model, so all share one total with the graphs that have no model.
+    models = [] if is_layer else _models_being_called()
+    owner = models[-1] if models else Total
+    total = None if is_whole else totals.get(owner)
+    if total is None or now_s() - total.used_s > _NEW_TOTAL_AFTER_S:
+        total = Total()
     with ExitStack() as steps:
         token = _call.set(call := _Call(total, steps, is_whole))
         try:
@@ -59,13 +61,14 @@ def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
             _call.reset(token)
             total.used_s = now_s()
             if not is_whole:
-                _graphs.keep(Total, total, since)
+                totals[owner] = total
+                _graphs.keep(Total, totals, since)
 
 
-def _outermost_model() -> object:
-    """The module or compiled function whose call holds all others that are under way, if any."""
+def _models_being_called() -> list[object]:
+    """Modules and compiled functions, the outermost last."""
     callers = (compat.called_model(frame) for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return [None, *(each for each in callers if each is not None)][-1]
+    return [each for each in callers if type(each).__weakrefoffset__]  # which None lacks too
 
 
 def _tidy_up(call: _Call) -> None:
