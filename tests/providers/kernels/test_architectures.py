@@ -39,7 +39,7 @@ def sources():
         max_pool_source(pooling).code,
         *(each.code for work in fused for each in fused_sources(work, 2).kernels),
         read_code(*SOURCES),
-        read_code("common.cuh", "convert.cu"),
+        read_code("common.cuh", "convert.cu", "averages.cu"),
         read_code("watch.cu"),
     ]
 
