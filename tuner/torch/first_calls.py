@@ -46,7 +46,7 @@ def first_call(is_whole: bool, is_layer: bool = False) -> Iterator[None]:
         return
     since, totals = memo.now(), _graphs.get(Total) or WeakIdKeyDictionary()
     # A layer is often called without its model, so all share one total with the graphs that have no model.
-    models = [] if is_layer else _models_being_called()
+    models = [] if is_layer or is_whole else _models_being_called()
     owner = models[-1] if models else Total
     total = None if is_whole else totals.get(owner)
     if total is None or now_s() - total.used_s > _NEW_TOTAL_AFTER_S:
