@@ -1,4 +1,4 @@
-"""Queueing a library's kernels ourselves, which takes under half of the library's host time.
+"""Queueing a library's kernels ourselves, which spares the library's host time.
 
 Its launch is captured, and never run, at three sets of addresses. Two show which words of the kernels'
 arguments are our pointers. The imitation is kept only if its own capture equals the library's at all three.

@@ -1,6 +1,5 @@
 """Knowing a graph again when Dynamo compiles it for other sizes, and what its first compile replaced."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
@@ -123,5 +122,5 @@ def _layer_names(patterns: Sequence[Pattern]) -> list[str]:
     for pattern in patterns:
         op = with_shapes(pattern.op, [()] * len(sized_inputs(pattern)))
         seen[op] += 1
-        names.append(hashlib.sha256(repr((op, seen[op])).encode()).hexdigest()[:16])
+        names.append(deferred.digest((op, seen[op]))[:16])
     return names
