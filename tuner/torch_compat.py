@@ -341,11 +341,13 @@ def lowering() -> SimpleNamespace | None:
         "ir:FixedLayout",
         "utils:convert_shape_to_inductor",
         "virtualized:V",
+        "virtualized:ops",
+        "ir:Pointwise.create",
     )
     found = [_find(f"torch._inductor.{path}", "plans are called through the dispatcher") for path in paths]
     if not _all_found(*found):
         return None
-    register_lowering, fallback, extern_kernel, exact, realized, layout, sizes, state = found
+    register_lowering, fallback, extern_kernel, exact, realized, layout, sizes, state, ops, pointwise = found
 
     def register(operator: Any, lower: Callable[..., Any]) -> None:
         def lowered(*arguments: Any, **keywords: Any) -> Any:
@@ -366,6 +368,8 @@ def lowering() -> SimpleNamespace | None:
         with_strides=with_strides,
         layout=lambda device, dtype, shape, strides: layout(device, dtype, shape, sizes(strides)),
         sizes=sizes,
+        ops=ops,
+        pointwise=pointwise,
         current_value=lambda: state.graph.current_node.meta["val"],
     )
 

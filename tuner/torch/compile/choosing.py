@@ -34,7 +34,7 @@ from tuner.torch.compile.nodes import hints, name_of, value_of
 from tuner.torch.compile.norms import find_norms
 from tuner.torch.compile.reporting import Reporter
 from tuner.torch.compile.respelling import respell
-from tuner.torch.compile.rewriting import Replacement, rewrite
+from tuner.torch.compile.rewriting import Replacement, channels_last_ranks, rewrite
 from tuner.torch.compile.scaled import find_scaled
 from tuner.torch.compile.switching import Compiled
 from tuner.torch.compile.timing import paired_times, waits_for_the_gpu
@@ -191,7 +191,7 @@ class _Graph:
         if replacements:
             patterns = _patterns(module, self._frozen)
             chosen = {patterns[number]: each for number, each in replacements.items()}
-            ranks = {len(each.op.x_shape) for each in chosen.values() if each.op.geometry.channels_last}
+            ranks = channels_last_ranks(chosen.values())
             left = [patterns[number] for number in choice.layers if number not in replacements]
             carried = [
                 node

@@ -6,6 +6,7 @@ makes 2-D runs channels-last only round convolutions of its own. So the graph it
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,14 +33,16 @@ _STEPS = (
 _INDIFFERENT = {*_STEPS.split(), *ACTIVATIONS, *_POOLS, *_CHANNELS_FIRST}
 
 
+def reading_any_layout(graph: Graph, *call: Any, **keywords: Any) -> Node:
+    """`emit`, for a node whose inputs may have any strides."""
+    node = emit(graph, *call, **keywords)
+    node.meta[ANY_LAYOUT] = True
+    return node
+
+
 def in_order(graph: Graph, node: Node, order: Sequence[int]) -> Node:
     """Packed, with its axes in this order in memory. If it already is when traced, nothing is copied."""
-
-    def add(*call: Any, **keywords: Any) -> Node:
-        added = emit(graph, *call, **keywords)
-        added.meta[ANY_LAYOUT] = True
-        return added
-
+    add = partial(reading_any_layout, graph)
     if list(order) == sorted(order):
         return add("contiguous", node)
     if tuple(order) == channels_last(len(order)) and len(order) in _MEMORY_FORMATS:
@@ -106,6 +109,18 @@ def spread(graph: Graph, starts: Collection[Node]) -> None:
         for user in users:
             user.replace_input_with(first, restored if user in strict else own)
         loose.add(own)
+
+
+def feeding_layers(graph: Graph) -> set[Node]:
+    """The nodes whose results reach layers of ours, and nothing else that could tell their layout."""
+    feeding: set[Node] = set()
+    for node in reversed(graph.nodes):
+        readers = [user for user in node.users if name_of(user) != "size"]
+        if readers and all(
+            user.meta.get(ANY_LAYOUT) or (user in feeding and _is_indifferent(user)) for user in readers
+        ):
+            feeding.add(node)
+    return feeding
 
 
 def _is_indifferent(node: Node) -> bool:

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from tuner import torch_compat as compat
-from tuner.torch.compile import direct, operators
+from tuner.torch.compile import direct, operators, resizing
 from tuner.torch.ops import Geometry, LayerOp
 
 
@@ -54,3 +54,4 @@ def register() -> None:
     inductor.register(operators.dgrad, partial(gradient, "dgrad"))
     inductor.register(operators.wgrad, partial(gradient, "wgrad"))
     inductor.register(operators.frozen_fprop, frozen_fprop)
+    inductor.register(resizing.resize, partial(resizing.lowered, inductor))

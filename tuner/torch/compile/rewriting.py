@@ -2,7 +2,8 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,17 +11,12 @@ from torch.fx import Graph, Node
 
 from tuner import torch_compat as compat
 from tuner.torch.compile.direct import site_of
-from tuner.torch.compile.layouts import ANY_LAYOUT, carry, converted, has_order, order_of, spread
+from tuner.torch.compile.layouts import carry, converted, has_order, order_of, reading_any_layout, spread
 from tuner.torch.compile.matching import Pattern
-from tuner.torch.compile.nodes import (
-    emit,
-    fixed_float,
-    inverse,
-    norm_arguments,
-    value_of,
-)
+from tuner.torch.compile.nodes import fixed_float, inverse, norm_arguments, value_of
 from tuner.torch.compile.norms import NormPattern
 from tuner.torch.compile.operators import ALL, fprop, frozen_fprop, repack
+from tuner.torch.compile.resizing import respell_resizes
 from tuner.torch.compile.scaled import ScaledPattern
 from tuner.torch.compile.updates import gather_updates
 from tuner.torch.ops import LINEAR, Geometry
@@ -35,6 +31,10 @@ class Replacement(NamedTuple):
     constant_bytes: int = 0
 
 
+def channels_last_ranks(replacements: Iterable[Replacement]) -> set[int]:
+    return {len(each.op.x_shape) for each in replacements if each.op.geometry.channels_last}
+
+
 def rewrite(
     graph: Graph,
     patterns: Sequence[Pattern],
@@ -42,9 +42,11 @@ def rewrite(
     carried: Sequence[Node] = (),
 ) -> None:
     """`carried` are convolutions that stay Inductor's, and are to run channels-last."""
-    starts = _Rewriter(graph, patterns, known or {each: Replacement(each.op) for each in patterns}).run()
+    known = known or {each: Replacement(each.op) for each in patterns}
+    starts = _Rewriter(graph, patterns, known).run()
     for conv in carried:
         carry(graph, conv)
+    starts += respell_resizes(graph, channels_last_ranks(known.values()))
     spread(graph, {*starts, *carried})
     gather_updates(graph)
     graph.lint()
@@ -55,6 +57,7 @@ class _Rewriter:
         self, graph: Graph, patterns: Sequence[Pattern], known: Mapping[Pattern, Replacement]
     ) -> None:
         self._graph, self._known = graph, known
+        self._add = partial(reading_any_layout, graph)
         self._results: dict[Node, Node] = {}  # what took the place of each pattern's last node
         place = {node: number for number, node in enumerate(graph.nodes)}
         self._patterns = sorted(patterns, key=lambda pattern: place[pattern.nodes[-1]])
@@ -80,11 +83,6 @@ class _Rewriter:
             for node in reversed(pattern.nodes):
                 self._graph.erase_node(node)
         return starts
-
-    def _add(self, *call: Any, **keywords: Any) -> Node:
-        node = emit(self._graph, *call, **keywords)
-        node.meta[ANY_LAYOUT] = True
-        return node
 
     def _call(self, pattern: Pattern, w: Node, bias: Node | None) -> Node:
         op, planned, winner, constant_bytes = self._known[pattern]

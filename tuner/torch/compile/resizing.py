@@ -1,0 +1,141 @@
+"""Linear interpolation between channels-last layers, as one step with the channels innermost.
+
+Inductor's own spelling is several steps. They run channels-first unless the graph has convolutions of its
+own, and before a concatenation each is stored in float32. Ours is written straight into the concatenation.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from tuner.graphs.tensor import channels_last
+from tuner.torch.compile.layouts import feeding_layers, has_order, reading_any_layout
+from tuner.torch.compile.nodes import arguments, fixed_float, inverse, name_of, supersede, value_of
+from tuner.torch.ops import DTYPES
+
+_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
+_ARGUMENTS = "input size scale_factor mode align_corners recompute_scale_factor antialias"
+_FEWEST_CHANNELS = 16  # with fewer, neighbouring threads read far apart
+
+_library = torch.library.Library("cudnn_tuner", "FRAGMENT")
+_library.define("resize(Tensor x, int[] size, float[]? factors, bool align_corners) -> Tensor")
+resize = torch.ops.cudnn_tuner.resize.default  # its tensors have the channels as their last axis
+
+
+def _in_pytorch(x: torch.Tensor, size: list[int], factors: Any, align_corners: bool) -> torch.Tensor:
+    asked = (None, factors) if factors else (size, None)
+    y = functional.interpolate(x.movedim(-1, 1), *asked, _MODES[x.dim()], align_corners)
+    return y.movedim(1, -1).contiguous()
+
+
+def _fake(x: torch.Tensor, size: list[int], *_: Any) -> torch.Tensor:
+    return x.new_empty((x.shape[0], *size, x.shape[-1]))
+
+
+_library.impl("resize", _in_pytorch, "CompositeExplicitAutograd")
+torch.library.register_fake(resize, _fake, lib=_library)
+
+
+def respell_resizes(graph: Graph, ranks: Collection[int]) -> list[Node]:
+    """`ranks` are those of the channels-last layers. Gives the results whose layout is not the model's."""
+    feeding, starts = feeding_layers(graph), []
+    resized: set[Node] = set()
+    for node in list(graph.nodes):
+        if (value := value_of(node)) is None or value.dim() not in ranks:
+            continue
+        order = channels_last(value.dim())
+        if node not in feeding and not has_order(value, order):
+            continue
+        with graph.inserting_before(node):
+            add = partial(reading_any_layout, graph)
+            if (inner := _resize(node, add) or _concatenation(node, resized, add)) is None:
+                continue
+            new = add("permute", inner, inverse(order))
+        supersede(node, new)
+        if inner.target is resize:
+            resized.add(new)
+        if not has_order(value, order):
+            starts.append(new)
+    return starts
+
+
+def _resize(node: Node, add: Callable[..., Node]) -> Node | None:
+    if node.target is not functional.interpolate:
+        return None
+    given, y = arguments(node, _ARGUMENTS), value_of(node)
+    x = value_of(given["input"])
+    if x is None or given["mode"] != _MODES.get(y.dim()) or given["antialias"] or y.requires_grad:
+        return None
+    fixed = all(isinstance(size, int) for size in (*x.shape[1:], *y.shape[2:]))
+    if not fixed or y.dtype not in DTYPES or x.shape[1] < _FEWEST_CHANNELS:
+        return None
+    factors = None if given["recompute_scale_factor"] else given["scale_factor"]
+    if factors is not None:
+        factors = list(map(fixed_float, factors if isinstance(factors, list | tuple) else [factors]))
+        factors *= (y.dim() - 2) // len(factors)
+        if None in factors:
+            return None
+    source = add("permute", add("to", given["input"], y.dtype), channels_last(y.dim()))
+    return add(resize, source, list(y.shape[2:]), factors, bool(given["align_corners"]))
+
+
+def _concatenation(node: Node, resized: Collection[Node], add: Callable[..., Node]) -> Node | None:
+    """Inductor has a part written in place only if no view comes between."""
+    if name_of(node) not in ("cat", "concat") or node.kwargs.keys() - {"tensors", "dim"}:
+        return None
+    given, rank = arguments(node, "tensors dim", dim=0), value_of(node).dim()
+    parts, order = given["tensors"], channels_last(rank)
+    if not isinstance(parts, list | tuple) or not isinstance(given["dim"], int):
+        return None
+    own = {part for part in parts if part in resized and len(part.users) == 1}
+    if not own or any(value_of(part) is None or value_of(part).dim() != rank for part in parts):
+        return None
+    if value_of(node).requires_grad:
+        return None
+    inner = [part.args[0] if part in own else add("permute", part, order) for part in parts]
+    return add(torch.cat, inner, order.index(given["dim"] % rank))
+
+
+def lowered(inductor: Any, x: Any, size: Sequence[int], factors: Any, align_corners: bool) -> Any:
+    """The operator in Inductor's own terms, with PyTorch's arithmetic."""
+    ops, (batch, *before, channels) = inductor.ops, x.get_size()
+    x.realize_hint()  # each element is read several times
+    load = x.make_loader()
+
+    def number(value: float) -> Any:
+        return ops.constant(value, torch.float32)
+
+    def neighbours(place: Any, old: int, new: int, factor: float | None) -> tuple[Any, ...]:
+        """The two places that it lies between, and how far it is from the first."""
+        at = ops.index_expr(place, torch.float32)
+        if align_corners:
+            at = ops.mul(at, number((old - 1) / max(new - 1, 1)))
+        else:
+            at = ops.mul(ops.add(at, number(0.5)), number(1 / factor if factor else old / new))
+            at = ops.maximum(ops.sub(at, number(0.5)), number(0.0))
+        last = ops.constant(old - 1, torch.int32)
+        low = ops.minimum(ops.to_dtype(at, torch.int32), last)
+        high = ops.minimum(ops.add(low, ops.constant(1, torch.int32)), last)
+        places = [ops.indirect_indexing(each, old, check=False) for each in (low, high)]
+        return *places, ops.sub(at, ops.to_dtype(low, torch.float32))
+
+    def element(index: Sequence[Any]) -> Any:
+        axes = list(map(neighbours, index[1:-1], map(int, before), size, factors or [None] * len(size)))
+
+        def blended(*chosen: Any) -> Any:
+            if len(chosen) == len(axes):
+                return ops.to_dtype(load([index[0], *chosen, index[-1]]), torch.float32)
+            *places, share = axes[len(chosen)]
+            first, second = (blended(*chosen, place) for place in places)
+            return ops.add(first, ops.mul(ops.sub(second, first), share))
+
+        return ops.to_dtype(blended(), x.get_dtype())
+
+    shape = [batch, *inductor.sizes(size), channels]
+    y = inductor.pointwise(device=x.get_device(), dtype=x.get_dtype(), inner_fn=element, ranges=shape)
+    y.realize()  # or a concatenation would compute all its parts for every element
+    return y
