@@ -10,11 +10,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import tuner
 from tests.cache.samples import entry
 from tests.runtime.capturing import captures
 from tests.torch.layers import pair
-from tests.torch.models import assert_same, step
+from tests.torch.models import assert_same, randomised, step
 from tests.torch.oracle_plans import use_oracle
+from tuner import memo
 from tuner.knob_spaces.limits import Limits
 from tuner.runtime.cached_graphs import GraphCache
 from tuner.torch import summary
@@ -24,6 +26,7 @@ from tuner.torch.launches import LaunchSequence
 
 CALLS = 6
 HOST_BOUND = {"layer": ((90, 150), (100, 200)), "direct": (90, 250)}
+UNREPLAYED = {"layer": (None, (100, 200)), "direct": (20, 190)}
 GPU_BOUND = {"layer": ((500, 150), (900, 200)), "direct": (500, 250)}
 
 
@@ -73,9 +76,64 @@ def test_a_long_cycle_of_addresses_has_time_to_be_captured(cycle, monkeypatch):
 
 
 def test_a_program_without_replays_is_told_so(monkeypatch):
-    log, ours, _, x = prepared(monkeypatch, costs={"layer": (None, (100, 200)), "direct": (20, 190)})
+    log, ours, _, x = prepared(monkeypatch, costs=UNREPLAYED)
     ours(x)
     assert not log and all("CUDNN_TUNER_REPLAY" in row.reason for row in summary(ours))
+
+
+LAYERS = [
+    lambda: nn.Conv2d(3, 2, 1),
+    lambda: nn.ConvTranspose2d(3, 2, 2),
+    lambda: nn.Linear(3, 2),
+    lambda: nn.BatchNorm2d(3),
+    lambda: nn.BatchNorm2d(3, momentum=None),
+    lambda: nn.GroupNorm(1, 3),
+]
+
+
+@pytest.mark.parametrize("make", LAYERS)
+def test_a_layer_whose_plans_lost_is_not_looked_up_again_but_is_captured_on_them(make, monkeypatch):
+    log, (ours, theirs), x = use_oracle(monkeypatch, **UNREPLAYED), pair(make), torch.randn(2, 3, 3, 3)
+    table, lookups = vars(ours)[modules.POLICIES], []
+    table.get = lambda key: lookups.append(key) or dict.get(table, key)
+    for _ in range(3):
+        assert_same([*step(ours, x), *ours.buffers()], [*step(theirs, x), *theirs.buffers()])
+    assert len(lookups) == 1 and not log
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert_same(step(ours, x), step(theirs, x))
+    assert log
+
+
+def test_other_shapes_and_new_winners_are_looked_up_after_a_loss(monkeypatch):
+    _, ours, _, x = prepared(monkeypatch, costs=UNREPLAYED)
+    tuner.configure(on_miss="tune")
+    ours(x)
+    log = use_oracle(monkeypatch, **GPU_BOUND)
+    ours(x), ours(torch.randn(2, 2, 3, 3))
+    assert log == ["fprop"]
+    memo.forget()
+    ours(x)
+    assert log == ["fprop"] * 2
+
+
+def test_a_loss_takes_no_plan_from_a_call_that_looks_alike(monkeypatch):
+    log, ours, _, x = prepared(monkeypatch, costs=GPU_BOUND)
+    tuner.configure(on_miss="tune")
+    ours(x)
+    use_oracle(monkeypatch, **UNREPLAYED)
+    ours.bias.requires_grad_(False)
+    ours(x)
+    ours.bias.requires_grad_(True)
+    ours(x)
+    assert log == ["fprop"] * 2
+
+
+def test_a_batch_norm_in_inference_gives_pytorchs_results_and_errors():
+    ours, theirs = (each.eval() for each in pair(lambda: randomised(nn.BatchNorm2d(3))))
+    x = torch.randn(2, 3, 4, 4)
+    assert_same([*step(ours, x), *ours.buffers()], [*step(theirs, x), *theirs.buffers()], 0)
+    with pytest.raises(ValueError, match="expected 4D input"):
+        ours(x[0])
 
 
 def test_a_layer_that_could_not_be_compared_says_so(monkeypatch):

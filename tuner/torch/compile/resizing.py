@@ -27,8 +27,9 @@ resize = torch.ops.cudnn_tuner.resize.default  # its tensors have the channels a
 
 
 def _in_pytorch(x: torch.Tensor, size: list[int], factors: Any, align_corners: bool) -> torch.Tensor:
-    asked = (None, factors) if factors else (size, None)
-    y = functional.interpolate(x.movedim(-1, 1), *asked, _MODES[x.dim()], align_corners)
+    y = functional.interpolate(
+        x.movedim(-1, 1), None if factors else size, factors, _MODES[x.dim()], align_corners
+    )
     return y.movedim(1, -1).contiguous()
 
 

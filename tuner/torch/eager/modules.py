@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -111,8 +112,13 @@ class Tuned:
             w, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # pruned, parametrized or replicated
             w, bias = self.weight, self.bias
-        if type(w) not in PLAIN or type(bias) not in PLAIN:
+        table = self.__dict__.get(POLICIES)  # which a new layer that was made from this one's class lacks
+        if table is None or type(w) not in PLAIN or type(bias) not in PLAIN:
             return original(self, input)
+        if table.left and table.leaves(input):  # having the parameters at hand repays some of that
+            if not is_conv:
+                return functional.linear(input, w, bias)
+            return original(self, input) if self.transposed else self._conv_forward(input, w, bias)
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
         try:
             key = (
@@ -123,13 +129,12 @@ class Tuned:
                 and (self.stride, self.padding, self.dilation, self.output_padding, self.padding_mode),
                 (dtype, makes_gradients(), read_flags(is_conv, dtype or w.dtype)),
             )
-            policy = self.__dict__[POLICIES].get(key)
-        except (RuntimeError, TypeError, AttributeError, KeyError):
-            # A nested tensor, a list for a tuple, no tensor, or a new layer made from this one's class.
+            policy = table.get(key)
+        except (RuntimeError, TypeError, AttributeError):  # a nested tensor, a list for a tuple, or no tensor
             return original(self, input)
         if policy is None:
             needs = partial(_needs, self, input, w, bias, dtype)
-            policy = self.__dict__[POLICIES].missed(key, self.original_class, needs)
+            policy = table.missed(key, self.original_class, needs)
             if policy is POSTPONED:
                 with benchmarking(False):  # PyTorch keeps its first pick, which will be the plan's rival
                     return original(self, input)
@@ -140,6 +145,8 @@ class Tuned:
         primes = policy.unprimed and policy.wants_priming() and not capturing
         if primes:
             policy.prime(input.device, forward=True)
+        elif not (autograd or capturing):
+            table.leave(input, policy)
         y = autograd(input, w, bias) if autograd else original(self, input)
         if primes and policy.unprimed:
             y.register_hook(lambda _: policy.prime(w.device, forward=False))  # on autograd's own thread
@@ -155,9 +162,9 @@ class Tuned:
 def _tuned_class(original: type) -> type:
     # Under the original's names it prints as before, and torch.fx still takes it for a leaf.
     names: dict[str, Any] = {"original_class": original, "__module__": original.__module__}
-    for kind, (function, _) in NORM_KINDS.items():
+    for kind, (function, ranks) in NORM_KINDS.items():
         if issubclass(original, kind):
-            names |= {"forward": norm_forward, "norm_function": function}
+            names |= {"forward": norm_forward, "norm_function": function, "norm_ranks": ranks}
     return type(original.__name__, (Tuned, original), names)
 
 

@@ -48,48 +48,72 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     except KeyError:  # pruned, parametrized or replicated
         w, bias = self.weight, self.bias
         mean, variance, count = (getattr(self, name, None) for name in _BUFFERS)
-    if (running := _running_averages(self, kind, mean, variance)) is None:
+    table = self.__dict__.get(POLICIES)  # which a new layer that was made from this one's class lacks
+    if table is None or not _PLAIN_TYPES.issuperset(map(type, (w, bias, mean, variance, count))):
         return original(self, input)
-    if not _PLAIN_TYPES.issuperset(map(type, (w, bias, mean, variance, count))):
+    running = _running_averages(self, kind, mean, variance)
+    if compat.intercepted():
+        if running is not None and recording.is_active():
+            return _recorded(self, input, running)
         return original(self, input)
     is_counted = kind == "batch_norm" and self.training and self.track_running_stats
     count = count if is_counted else None
-    if compat.intercepted():
-        return _recorded(self, input, running) if recording.is_active() else original(self, input)
+    if running is None:
+        if input is None or input.dim() not in self.norm_ranks:
+            return original(self, input)
+        return _in_pytorch(self, input, w, bias, (mean, variance), None, measures=False)
+    if table.left and table.leaves(input):
+        return _in_pytorch(self, input, w, bias, running, count)
     try:
         key = (
             (self.eps, kind == "group_norm" and self.num_groups, makes_gradients()),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-            flags := read_flags(input.dim() > 2, input.dtype),
+            read_flags(input.dim() > 2, input.dtype),
             count is None or (count.dtype, count.device, count.dim()),
             *[
                 each is None or (each.shape, each.stride(), each.dtype, each.device, each.requires_grad)
                 for each in (input, w, bias, *running)
             ],
         )
-        policy = self.__dict__[POLICIES].get(key)
-    except (RuntimeError, TypeError, AttributeError, KeyError):
-        # A nested tensor, no tensor, or a new layer made from this one's class.
+        policy = table.get(key)
+    except (RuntimeError, TypeError, AttributeError):  # a nested tensor, or no tensor
         return original(self, input)
     if policy is None:
         if input.is_cuda and torch.cuda.is_current_stream_capturing():  # the trial run would be captured
             return original(self, input)
-        policy = self.__dict__[POLICIES].missed(key, kind, partial(_needs, self, input, running, count))
+        policy = table.missed(key, kind, partial(_needs, self, input, running, count))
     if isinstance(policy, str):
         return original(self, input)
     capturing = (policy.captured or policy.eager) and torch.cuda.is_current_stream_capturing()
     autograd = policy.captured if capturing else policy.autograd_now()
-    if autograd is None and kind != "batch_norm":
-        return original(self, input)
+    if autograd is None:
+        if not capturing:
+            table.leave(input, policy)
+        return _in_pytorch(self, input, w, bias, running, count)
     share = 0.0 if kind == "group_norm" else self.momentum
-    if count is not None and (share is None or autograd is None):
-        count.add_(1)
-        share, count = 1.0 / float(count) if share is None else share, None
-    if autograd is None:  # the layer's own checks have passed, and skipping them repays our lookup
-        mean, variance = running or (None, None)
-        return torch.batch_norm(input, w, bias, mean, variance, True, share or 0.0, self.eps, flags[0])
+    if count is not None and share is None:
+        share, count = _counted(count, share), None
     inputs = [each for each in (input, w, bias) if each is not None]
     return autograd(inputs, Running(running, share or 0.0, count))
+
+
+def _in_pytorch(
+    layer: Any, x: torch.Tensor, w: Any, bias: Any, running: Sequence[Any], count: Any, measures: bool = True
+) -> torch.Tensor:
+    """For an input that passes the layer's own checks. Skipping a batch norm's repays the model's lookups."""
+    if layer.norm_function != "batch_norm":
+        return layer.original_class.forward(layer, x)
+    share = layer.momentum if count is None else _counted(count, layer.momentum)
+    mean, variance = running or (None, None)
+    return torch.batch_norm(
+        x, w, bias, mean, variance, measures, share or 0.0, layer.eps, compat.cudnn_enabled()
+    )
+
+
+def _counted(count: torch.Tensor, momentum: float | None) -> float:
+    """Count a batch, and give its share of the running averages."""
+    count.add_(1)
+    return 1.0 / float(count) if momentum is None else momentum
 
 
 def _needs(layer: Any, x: torch.Tensor, running: Sequence[Any], count: Any) -> Needs | str:

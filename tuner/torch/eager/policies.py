@@ -49,6 +49,8 @@ class LayerPolicy:
         except (UnavailableError, MemoryError, torch.OutOfMemoryError) as error:
             self.trouble = str(error)
             warnings.warn(f"a layer is left to PyTorch: {error}", RuntimeWarning, stacklevel=2)
+        compared = any(decision.comparison for decision in decisions)
+        self.lost = compared and self.lasting and self.eager is None
         self.captured_directions = set(self.captured.plans if self.captured else ())
         # Another kernel rounds differently, so a deterministic layer keeps the one it began with.
         may_change = not any(

@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tuner import memo, settings
 from tuner import torch_compat as compat
 from tuner.errors import CacheMissError
@@ -35,11 +37,30 @@ class Memo(memo.Memo):
     has_run = False  # on a GPU: the layer itself, or the model that it is part of
     layers_left = 24  # in its model, from this one on. A copy does not know
     postponed: dict[Hashable, Postponed] | None = None  # during its model's first call
+    left: frozenset[Hashable] = frozenset()  # outlines of the calls that go to PyTorch with no lookup
+    has_plans = False  # outside captures, for any signature so far
     _expected: frozenset[Hashable] = frozenset()
+
+    def leaves(self, x: torch.Tensor) -> bool:
+        """Whether the call looks like one whose plans lost to PyTorch.
+
+        Such a layer waits for the host, so a whole lookup would slow it. A mistake costs only a plan's gain.
+        """
+        try:
+            return _outline(x) in self.left and not torch.cuda.is_current_stream_capturing()
+        except (RuntimeError, AttributeError):  # it is no dense tensor
+            return False
+
+    def leave(self, x: torch.Tensor, policy: LayerPolicy) -> None:
+        """Not if a call that looks alike may have run on a plan, as a checkpoint could run it again."""
+        if not self.has_plans and policy.lost and len(self.left) < self.most:
+            self.left |= {_outline(x)}
 
     def expire(self, source: Hashable) -> list[Any]:
         before = list(self)
         if expired := super().expire(source):
+            self.left = frozenset()
+            self.has_plans &= bool(self)
             self.last_expired = [*self.last_expired, *expired]
             self.expect(*(key for key in before if key not in self))
         return expired
@@ -77,6 +98,7 @@ class Memo(memo.Memo):
         """It is kept if it lasts."""
         since, self.last_expired = memo.now(), ()
         policy: LayerPolicy = needs.prepare()
+        self.has_plans |= policy.eager is not None
         if policy.lasting:
             self.keep(key, policy, since, [p for each in policy.decisions for p in each.op.problems()])
         return policy
@@ -90,6 +112,11 @@ class Memo(memo.Memo):
         with first_call(is_whole=False, is_layer=True):
             budgets.tune_together(searches, min(_LAYERS_PER_SEARCH / self.layers_left, 1.0))
             return self.made(key, needs)
+
+
+def _outline(x: torch.Tensor) -> Hashable:
+    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return x.shape, x.stride(), x.dtype, x.get_device(), modes
 
 
 def _may_change() -> bool:
