@@ -85,7 +85,7 @@ def prepared(side, model, x, case, expected, options, gpu):
     with config.patch(freezing=freezes):  # Dynamo reads only the global setting
         with gpu.held():
             step = Step(model, x, case, backend=backend, options=patches, dynamic=False)
-        with gpu.while_compiling():
+        with gpu.while_compiling(first_run_compiles=mode == "max-autotune"):
             step()
         first_call_s = time.perf_counter() - began_s
         with gpu.held():
@@ -95,8 +95,6 @@ def prepared(side, model, x, case, expected, options, gpu):
                 for name, got in step.results().items()
             }
             found = {"first_call_s": first_call_s, "alone_ms": time_ms(step, 10), **errors}
-            if options.profile:
-                found["kernels"] = attempt(lambda: kernels(step))
     if backend == "cudnn_tuner":
         found |= {"graphs": list(map(str, tuner.torch.summary(step.model).graphs)), **layers(step.model)}
     return {"step": step, **found}
@@ -151,6 +149,8 @@ def measure(name, options, lock, results):
         gpu.wait_for_a_quiet_host()
         with gpu.held():
             result = compared(sides)
+            if options.profile:  # last, as the profiler slows every later launch
+                result["kernels"] = attempt(lambda: {side: kernels(sides[side]["step"]) for side in sides})
         write(options, model=name, failed_sides=missing, **result)
         results.put((result.get("speedup"), not missing))
 

@@ -42,19 +42,25 @@ class Exclusive:
             fcntl.flock(self._busy, step)
 
     @contextmanager
-    def while_compiling(self) -> Iterator[None]:
-        """Holds it wherever Inductor or the backend times or runs something."""
+    def while_compiling(self, first_run_compiles: bool = False) -> Iterator[None]:
+        """Holds it wherever Inductor or the backend times or runs something.
+
+        A first run that compiles for minutes, as max-autotune's does, holds it only for its timings.
+        """
         from torch._inductor.output_code import CompiledFxGraph
         from torch._inductor.runtime.benchmarking import benchmarker
+        from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
         from tuner.torch.compile import choosing
 
         places = [
-            (CompiledFxGraph, "__call__"),
+            *[(CompiledFxGraph, "__call__")] * (not first_run_compiles),
             (benchmarker, "benchmark_gpu"),
             *((choosing, name) for name in ("judge", "paired_times", "waits_for_the_gpu")),
         ]
         with ExitStack() as stack:
+            choices = staticmethod(self.held()(AlgorithmSelectorCache.benchmark_choices))
+            stack.enter_context(patch.object(AlgorithmSelectorCache, "benchmark_choices", choices))
             for owner, name in places:
                 stack.enter_context(patch.object(owner, name, self.held()(getattr(owner, name))))
             yield

@@ -28,7 +28,7 @@ from bench.models.cases import vae_decoder, vision
 from bench.models.compiled import SAMPLE_MS, write
 from bench.models.exports import Bert, export, quantise
 from bench.models.torch_models_parts import ROUNDS, attempt
-from bench.models.torch_models_sides import time_ms
+from bench.models.torch_models_sides import kernels, time_ms
 from tuner.model.onnx_check import difference, reference_outputs
 
 QUANTISED = "resnet50_int8"
@@ -136,6 +136,8 @@ def measure(name: str, batch: int, options: argparse.Namespace) -> dict[str, Any
         times_ms = {side: median(each[side] for each in rounds) for side in sides}
         found |= {"ms": times_ms, "speedup": times_ms["rival"] / times_ms["ours"]}
         found |= {"items_per_s": 1e3 * batch / times_ms["ours"], "layers": str(ours.summary()).splitlines()}
+        if options.profile:
+            found["kernels"] = attempt(lambda: {side: kernels(work) for side, work in sides.items()})
         found["right"] = found["ours_error"] <= (QUANTISED_TOLERANCE if name == QUANTISED else TOLERANCE)
         return found | (first_result(ours, inputs, options.folder) if batch == 1 else {})
 
@@ -150,6 +152,7 @@ def main() -> int:
     parser.add_argument("--total-budget", type=float, help="seconds of tuning for each model and batch")
     parser.add_argument("--dynamo", action=argparse.BooleanOptionalAction, default=True, help="the exporter")
     parser.add_argument("--export-only", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="add each side's longest kernels")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to see that the code runs")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
