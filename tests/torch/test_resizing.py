@@ -25,7 +25,7 @@ ASKED = {
         {"scale_factor": (1.7, 0.6)},
         {"scale_factor": 1.7, "recompute_scale_factor": True},
         {"size": (1, 13), "align_corners": True},
-        {"size": (5, 5)},
+        {"scale_factor": 1.1},
     ],
     3: [{"size": (7, 3, 10)}],
 }
@@ -110,6 +110,18 @@ def test_results_that_are_changed_or_returned_are_as_in_pytorch(layout, device):
     got, wanted = torch.compile(model, backend="cudnn_tuner")(x), model(x)
     assert_same(got, wanted, 1e-4)
     assert [each.stride() for each in got] == [each.stride() for each in wanted]
+
+
+@torch.no_grad()
+def test_a_result_can_be_detached_in_place(monkeypatch):
+    take_everything(monkeypatch)
+    model, x = Head().to(memory_format=torch.channels_last), torch.randn(2, 8, 8, 12)
+
+    def detaching(x):
+        fine, middle, coarse = model.parts(x)
+        return model.fuse(torch.cat([fine, middle.detach_(), coarse], 1).detach_())
+
+    assert_same([torch.compile(detaching, backend="cudnn_tuner")(x)], [detaching(x)])
 
 
 @torch.no_grad()

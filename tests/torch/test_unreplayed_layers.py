@@ -116,6 +116,13 @@ def test_other_shapes_and_new_winners_are_looked_up_after_a_loss(monkeypatch):
     assert log == ["fprop"] * 2
 
 
+def test_other_gradients_are_looked_up_after_a_loss(monkeypatch):
+    _, ours, _, x = prepared(monkeypatch, costs=UNREPLAYED)
+    tuner.configure(on_miss="tune")
+    ours(x), ours(x.requires_grad_()), ours.requires_grad_(False)(x)
+    assert len(vars(ours)[modules.POLICIES]) == 3
+
+
 def test_a_loss_takes_no_plan_from_a_call_that_looks_alike(monkeypatch):
     log, ours, _, x = prepared(monkeypatch, costs=GPU_BOUND)
     tuner.configure(on_miss="tune")
@@ -134,6 +141,9 @@ def test_a_batch_norm_in_inference_gives_pytorchs_results_and_errors():
     assert_same([*step(ours, x), *ours.buffers()], [*step(theirs, x), *theirs.buffers()], 0)
     with pytest.raises(ValueError, match="expected 4D input"):
         ours(x[0])
+    ours.eps = -1.0
+    with pytest.raises(ValueError, match="eps"):
+        ours(x)
 
 
 def test_a_layer_that_could_not_be_compared_says_so(monkeypatch):

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from tuner.graphs.tensor import channels_last
 from tuner.torch.compile.layouts import feeding_layers, has_order, reading_any_layout
-from tuner.torch.compile.nodes import arguments, fixed_float, inverse, name_of, supersede, value_of
+from tuner.torch.compile.nodes import arguments, fixed_float, inverse, name_of, storages, supersede, value_of
 from tuner.torch.ops import DTYPES
 
 _MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
@@ -45,8 +45,13 @@ def respell_resizes(graph: Graph, ranks: Collection[int]) -> list[Node]:
     """`ranks` are those of the channels-last layers. Gives the results whose layout is not the model's."""
     feeding, starts = feeding_layers(graph), []
     resized: set[Node] = set()
+    detached = storages(node for node in graph.nodes if name_of(node) == "detach_")  # which no view can be
     for node in list(graph.nodes):
-        if (value := value_of(node)) is None or value.dim() not in ranks:
+        if (
+            (value := value_of(node)) is None
+            or value.dim() not in ranks
+            or value.untyped_storage() in detached
+        ):
             continue
         order = channels_last(value.dim())
         if node not in feeding and not has_order(value, order):
@@ -74,7 +79,8 @@ def _resize(node: Node, add: Callable[..., Node]) -> Node | None:
     fixed = all(isinstance(size, int) for size in (*x.shape[1:], *y.shape[2:]))
     if not fixed or y.dtype not in DTYPES or x.shape[1] < _FEWEST_CHANNELS:
         return None
-    factors = None if given["recompute_scale_factor"] else given["scale_factor"]
+    copies = x.shape[2:] == y.shape[2:]  # as PyTorch then does, whatever the factors
+    factors = None if copies or given["recompute_scale_factor"] else given["scale_factor"]
     if factors is not None:
         factors = list(map(fixed_float, factors if isinstance(factors, list | tuple) else [factors]))
         factors *= (y.dim() - 2) // len(factors)
@@ -102,7 +108,7 @@ def _concatenation(node: Node, resized: Collection[Node], add: Callable[..., Nod
 
 
 def lowered(inductor: Any, x: Any, size: Sequence[int], factors: Any, align_corners: bool) -> Any:
-    """The operator in Inductor's own terms, with PyTorch's arithmetic."""
+    """The operator in Inductor's own terms, in float32."""
     ops, (batch, *before, channels) = inductor.ops, x.get_size()
     x.realize_hint()  # each element is read several times
     load = x.make_loader()

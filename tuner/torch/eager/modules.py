@@ -115,7 +115,7 @@ class Tuned:
         table = self.__dict__.get(POLICIES)  # which a new layer that was made from this one's class lacks
         if table is None or type(w) not in PLAIN or type(bias) not in PLAIN:
             return original(self, input)
-        if table.left and table.leaves(input):  # having the parameters at hand repays some of that
+        if table.left and table.leaves(input, w):  # having the parameters at hand repays some of that
             if not is_conv:
                 return functional.linear(input, w, bias)
             return original(self, input) if self.transposed else self._conv_forward(input, w, bias)
@@ -146,7 +146,7 @@ class Tuned:
         if primes:
             policy.prime(input.device, forward=True)
         elif not (autograd or capturing):
-            table.leave(input, policy)
+            table.leave(input, w, policy)
         y = autograd(input, w, bias) if autograd else original(self, input)
         if primes and policy.unprimed:
             y.register_hook(lambda _: policy.prime(w.device, forward=False))  # on autograd's own thread

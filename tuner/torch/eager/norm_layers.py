@@ -62,7 +62,7 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         if input is None or input.dim() not in self.norm_ranks:
             return original(self, input)
         return _in_pytorch(self, input, w, bias, (mean, variance), None, measures=False)
-    if table.left and table.leaves(input):
+    if table.left and table.leaves(input, w):
         return _in_pytorch(self, input, w, bias, running, count)
     try:
         key = (
@@ -88,7 +88,7 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     autograd = policy.captured if capturing else policy.autograd_now()
     if autograd is None:
         if not capturing:
-            table.leave(input, policy)
+            table.leave(input, w, policy)
         return _in_pytorch(self, input, w, bias, running, count)
     share = 0.0 if kind == "group_norm" else self.momentum
     if count is not None and share is None:
@@ -101,7 +101,7 @@ def _in_pytorch(
     layer: Any, x: torch.Tensor, w: Any, bias: Any, running: Sequence[Any], count: Any, measures: bool = True
 ) -> torch.Tensor:
     """For an input that passes the layer's own checks. Skipping a batch norm's repays the model's lookups."""
-    if layer.norm_function != "batch_norm":
+    if layer.norm_function != "batch_norm" or layer.eps <= 0:
         return layer.original_class.forward(layer, x)
     share = layer.momentum if count is None else _counted(count, layer.momentum)
     mean, variance = running or (None, None)

@@ -41,20 +41,20 @@ class Memo(memo.Memo):
     has_plans = False  # outside captures, for any signature so far
     _expected: frozenset[Hashable] = frozenset()
 
-    def leaves(self, x: torch.Tensor) -> bool:
+    def leaves(self, x: torch.Tensor, w: torch.Tensor | None) -> bool:
         """Whether the call looks like one whose plans lost to PyTorch.
 
         Such a layer waits for the host, so a whole lookup would slow it. A mistake costs only a plan's gain.
         """
         try:
-            return _outline(x) in self.left and not torch.cuda.is_current_stream_capturing()
+            return _outline(x, w) in self.left and not torch.cuda.is_current_stream_capturing()
         except (RuntimeError, AttributeError):  # it is no dense tensor
             return False
 
-    def leave(self, x: torch.Tensor, policy: LayerPolicy) -> None:
+    def leave(self, x: torch.Tensor, w: torch.Tensor | None, policy: LayerPolicy) -> None:
         """Not if a call that looks alike may have run on a plan, as a checkpoint could run it again."""
         if not self.has_plans and policy.lost and len(self.left) < self.most:
-            self.left |= {_outline(x)}
+            self.left |= {_outline(x, w)}
 
     def expire(self, source: Hashable) -> list[Any]:
         before = list(self)
@@ -114,9 +114,9 @@ class Memo(memo.Memo):
             return self.made(key, needs)
 
 
-def _outline(x: torch.Tensor) -> Hashable:
+def _outline(x: torch.Tensor, w: torch.Tensor | None) -> Hashable:
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return x.shape, x.stride(), x.dtype, x.get_device(), modes
+    return x.shape, x.stride(), x.dtype, x.get_device(), x.requires_grad, w is None or w.requires_grad, modes
 
 
 def _may_change() -> bool:
