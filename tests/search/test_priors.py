@@ -134,6 +134,16 @@ def test_the_shipped_priors_answer_for_every_kind_of_stage(layer):
         assert not configs or stage_family(stage) in SHIPPED[0].stages
 
 
+def test_only_cudnn_has_other_configs_for_a_fused_layer():
+    def families(words):
+        offered = formulations(problem(f"conv n=8 c=32 h=56 w=56 k=32 kernel=3 pad=1 {words}"))
+        return {stage_family(stage) for each in offered for stage in each.stages}
+
+    new = families("bias=1 activation=relu") - families("")
+    assert "cudnn cudnn conv_fprop 2 fused" in new and "triton triton conv_fprop 2" in families("bias=1")
+    assert not any(family.startswith(("triton", "halo")) for family in new)
+
+
 def test_what_is_compiled_ahead_is_what_the_search_asks_for():
     options = {"others": {"light": 0.5, "heavy": 2}, "copied": {"heavy": 10**4}}
     priors = priors_of(config(9, KERNEL_CFG=0, SPLIT_K_SLC=-1))

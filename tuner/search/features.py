@@ -25,7 +25,8 @@ def stage_family(stage: Stage) -> str:
     tag = f"{stage.traits.provider} {stage.__struct_config__.tag}"
     if stage.problem is None:
         return f"{tag} {stage.target.item_bytes}"
-    fused = " fused" if stage.problem.epilogue else ""
+    # cuDNN numbers its engines anew for a fused graph. The others run the same kernel with more at its end.
+    fused = " fused" if stage.problem.epilogue and stage.traits.provider == "cudnn" else ""
     return f"{tag} {stage.problem.op} {stage.problem.inputs[0].item_bytes}{fused}"
 
 
