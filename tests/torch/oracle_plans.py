@@ -5,6 +5,8 @@ import torch
 
 from tests.oracle import evaluate, evaluate_norm
 from tuner.torch.comparisons import Comparison, Cost, LayerComparison
+from tuner.torch.compile import choosing
+from tuner.torch.compile.verdicts import Choice, Verdict
 from tuner.torch.decisions import OpDecision
 from tuner.torch.launches import LaunchSequence, single
 from tuner.torch.norms import NormOp
@@ -129,6 +131,14 @@ def use_oracle(
         monkeypatch.setattr(LaunchSequence, method, run_on_cpu)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return log
+
+
+def take_everything(monkeypatch, **plans):
+    def verdict(graph, device):
+        return Verdict(Choice(tuple(range(len(graph._patterns)))), 2, 1, 1)
+
+    monkeypatch.setattr(choosing._Graph, "_verdict", verdict)
+    return use_oracle(monkeypatch, **plans)
 
 
 def use_timer(monkeypatch, effect_us):

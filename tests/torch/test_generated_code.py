@@ -16,23 +16,14 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.torch.models import Residual, assert_same, randomised, step
-from tests.torch.oracle_plans import use_oracle, use_timer
+from tests.torch.oracle_plans import take_everything, use_oracle, use_timer
 from tuner import memo
 from tuner.torch import summary
-from tuner.torch.compile import choosing, direct
+from tuner.torch.compile import direct
 from tuner.torch.compile.estimates import wanted_op
 from tuner.torch.compile.matching import find_patterns
 from tuner.torch.compile.rewriting import Replacement, rewrite
-from tuner.torch.compile.verdicts import Choice, Verdict
 from tuner.torch.ops import LINEAR, LayerOp
-
-
-def take_everything(monkeypatch, **plans):
-    def verdict(graph, device):
-        return Verdict(Choice(tuple(range(len(graph._patterns)))), 2, 1, 1)
-
-    monkeypatch.setattr(choosing._Graph, "_verdict", verdict)
-    return use_oracle(monkeypatch, **plans)
 
 
 def generated(work):

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 import tuner
 from tests.torch.models import assert_same, step
+from tests.torch.oracle_plans import take_everything
 from tests.torch.rewrites import rewritten
-from tests.torch.test_generated_code import take_everything
 from tuner.torch.compile import resizing
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
