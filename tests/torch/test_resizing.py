@@ -26,6 +26,7 @@ ASKED = {
         {"scale_factor": 1.7, "recompute_scale_factor": True},
         {"size": (1, 13), "align_corners": True},
         {"scale_factor": 1.1},
+        {"size": (5, 9)},
     ],
     3: [{"size": (7, 3, 10)}],
 }

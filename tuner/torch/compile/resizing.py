@@ -5,7 +5,9 @@ own, and before a concatenation each is stored in float32. Ours is written strai
 """
 
 from collections.abc import Callable, Collection, Sequence
+from fractions import Fraction
 from functools import partial
+from math import isclose
 from typing import Any
 
 import torch
@@ -86,8 +88,29 @@ def _resize(node: Node, add: Callable[..., Node]) -> Node | None:
         factors *= (y.dim() - 2) // len(factors)
         if None in factors:
             return None
+    size, aligned = list(y.shape[2:]), bool(given["align_corners"])
+    if _steps(x.shape[2:], size, factors, aligned) is None:
+        return None
     source = add("permute", add("to", given["input"], y.dtype), channels_last(y.dim()))
-    return add(resize, source, list(y.shape[2:]), factors, bool(given["align_corners"]))
+    return add(resize, source, size, factors, aligned)
+
+
+def _steps(before: Sequence[int], size: Sequence[int], factors: Any, aligned: bool) -> list[Fraction] | None:
+    """How far apart each axis is sampled, if 32-bit integers can count in such steps.
+
+    Triton reads several channels at once only where no float has gone into their address.
+    """
+    steps = []
+    for old, new, factor in zip(before, size, factors or [None] * len(size), strict=True):
+        step = Fraction(old - 1, max(new - 1, 1)) if aligned else Fraction(old, new)
+        if factor and not aligned:
+            step = Fraction(1 / factor).limit_denominator()
+            if not isclose(step, 1 / factor):
+                return None
+        if 2 * max(new * step.numerator, step.denominator) >= 2**31:
+            return None
+        steps.append(step)
+    return steps
 
 
 def _concatenation(node: Node, resized: Collection[Node], add: Callable[..., Node]) -> Node | None:
@@ -112,33 +135,33 @@ def lowered(inductor: Any, x: Any, size: Sequence[int], factors: Any, align_corn
     ops, (batch, *before, channels) = inductor.ops, x.get_size()
     x.realize_hint()  # each element is read several times
     load = x.make_loader()
+    steps = _steps(before := list(map(int, before)), size, factors, align_corners)
 
-    def number(value: float) -> Any:
-        return ops.constant(value, torch.float32)
+    def whole(value: int) -> Any:
+        return ops.constant(value, torch.int32)
 
-    def neighbours(place: Any, old: int, new: int, factor: float | None) -> tuple[Any, ...]:
-        """The two places that it lies between, and how far it is from the first."""
-        at = ops.index_expr(place, torch.float32)
-        if align_corners:
-            at = ops.mul(at, number((old - 1) / max(new - 1, 1)))
-        else:
-            at = ops.mul(ops.add(at, number(0.5)), number(1 / factor if factor else old / new))
-            at = ops.maximum(ops.sub(at, number(0.5)), number(0.0))
-        last = ops.constant(old - 1, torch.int32)
-        low = ops.minimum(ops.to_dtype(at, torch.int32), last)
-        high = ops.minimum(ops.add(low, ops.constant(1, torch.int32)), last)
+    def neighbours(place: Any, old: int, new: int, step: Fraction) -> tuple[Any, ...]:
+        """The one or two places that it is taken from, and how far it is from the first."""
+        if step == 1 and old == new:
+            return place, None
+        parts = 2 * step.denominator  # of one element, in which `at` counts
+        at = 2 * step.numerator * place + (0 if align_corners else step.numerator - step.denominator)
+        at = ops.maximum(ops.index_expr(at, torch.int32), whole(0))
+        low = ops.minimum(ops.truncdiv(at, whole(parts)), whole(old - 1))
+        high = ops.minimum(ops.add(low, whole(1)), whole(old - 1))
+        beyond = ops.to_dtype(ops.sub(at, ops.mul(low, whole(parts))), torch.float32)
         places = [ops.indirect_indexing(each, old, check=False) for each in (low, high)]
-        return *places, ops.sub(at, ops.to_dtype(low, torch.float32))
+        return *places, ops.mul(beyond, ops.constant(1 / parts, torch.float32))
 
     def element(index: Sequence[Any]) -> Any:
-        axes = list(map(neighbours, index[1:-1], map(int, before), size, factors or [None] * len(size)))
+        axes = list(map(neighbours, index[1:-1], before, size, steps or ()))
 
         def blended(*chosen: Any) -> Any:
             if len(chosen) == len(axes):
                 return ops.to_dtype(load([index[0], *chosen, index[-1]]), torch.float32)
             *places, share = axes[len(chosen)]
-            first, second = (blended(*chosen, place) for place in places)
-            return ops.add(first, ops.mul(ops.sub(second, first), share))
+            first, *others = (blended(*chosen, place) for place in places)
+            return ops.add(first, ops.mul(ops.sub(others[0], first), share)) if others else first
 
         return ops.to_dtype(blended(), x.get_dtype())
 
