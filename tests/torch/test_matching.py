@@ -152,15 +152,36 @@ def test_convolutions(name, monkeypatch):
     assert seen[0].geometry.padding == padding
 
 
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_summed_taps_add_no_more_error_than_one_rounding(weights):
+    layer, x, w = upsampled(scale_factor=2), torch.randn(2, 16, 9, 9), torch.randn(8, 16, 3, 3)
+    x, w = x.bfloat16(), w.bfloat16().to(weights)
+    (compiled, found), exact = rewritten(layer), layer(x.float(), w.float())
+    with torch.autocast("cpu", torch.bfloat16, weights is torch.float32):
+        ours, theirs = ((each(x, w).float() - exact).norm() for each in (compiled, layer))
+    assert found == ["dgrad+bias"] and ours < 1.5 * theirs
+
+
 @pytest.mark.parametrize(
-    ("weights", "expected"), [(torch.float32, "dgrad+bias"), (torch.bfloat16, "conv+bias")]
+    ("dtype", "norm_first", "fused"),
+    [
+        (torch.bfloat16, True, [False] * 3),
+        (torch.float32, True, [True] * 3),
+        (torch.bfloat16, False, [True] * 3),
+    ],
 )
-def test_taps_are_summed_only_before_they_are_rounded(weights, expected):
-    layer, x, w = upsampled(scale_factor=2), torch.randn(IMAGE[0]), torch.randn(IMAGE[1]).to(weights)
-    compiled, found = rewritten(layer)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_same([compiled(x, w)], [layer(x, w)], 2e-2)
-    assert found == [expected]
+def test_a_stream_of_16_bit_sums_is_not_rounded_at_every_layer(dtype, norm_first, fused):
+    def blocks(x, w):
+        for _ in range(3):
+            normed = functional.layer_norm(x, [8])
+            x = (x if norm_first else normed) + functional.dropout(
+                functional.linear(normed, w), training=False
+            )
+        return functional.layer_norm(x, [8])
+
+    (compiled, found), x, w = rewritten(blocks), torch.randn(2, 4, 8).to(dtype), torch.randn(8, 8).to(dtype)
+    assert_same([compiled(x, w)], [blocks(x, w)], 5e-2)
+    assert ["+residual" in each for each in found] == fused
 
 
 def test_a_norm_is_folded_before_a_squeeze_and_excitation():

@@ -319,6 +319,19 @@ def test_a_cache_from_before_a_fusion_was_known_still_serves(later, runs, monkey
     assert log == runs
 
 
+def test_a_cache_from_when_running_sums_were_fused_still_serves(monkeypatch):
+    with_cached(monkeypatch, lambda op: op.residual)
+    layer, x = nn.Linear(4, 4, dtype=torch.bfloat16), torch.randn(5, 4, dtype=torch.bfloat16)
+
+    def blocks(x):
+        for _ in range(2):
+            x = x + layer(torch.layer_norm(x, [4]))
+        return torch.layer_norm(x, [4])
+
+    with torch.no_grad(), pytest.warns(tuner.CacheWarning, match="left to Inductor: no plan is cached"):
+        assert_same([compiled(blocks)(x)], [blocks(x)], 5e-2)
+
+
 def test_a_cache_with_nothing_for_a_graph_is_an_error(monkeypatch):
     with_cached(monkeypatch, lambda op: False)
     with pytest.raises(Exception, match="CacheMissError: no plan is cached"):

@@ -127,6 +127,7 @@ def _is_plain(pattern: Pattern) -> bool:
         and pattern.w.op == "placeholder"
         and pattern.activation in (None, *_FIRST_ACTIVATIONS)
         and not (pattern.norm and pattern.absorbed)
+        and not pattern.feeds_a_running_sum
     )
 
 

@@ -28,6 +28,7 @@ from tuner.torch.ops import Geometry, LayerOp
 # Inductor generates these itself, and would fuse a pointwise step before them into their kernels.
 _ABSORBERS = {"layer_norm", "rms_norm", "batch_norm", "adaptive_avg_pool2d", "mean", "softmax"}
 _ABSORBERS |= {"add", "iadd", "sub", "mul", "imul", *ACTIVATION_NAMES}
+_ADDS = ("add", "iadd")
 _VIEWS = {"permute", "transpose", "view", "reshape", "flatten", "contiguous", "getitem"}
 
 
@@ -72,6 +73,15 @@ class Pattern:
     @property
     def trains(self) -> bool:
         return value_of(self.nodes[0]).requires_grad
+
+    @property
+    def feeds_a_running_sum(self) -> bool:
+        node = self.nodes[-1]
+        while len(node.users) == 1 and not is_running_sum(node):
+            (node,) = node.users
+            if not (_passes_on(node) or name_of(node) in (*_ADDS, "mul")):
+                return False
+        return is_running_sum(node)
 
     @property
     def op(self) -> LayerOp:
@@ -174,7 +184,7 @@ def _take(pattern: Pattern, node: Node, last: Node, fixed: set[Node]) -> bool:
         if is_bare and pattern.channel_axis == y.dim() - 1 > 0 and same_shape(operand.shape, y.shape[-1:]):
             pattern.bias = other
             return True
-        if not same_shape(operand.shape, y.shape):
+        if not same_shape(operand.shape, y.shape) or is_running_sum(node):
             return False
         pattern.residual, pattern.residual_axes = other, pattern.axes
         return True
@@ -208,9 +218,30 @@ def _take_norm(pattern: Pattern, node: Node, fixed: set[Node]) -> bool:
     return True
 
 
+def is_running_sum(node: Node) -> bool:
+    """A transformer's residual stream, which Inductor carries in float32 from one sum to the next.
+
+    A plan would round it to 16 bits at every layer, which nearly doubles a deep model's error.
+    """
+    if name_of(node) not in _ADDS or value_of(node) is None or value_of(node).itemsize != 2:
+        return False
+    goes_on = (
+        each for each in (node, *node.all_input_nodes) if name_of(each) in _ADDS and len(each.users) > 1
+    )
+    return _is_absorbed(node) and any(_is_absorbed(each) and _is_added_to(each) for each in goes_on)
+
+
+def _is_added_to(node: Node) -> bool:
+    return any(name_of(user) in _ADDS or (_passes_on(user) and _is_added_to(user)) for user in node.users)
+
+
+def _passes_on(node: Node) -> bool:
+    return name_of(node) in _VIEWS or is_identity(node)
+
+
 def _is_absorbed(node: Node) -> bool:
     def absorbs(user: Node) -> bool:
-        if name_of(user) in _VIEWS or is_identity(user):
+        if _passes_on(user):
             return _is_absorbed(user)
         return name_of(user).removesuffix("_") in _ABSORBERS and not is_measuring_norm(user)
 

@@ -63,8 +63,6 @@ def foldable_factors(node: Node, product: Product) -> list[int]:
         or any(map(operator.ge, geometry.padding, hints(w.shape[2:])))
     ):
         raise InputError("the convolution after it is strided, dilated, transposed or padded unusually")
-    if w.dtype is not torch.float32:
-        raise InputError("the sums of the next layer's taps would be rounded to 16 bits, as its weights are")
     if len(upsampling.users) > 1 or not stays_same([given["input"], upsampling], upsampling, node):
         raise InputError("its result has another use, or its input changes")
     return factors
@@ -81,13 +79,14 @@ def fold_upsampling(node: Node) -> None:
     geometry, axes = product.geometry, len(factors)
     kernel = hints(value_of(product.w).shape[2:])
     with standing_for(node) as add:
-        # The sums are in float32. Autocast then rounds each once, as it would have rounded each tap.
-        w = add("flip", product.w, list(range(2, 2 + axes)))
+        # The sums are in float32. Each is rounded once, as a weight is when a norm is folded into it.
+        w = add("flip", add("float", product.w), list(range(2, 2 + axes)))
         for axis, factor in enumerate(factors):
             inner = [0, 0] * (axes - 1 - axis)
             shifted = [add(functional.pad, w, [*inner, n, factor - 1 - n]) for n in range(factor)]
             w = reduce(partial(add, operator.add), shifted)
         w = add("flatten", add("transpose", add("unflatten", w, 0, (geometry.groups, -1)), 1, 2), 0, 1)
+        w = add("to", w, value_of(product.w).dtype)
         padding = [taps - 1 - amount for taps, amount in zip(kernel, geometry.padding, strict=True)]
         x = arguments(product.x, "input")["input"]
         transposed = getattr(torch, f"conv_transpose{axes}d")
