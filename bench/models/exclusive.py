@@ -3,9 +3,10 @@
 import fcntl
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -49,18 +50,21 @@ class Exclusive:
         """
         from torch._inductor.output_code import CompiledFxGraph
         from torch._inductor.runtime.benchmarking import benchmarker
-        from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
         from tuner.torch.compile import choosing
 
         places = [
             *[(CompiledFxGraph, "__call__")] * (not first_run_compiles),
-            (benchmarker, "benchmark_gpu"),
             *((choosing, name) for name in ("judge", "paired_times", "waits_for_the_gpu")),
         ]
+        timed = self.held()(benchmarker.benchmark_gpu)
+
+        def warmed(work: Callable[[], object], *arguments: Any, **keywords: Any) -> Any:
+            work()  # which may compile for seconds
+            return timed(work, *arguments, **keywords)
+
         with ExitStack() as stack:
-            choices = staticmethod(self.held()(AlgorithmSelectorCache.benchmark_choices))
-            stack.enter_context(patch.object(AlgorithmSelectorCache, "benchmark_choices", choices))
+            stack.enter_context(patch.object(benchmarker, "benchmark_gpu", warmed))
             for owner, name in places:
                 stack.enter_context(patch.object(owner, name, self.held()(getattr(owner, name))))
             yield
