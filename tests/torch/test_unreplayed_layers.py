@@ -20,6 +20,7 @@ from tuner import memo
 from tuner.knob_spaces.limits import Limits
 from tuner.runtime.cached_graphs import GraphCache
 from tuner.torch import summary
+from tuner.torch.comparisons import Cost, LayerComparison
 from tuner.torch.eager import modules
 from tuner.torch.eager.policies import REVIEW_CALLS
 from tuner.torch.launches import LaunchSequence
@@ -144,6 +145,45 @@ def test_a_batch_norm_in_inference_gives_pytorchs_results_and_errors():
     ours.eps = -1.0
     with pytest.raises(ValueError, match="eps"):
         ours(x)
+
+
+def heavy_and_light(monkeypatch, light_layers):
+    """The heavy layer wins without replays, and takes 700 us more on the GPU than on the host."""
+    log = use_oracle(monkeypatch)
+
+    def compare_layer(signature, decisions):
+        is_heavy = bool(signature.op.geometry.stride)
+        pytorch_us = 900 if is_heavy else 10 * signature.op.x_shape[0]
+        return LayerComparison(Cost(500, 250), Cost(pytorch_us, 200))
+
+    monkeypatch.setattr("tuner.torch.eager.policies.compare_layer", compare_layer)
+    tuner.configure(on_miss="tune")
+    return log, *pair(
+        lambda: nn.Sequential(nn.Conv1d(2, 2, 1), *[nn.Linear(3, 3) for _ in range(light_layers)])
+    )
+
+
+@pytest.mark.parametrize(("light_layers", "planned_calls"), [(3, 5), (4, 1)])
+def test_direct_launches_stop_in_a_model_that_waits_for_the_host(light_layers, planned_calls, monkeypatch):
+    (log, ours, theirs), x = heavy_and_light(monkeypatch, light_layers), torch.randn(1, 2, 3)
+    for _ in range(5):
+        assert_same(step(ours, x), step(theirs, x))
+    assert log.count("fprop") == planned_calls
+    assert ("waits for the host" in summary(ours)[0].reason) == (planned_calls == 1)
+
+
+def test_they_resume_at_a_size_at_which_it_waits_for_the_gpu(monkeypatch):
+    log, ours, _ = heavy_and_light(monkeypatch, 4)
+    ours(torch.randn(1, 2, 3))
+    for _ in range(3):  # at its first call, the light layers are known only at the small size
+        ours(torch.randn(15, 2, 3))
+    assert log == ["fprop"] * 3
+
+
+def test_a_checkpoint_keeps_its_plan_when_direct_launches_stop(monkeypatch):
+    (_, ours, theirs), x = heavy_and_light(monkeypatch, 4), torch.randn(1, 2, 3, requires_grad=True)
+    losses = [checkpoint(model, x, use_reentrant=False).square().sum() for model in (ours, theirs)]
+    assert_same(*(torch.autograd.grad(loss, x) for loss in losses))
 
 
 def test_a_layer_that_could_not_be_compared_says_so(monkeypatch):

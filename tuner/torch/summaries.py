@@ -179,6 +179,10 @@ def _eager_reason(policy: LayerPolicy, decision: OpDecision) -> str:
     if policy.trouble:
         return f"the layer could not be set up or compared: {policy.trouble}"
     if policy.abandoned and direction in policy.abandoned.plans:
+        if policy.comparison and policy.comparison.replayed is None:
+            return (
+                f"without replays (see {REPLAY_VARIABLE}) the plan would slow a model that waits for the host"
+            )
         return (
             "the plan wins only when replayed, and changing addresses or other threads prevented that; "
             "it still runs under saved-tensor hooks"

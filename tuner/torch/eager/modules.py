@@ -17,7 +17,7 @@ from tuner.torch.adaptive import Needs
 from tuner.torch.decisions import decide
 from tuner.torch.eager import postponing
 from tuner.torch.eager.norm_layers import NORM_KINDS, norm_forward
-from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
+from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy, Load
 from tuner.torch.eager.tables import POSTPONED, Memo
 from tuner.torch.flags import benchmarking, makes_gradients, read_flags
 from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
@@ -58,8 +58,9 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
             module.__dict__.setdefault(POLICIES, Memo(_MOST_SIGNATURES))
     postponing.unhook(model)
     tables = [each.__dict__[POLICIES] for each in model.modules() if isinstance(each, Tuned)]
+    load = next((table.load for table in tables if table.load is not None), Load())
     for place, table in enumerate(tables):
-        table.layers_left = len(tables) - place
+        table.layers_left, table.load = len(tables) - place, load
     rehearse = partial(_rehearse, model, example_inputs)
     if example_inputs is None or not postponing.run_as_first_call(rehearse, tables):
         postponing.hook_first_call(model, tables)

@@ -7,7 +7,7 @@ import torch
 
 from tuner import torch_compat as compat
 from tuner.errors import UnavailableError
-from tuner.torch.comparisons import LayerComparison
+from tuner.torch.comparisons import Cost, LayerComparison
 from tuner.torch.decisions import OpDecision
 from tuner.torch.eager.autograd import TunedAutograd
 from tuner.torch.eager.comparing import autograd_class, compare_layer
@@ -32,6 +32,13 @@ def planned(decisions: Sequence[OpDecision], host_counts: bool) -> set[str]:
     }
 
 
+class Load(dict[int, Cost]):
+    """What a model's layers would take in PyTorch, each at a recent shape."""
+
+    def waits_for_the_host(self) -> bool:
+        return sum(cost.host_us - cost.gpu_us for cost in list(self.values())) > 0
+
+
 class LayerPolicy:
     """`decisions` has the forward op first, then the gradients that are needed."""
 
@@ -40,7 +47,9 @@ class LayerPolicy:
         self.lasting = all(decision.lasting for decision in decisions)
         self.comparison: LayerComparison | None = None
         self.eager = self.captured = None
-        self.abandoned: TunedAutograd | None = None  # what ran until it proved to be seldom replayed
+        self.abandoned: TunedAutograd | None = (
+            None  # what ran until it proved to be seldom replayed, or needless
+        )
         self.trouble = ""
         try:
             # A CUDA graph replays kernels without the host, so there only GPU time counts.
@@ -59,6 +68,8 @@ class LayerPolicy:
         self._watched = bool(
             may_change and self.eager and self.comparison and not self.comparison.wins_directly()
         )
+        self._is_direct = bool(may_change and self.eager and self.comparison and not self.comparison.replayed)
+        self._load, self._place, self._cost = Load(), 0, Cost(0.0, 0.0)
         self._calls = self._direct_launches = self._captures = 0
         self._waits = 0
         self.unprimed: list[AnyOp] = []
@@ -69,12 +80,24 @@ class LayerPolicy:
     def eager_directions(self) -> set[str]:
         return set(self.eager.plans if self.eager else ())
 
+    def join(self, load: Load, place: int) -> None:
+        """Count towards a model's load, as its layer at that place."""
+        whole = [self.comparison] if self.comparison else [each.comparison for each in self.decisions]
+        costs = [each.pytorch for each in whole if each]
+        self._cost = Cost(sum(each.gpu_us for each in costs), sum(each.host_us for each in costs))
+        self._load, self._place, load[place] = load, place, self._cost
+
     def autograd_now(self) -> TunedAutograd | None:
         """For a call outside a capture."""
+        self._load[self._place] = self._cost
         if self._watched:
             self._calls += 1
             if self._calls >= REVIEW_CALLS:
                 self._review()
+        elif self._is_direct:
+            self._calls += 1
+            if self._calls.bit_count() == 1 or not self._calls % REVIEW_CALLS:
+                self._follow_the_load()
         # A checkpoint's first run may have come before the change.
         return self.abandoned if self.abandoned and compat.has_saved_tensor_hooks() else self.eager
 
@@ -107,6 +130,12 @@ class LayerPolicy:
                 self.abandoned, self.eager, self._watched = autograd, None, False
                 self._note_unprimed()
         self._calls, self._direct_launches, self._captures = 0, direct_launches, captures
+
+    def _follow_the_load(self) -> None:
+        """A model that waits for the host gains nothing from saved GPU time, and pays for direct launches."""
+        if self._load.waits_for_the_host() == (self.abandoned is None):
+            self.eager, self.abandoned = self.abandoned, self.eager
+            self._note_unprimed()
 
     def _note_unprimed(self) -> None:
         # PyTorch's first run of a kernel may fail inside a capture, and the warm-up would not have made it.

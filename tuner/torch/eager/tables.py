@@ -12,7 +12,7 @@ from tuner.errors import CacheMissError
 from tuner.torch import adaptive, budgets, deferred
 from tuner.torch.adaptive import WAITING, Needs
 from tuner.torch.budgets import Search
-from tuner.torch.eager.policies import LayerPolicy
+from tuner.torch.eager.policies import LayerPolicy, Load
 from tuner.torch.first_calls import first_call, is_under_way
 from tuner.torch.flags import Flags, is_deterministic
 
@@ -36,6 +36,7 @@ class Memo(memo.Memo):
     has_waited = False  # for `summary`
     has_run = False  # on a GPU: the layer itself, or the model that it is part of
     layers_left = 24  # in its model, from this one on. A copy does not know
+    load: Load | None = None  # its model's, which a copy does not know either
     postponed: dict[Hashable, Postponed] | None = None  # during its model's first call
     left: frozenset[Hashable] = frozenset()  # outlines of the calls that go to PyTorch with no lookup
     has_plans = False  # outside captures, for any signature so far
@@ -99,6 +100,8 @@ class Memo(memo.Memo):
         since, self.last_expired = memo.now(), ()
         policy: LayerPolicy = needs.prepare()
         self.has_plans |= policy.eager is not None
+        if self.load is not None:
+            policy.join(self.load, id(self))
         if policy.lasting:
             self.keep(key, policy, since, [p for each in policy.decisions for p in each.op.problems()])
         return policy
