@@ -15,6 +15,7 @@ import argparse
 import copy
 import json
 import multiprocessing
+import os
 import random
 import tempfile
 import time
@@ -130,6 +131,11 @@ def write(options, **line):
 def measure(name, options, lock, results):
     if options.budget:
         tuner.configure(budget=options.budget)
+    if options.device.startswith("cuda"):
+        from triton import knobs
+
+        # Or Inductor's workers take another, and max-autotune compiles each candidate again, one at a time.
+        os.environ.setdefault("TRITON_PTXAS_PATH", knobs.nvidia.ptxas.path)
     torch.backends.cudnn.benchmark = True
     case, sides, gpu = CASES[name], {}, Exclusive(lock)
     model, x = build(case, options.device, options.tiny)
