@@ -1,5 +1,6 @@
 """What Inductor makes of a rewritten graph, on the CPU."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -72,6 +73,20 @@ def test_freezing_folds_and_repacks_once_and_a_new_winner_is_safe(monkeypatch):
         memo.forget()
         assert_same([compiled(x)], [model(x)])
         assert log == ["repack", "fprop"] * 3
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_many_norms_are_folded_or_updated_in_parts(training, monkeypatch):
+    take_everything(monkeypatch)
+    monkeypatch.setattr("tuner.torch.compile.updates._MOST_IN_A_KERNEL", 2)
+    layers = (
+        each for n in range(2, 7) for each in (nn.Conv2d(n, n + 1, 1), nn.BatchNorm2d(n + 1), nn.Tanh())
+    )
+    theirs, x = randomised(nn.Sequential(*layers)).train(training), torch.randn(4, 2, 3, 3)
+    ours = copy.deepcopy(theirs)
+    with torch.no_grad():
+        got, wanted = torch.compile(ours, backend="cudnn_tuner")(x), theirs(x)
+    assert_same([got, *ours.buffers()], [wanted, *theirs.buffers()], 1e-4)
 
 
 def test_a_winner_that_was_away_at_the_freezing_never_reads_the_empty_block(monkeypatch):

@@ -18,7 +18,7 @@ from tuner.torch.compile.norms import NormPattern
 from tuner.torch.compile.operators import ALL, fprop, frozen_fprop, repack
 from tuner.torch.compile.resizing import respell_resizes
 from tuner.torch.compile.scaled import ScaledPattern
-from tuner.torch.compile.updates import gather_updates
+from tuner.torch.compile.updates import foreach_parts, gather_updates
 from tuner.torch.ops import LINEAR, Geometry
 
 
@@ -137,7 +137,8 @@ class _Rewriter:
             w, factor, shift, offset = self._terms(pattern, torch.float32)
             bias = self._add("sub", shift, offset) if shift else self._add("neg", offset)
             folded[pattern.nodes[-1]] = (self._add("mul", w, factor), bias)
-        for (dtype, _), group in groups.items():
+        parts = [(dtype, part) for (dtype, _), group in groups.items() for part in foreach_parts(group)]
+        for dtype, group in parts:
             weights, factors, shifts, offsets = zip(
                 *(self._terms(each, dtype) for each in group), strict=True
             )

@@ -1,7 +1,9 @@
 """Gathering the updates of norms' buffers, each of which Inductor would give a kernel of its own."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from math import ceil
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Graph, Node
@@ -10,6 +12,17 @@ from tuner import torch_compat as compat
 from tuner.torch.compile.nodes import storages, value_of
 
 NEW_AVERAGE = "cudnn_tuner_new_average"  # in the `meta` of a `copy_` from a tensor that nothing else has
+
+# Triton takes five times as long over a kernel of twice as many, and several kernels compile side by side.
+_MOST_IN_A_KERNEL = 28
+
+_Item = TypeVar("_Item")
+
+
+def foreach_parts(items: Sequence[_Item]) -> list[Sequence[_Item]]:
+    """Of even sizes, for one `_foreach` operator each."""
+    count = ceil(len(items) / _MOST_IN_A_KERNEL)
+    return [items[first::count] for first in range(count)]
 
 
 def gather_updates(graph: Graph) -> None:
@@ -22,7 +35,8 @@ def gather_updates(graph: Graph) -> None:
             groups[node.target, buffer.device, buffer.dtype].append(node)
         read_later |= storages(node.all_input_nodes)
     with graph.inserting_before(graph.output_node()):
-        for (method, *_), nodes in groups.items():
+        parts = [(method, part) for (method, *_), group in groups.items() for part in foreach_parts(group)]
+        for method, nodes in parts:
             if len(nodes) > 1:
                 buffers, values = map(list, zip(*(node.args for node in reversed(nodes)), strict=True))
                 if method == "copy_":
