@@ -184,6 +184,26 @@ def test_a_stream_of_16_bit_sums_is_not_rounded_at_every_layer(dtype, norm_first
     assert ["+residual" in each for each in found] == fused
 
 
+def test_a_convolution_fuses_a_16_bit_sum_that_goes_on():
+    def blocks(x, w):
+        for _ in range(3):
+            x = x + functional.conv1d(x.relu(), w)
+        return x
+
+    (compiled, found), x, w = (
+        rewritten(blocks),
+        torch.randn(2, 4, 8).bfloat16(),
+        torch.randn(4, 4, 1).bfloat16(),
+    )
+    assert_same([compiled(x, w)], [blocks(x, w)], 5e-2)
+    assert found == ["conv+residual"] * 3
+
+
+def test_upsampling_in_float64_stays_exact():
+    layer, x, w = upsampled(scale_factor=2), *(torch.randn(each, dtype=torch.float64) for each in IMAGE)
+    assert_same([rewritten(layer)[0](x, w)], [layer(x, w)], 1e-12)
+
+
 def test_a_norm_is_folded_before_a_squeeze_and_excitation():
     layers = randomised(nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), nn.SiLU())).eval()
 

@@ -325,11 +325,24 @@ def test_a_cache_from_when_running_sums_were_fused_still_serves(monkeypatch):
 
     def blocks(x):
         for _ in range(2):
-            x = x + layer(torch.layer_norm(x, [4]))
+            x = x + layer(torch.layer_norm(x, [4])).mul_(layer.bias)
         return torch.layer_norm(x, [4])
 
     with torch.no_grad(), pytest.warns(tuner.CacheWarning, match="left to Inductor: no plan is cached"):
         assert_same([compiled(blocks)(x)], [blocks(x)], 5e-2)
+
+
+def test_a_cache_from_before_upsampling_was_folded_still_serves(monkeypatch):
+    with_cached(monkeypatch, lambda op: False)
+    layer, x = nn.Conv1d(2, 2, 1), torch.randn(1, 2, 4)
+
+    def merged(x):
+        return layer(x) + layer(nn.functional.interpolate(x[..., :2], scale_factor=2))
+
+    with torch.no_grad(), pytest.warns(tuner.CacheWarning, match="left to Inductor: no plan is cached"):
+        assert_same([compiled(merged)(x)], [merged(x)])
+    with torch.no_grad(), pytest.raises(Exception, match="CacheMissError"):
+        compiled(lambda x: merged(layer(x)))(x)
 
 
 def test_a_cache_with_nothing_for_a_graph_is_an_error(monkeypatch):

@@ -19,7 +19,7 @@ from tests.torch.oracle_plans import use_oracle
 from tuner import memo
 from tuner.knob_spaces.limits import Limits
 from tuner.runtime.cached_graphs import GraphCache
-from tuner.torch import summary
+from tuner.torch import optimize, summary, undo
 from tuner.torch.comparisons import Cost, LayerComparison
 from tuner.torch.eager import modules
 from tuner.torch.eager.policies import REVIEW_CALLS
@@ -178,6 +178,27 @@ def test_they_resume_at_a_size_at_which_it_waits_for_the_gpu(monkeypatch):
     for _ in range(3):  # at its first call, the light layers are known only at the small size
         ours(torch.randn(15, 2, 3))
     assert log == ["fprop"] * 3
+
+
+def test_one_small_batch_does_not_stop_them_for_good(monkeypatch):
+    log, ours, _ = heavy_and_light(monkeypatch, 4)
+    for batch in (15, 15, 1, 15):
+        ours(torch.randn(batch, 2, 3))
+    log.clear()
+    for _ in range(6):
+        ours(torch.randn(15, 2, 3))
+    assert log == ["fprop"] * 6
+
+
+def test_the_load_is_of_the_layers_that_are_optimized_now(monkeypatch):
+    (log, ours, _), x = heavy_and_light(monkeypatch, 4), torch.randn(1, 2, 3)
+    for part in ours:
+        optimize(part)(x)
+    optimize(ours)(x)
+    assert log == ["fprop"]
+    undo(ours[4])
+    ours(x), ours(x)
+    assert log == ["fprop"] * 2
 
 
 def test_a_checkpoint_keeps_its_plan_when_direct_launches_stop(monkeypatch):

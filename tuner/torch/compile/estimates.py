@@ -17,6 +17,7 @@ from tuner.torch.comparisons import Cost
 from tuner.torch.compile.matching import Pattern
 from tuner.torch.compile.nodes import name_of, value_of
 from tuner.torch.compile.rewriting import Replacement
+from tuner.torch.compile.upsampling import FOLDED
 from tuner.torch.decisions import OpDecision, decide
 from tuner.torch.norms import AnyOp, NormOp
 from tuner.torch.scaled import ScaledOp
@@ -111,7 +112,10 @@ def _report(misses: dict[Pattern, CacheMissError], products: Sequence[Pattern]) 
 
     It is an error only that the cache has nothing for a graph with a layer that every release asks for.
     """
-    plain = [error for pattern, error in misses.items() if _is_plain(pattern)]
+    moves_sums = any(FOLDED in each.nodes[0].meta for each in products)  # to the other layer that is added
+    plain = [
+        error for each, error in misses.items() if _is_plain(each) and not (moves_sums and each.residual)
+    ]
     if plain and len(misses) == len(products):
         raise plain[0]
     if misses:

@@ -79,9 +79,9 @@ class Pattern:
         node = self.nodes[-1]
         while len(node.users) == 1 and not is_running_sum(node):
             (node,) = node.users
-            if not (_passes_on(node) or name_of(node) in (*_ADDS, "mul")):
+            if not (_passes_on(node) or name_of(node).removesuffix("_") in (*_ADDS, "mul", "imul")):
                 return False
-        return is_running_sum(node)
+        return not self.geometry.stride and is_running_sum(node)
 
     @property
     def op(self) -> LayerOp:
@@ -184,7 +184,7 @@ def _take(pattern: Pattern, node: Node, last: Node, fixed: set[Node]) -> bool:
         if is_bare and pattern.channel_axis == y.dim() - 1 > 0 and same_shape(operand.shape, y.shape[-1:]):
             pattern.bias = other
             return True
-        if not same_shape(operand.shape, y.shape) or is_running_sum(node):
+        if not same_shape(operand.shape, y.shape) or (not pattern.geometry.stride and is_running_sum(node)):
             return False
         pattern.residual, pattern.residual_axes = other, pattern.axes
         return True

@@ -27,7 +27,9 @@ from tuner.torch.compile.nodes import (
     value_of,
 )
 from tuner.torch.compile.products import Product, is_conv, read_product
+from tuner.torch.ops import DTYPES
 
+FOLDED = "cudnn_tuner_folded_upsampling"  # in the `meta` of the transposed convolution
 # PyTorch finds an element's source in floating point, which for some larger factors picks a neighbour.
 _MOST_FACTOR = 4
 
@@ -63,6 +65,8 @@ def foldable_factors(node: Node, product: Product) -> list[int]:
         or any(map(operator.ge, geometry.padding, hints(w.shape[2:])))
     ):
         raise InputError("the convolution after it is strided, dilated, transposed or padded unusually")
+    if w.dtype not in DTYPES:
+        raise InputError(f"the convolution after it has weights of {w.dtype}")
     if len(upsampling.users) > 1 or not stays_same([given["input"], upsampling], upsampling, node):
         raise InputError("its result has another use, or its input changes")
     return factors
@@ -91,5 +95,6 @@ def fold_upsampling(node: Node) -> None:
         x = arguments(product.x, "input")["input"]
         transposed = getattr(torch, f"conv_transpose{axes}d")
         y = add(transposed, x, w, product.bias, factors, padding, 0, geometry.groups)
+        y.meta[FOLDED] = True
         y = converted(node.graph, y, order_of(value_of(node)))
     supersede(node, y)

@@ -58,9 +58,10 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
             module.__dict__.setdefault(POLICIES, Memo(_MOST_SIGNATURES))
     postponing.unhook(model)
     tables = [each.__dict__[POLICIES] for each in model.modules() if isinstance(each, Tuned)]
-    load = next((table.load for table in tables if table.load is not None), Load())
+    load = Load()
     for place, table in enumerate(tables):
-        table.layers_left, table.load = len(tables) - place, load
+        table.layers_left = len(tables) - place
+        table.join(load)
     rehearse = partial(_rehearse, model, example_inputs)
     if example_inputs is None or not postponing.run_as_first_call(rehearse, tables):
         postponing.hook_first_call(model, tables)
@@ -74,7 +75,8 @@ def undo(model: _Model) -> _Model:
     for module in model.modules():
         if isinstance(module, Tuned):
             module.__class__ = _untuned_class(type(module))
-            module.__dict__.pop(POLICIES, None)
+            if (table := module.__dict__.pop(POLICIES, None)) is not None and table.load:
+                table.load.pop(id(table), None)
     return model
 
 

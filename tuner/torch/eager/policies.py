@@ -69,7 +69,7 @@ class LayerPolicy:
             may_change and self.eager and self.comparison and not self.comparison.wins_directly()
         )
         self._is_direct = bool(may_change and self.eager and self.comparison and not self.comparison.replayed)
-        self._load, self._place, self._cost = Load(), 0, Cost(0.0, 0.0)
+        self.load, self.place, self.cost = Load(), 0, Cost(0.0, 0.0)
         self._calls = self._direct_launches = self._captures = 0
         self._waits = 0
         self.unprimed: list[AnyOp] = []
@@ -84,12 +84,12 @@ class LayerPolicy:
         """Count towards a model's load, as its layer at that place."""
         whole = [self.comparison] if self.comparison else [each.comparison for each in self.decisions]
         costs = [each.pytorch for each in whole if each]
-        self._cost = Cost(sum(each.gpu_us for each in costs), sum(each.host_us for each in costs))
-        self._load, self._place, load[place] = load, place, self._cost
+        self.cost = Cost(sum(each.gpu_us for each in costs), sum(each.host_us for each in costs))
+        self.load, self.place, load[place] = load, place, self.cost
 
     def autograd_now(self) -> TunedAutograd | None:
         """For a call outside a capture."""
-        self._load[self._place] = self._cost
+        self.load[self.place] = self.cost
         if self._watched:
             self._calls += 1
             if self._calls >= REVIEW_CALLS:
@@ -133,7 +133,7 @@ class LayerPolicy:
 
     def _follow_the_load(self) -> None:
         """A model that waits for the host gains nothing from saved GPU time, and pays for direct launches."""
-        if self._load.waits_for_the_host() == (self.abandoned is None):
+        if self.load.waits_for_the_host() == (self.abandoned is None):
             self.eager, self.abandoned = self.abandoned, self.eager
             self._note_unprimed()
 

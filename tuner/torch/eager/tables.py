@@ -1,7 +1,8 @@
 """A layer's policies, and what it does about a call that has none: wait for one, or run in PyTorch."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class Memo(memo.Memo):
     layers_left = 24  # in its model, from this one on. A copy does not know
     load: Load | None = None  # its model's, which a copy does not know either
     postponed: dict[Hashable, Postponed] | None = None  # during its model's first call
-    left: frozenset[Hashable] = frozenset()  # outlines of the calls that go to PyTorch with no lookup
+    left: Mapping[Hashable, LayerPolicy] = MappingProxyType({})  # by outline, those that need no lookup
     has_plans = False  # outside captures, for any signature so far
     _expected: frozenset[Hashable] = frozenset()
 
@@ -48,19 +49,29 @@ class Memo(memo.Memo):
         Such a layer waits for the host, so a whole lookup would slow it. A mistake costs only a plan's gain.
         """
         try:
-            return _outline(x, w) in self.left and not torch.cuda.is_current_stream_capturing()
+            policy = self.left.get(_outline(x, w))
         except (RuntimeError, AttributeError):  # it is no dense tensor
             return False
+        if policy is None or torch.cuda.is_current_stream_capturing():
+            return False
+        policy.load[policy.place] = policy.cost
+        return True
 
     def leave(self, x: torch.Tensor, w: torch.Tensor | None, policy: LayerPolicy) -> None:
         """Not if a call that looks alike may have run on a plan, as a checkpoint could run it again."""
         if not self.has_plans and policy.lost and len(self.left) < self.most:
-            self.left |= {_outline(x, w)}
+            self.left = {**self.left, _outline(x, w): policy}
+
+    def join(self, load: Load) -> None:
+        self.load = load
+        for policy in list(self.values()):
+            if isinstance(policy, LayerPolicy):
+                policy.join(load, id(self))
 
     def expire(self, source: Hashable) -> list[Any]:
         before = list(self)
         if expired := super().expire(source):
-            self.left = frozenset()
+            self.left = {}
             self.has_plans &= bool(self)
             self.last_expired = [*self.last_expired, *expired]
             self.expect(*(key for key in before if key not in self))
