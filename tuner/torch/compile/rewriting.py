@@ -13,7 +13,7 @@ from tuner import torch_compat as compat
 from tuner.torch.compile.direct import site_of
 from tuner.torch.compile.layouts import carry, converted, has_order, order_of, reading_any_layout, spread
 from tuner.torch.compile.matching import Pattern
-from tuner.torch.compile.nodes import fixed_float, inverse, norm_arguments, value_of
+from tuner.torch.compile.nodes import fixed_float, inverse, norm_arguments, permuted, value_of
 from tuner.torch.compile.norms import NormPattern
 from tuner.torch.compile.operators import ALL, fprop, frozen_fprop, repack
 from tuner.torch.compile.resizing import respell_resizes
@@ -94,7 +94,7 @@ class _Rewriter:
         scale = pattern.scale and add("reshape", self._operand(pattern.scale, op.dtype), -1)
         residual = pattern.residual
         if residual:
-            residual = self._permuted(self._results.get(residual, residual), inverse(pattern.residual_axes))
+            residual = permuted(add, self._results.get(residual, residual), inverse(pattern.residual_axes))
             residual = self._operand(residual, op.dtype, geometry)
         steps = (bias if op.bias else None, scale, residual, op.activation, op.slope)
         if op.constants:
@@ -110,16 +110,13 @@ class _Rewriter:
             y = add(fprop, x, w, *steps, *geometry, planned=planned)
         if pattern.bias_apart:
             y = add(operator.add, y, add("reshape", bias, -1, *(1,) * len(geometry.stride)))
-        return self._permuted(y, pattern.axes)
+        return permuted(add, y, pattern.axes)
 
     def _operand(self, node: Node, dtype: torch.dtype, geometry: Geometry = LINEAR) -> Node:
         """Autocast's conversion and the layout are spelt out, so that Inductor fuses them with the source."""
         node = self._results.get(node, node)
         node = converted(self._graph, node, geometry.order(value_of(node).dim()))
         return node if value_of(node).dtype == dtype else self._add("to", node, dtype)
-
-    def _permuted(self, node: Node, axes: Sequence[int]) -> Node:
-        return node if list(axes) == sorted(axes) else self._add("permute", node, tuple(axes))
 
     def _folded(self, patterns: Sequence[Pattern]) -> dict[Node, tuple[Node, Node]]:
         """For each pattern's last node, a weight and a bias with the norm folded in.
