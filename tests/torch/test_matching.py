@@ -153,13 +153,14 @@ def test_convolutions(name, monkeypatch):
 
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
-def test_summed_taps_add_no_more_error_than_one_rounding(weights):
+def test_summed_taps_add_no_more_error_than_one_rounding(weights, monkeypatch):
+    log = use_oracle(monkeypatch)  # on some CPUs, PyTorch's transposed convolution sums in bfloat16
     layer, x, w = upsampled(scale_factor=2), torch.randn(2, 16, 9, 9), torch.randn(8, 16, 3, 3)
     x, w = x.bfloat16(), w.bfloat16().to(weights)
     (compiled, found), exact = rewritten(layer), layer(x.float(), w.float())
     with torch.autocast("cpu", torch.bfloat16, weights is torch.float32):
         ours, theirs = ((each(x, w).float() - exact).norm() for each in (compiled, layer))
-    assert found == ["dgrad+bias"] and ours < 1.5 * theirs
+    assert found == ["dgrad+bias"] and log == ["fprop"] and ours < 1.5 * theirs
 
 
 @pytest.mark.parametrize(
