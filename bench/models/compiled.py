@@ -3,8 +3,10 @@
 The rivals are reduce-overhead, the same with freezing, and max-autotune. We use freezing where they do.
 Errors are relative distances from the same weights in float32, without TF32. A line of JSON is printed
 and appended to the output for each side once it has compiled, and for each model once its sides have taken
-turns. With `--jobs`, so many models compile side by side and take turns on the GPU, a whole search at a time.
-They are timed once all have compiled.
+turns. They do so twice: before max-autotune compiles, which can take ten minutes, and again with it.
+
+With `--jobs`, all the models stay on the GPU. So many compile at once and take turns there, a whole search at
+a time, and none is timed while another compiles. Name those that compile the longest first.
 
     python -m bench.models.compiled --output compiled.jsonl
     python -m bench.models.compiled --model resnet50 convnext_tiny --no-cuda-graphs
@@ -14,14 +16,15 @@ They are timed once all have compiled.
 import argparse
 import copy
 import json
-import multiprocessing
 import os
 import random
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median, quantiles
+from typing import Any
 
 import torch
 from torch._inductor import config, list_mode_options
@@ -29,10 +32,11 @@ from torch._inductor import config, list_mode_options
 import tuner.torch
 from bench.models.cases import CASES, build
 from bench.models.exclusive import Exclusive
+from bench.models.processes import Remote, ask_all, groups, remotes
 from bench.models.torch_models_parts import ROUNDS, attempt
 from bench.models.torch_models_sides import kernels, layers, time_ms
 
-# The backend, the mode, and whether it freezes. Ours come early, as a limit cuts off the last.
+# The backend, the mode, and whether it freezes.
 SIDES = {
     "reduce-overhead": ("inductor", "reduce-overhead", False),
     "tuned": ("cudnn_tuner", "reduce-overhead", False),
@@ -40,6 +44,7 @@ SIDES = {
     "tuned-freezing": ("cudnn_tuner", "reduce-overhead", True),
     "max-autotune": ("inductor", "max-autotune", False),
 }
+SLOW_SIDE = "max-autotune"
 SAMPLE_MS = 20
 
 
@@ -86,7 +91,7 @@ def prepared(side, model, x, case, expected, options, gpu):
     with config.patch(freezing=freezes):  # Dynamo reads only the global setting
         with gpu.held():
             step = Step(model, x, case, backend=backend, options=patches, dynamic=False)
-        with gpu.while_compiling(first_run_compiles=mode == "max-autotune"):
+        with gpu.while_compiling(first_run_compiles=side == SLOW_SIDE):
             step()
         first_call_s = time.perf_counter() - began_s
         with gpu.held():
@@ -128,47 +133,58 @@ def write(options, **line):
     print(json.dumps({key: line[key] for key in line if key not in ("layers", "kernels")}), flush=True)
 
 
-def measure(name, options, lock, results):
-    if options.budget:
-        tuner.configure(budget=options.budget)
-    if options.device.startswith("cuda"):
-        from triton import knobs
+class Contest:
+    """One model's sides, in a process of their own."""
 
-        # Or Inductor's workers take another, and max-autotune compiles each candidate again, one at a time.
-        os.environ.setdefault("TRITON_PTXAS_PATH", knobs.nvidia.ptxas.path)
-    torch.backends.cudnn.benchmark = True
-    case, sides, gpu = CASES[name], {}, Exclusive(lock)
-    model, x = build(case, options.device, options.tiny)
-    with gpu.held():
-        expected = in_float32(model, x, case)
-    for side in options.side:
-        if case.trains and SIDES[side][2]:
-            continue
-        found = attempt(lambda side=side: prepared(side, model, x, case, expected, options, gpu))
-        write(options, model=name, side=side, **{key: found[key] for key in found if key != "step"})
-        if "step" in found:
-            sides[side] = found
-    if sides:
-        missing = [
-            side for side in options.side if side not in sides and not (case.trains and SIDES[side][2])
-        ]
-        gpu.wait_for_a_quiet_host()
-        with gpu.held():
-            result = compared(sides)
-            if options.profile:  # last, as the profiler slows every later launch
-                result["kernels"] = attempt(lambda: {side: kernels(sides[side]["step"]) for side in sides})
-        write(options, model=name, failed_sides=missing, **result)
-        results.put((result.get("speedup"), not missing))
+    def __init__(self, name: str, options: argparse.Namespace, lock: Path) -> None:
+        if options.budget:
+            tuner.configure(budget=options.budget)
+        if options.device.startswith("cuda"):
+            from triton import knobs
+
+            # Or Inductor's workers take another, and max-autotune compiles each candidate again, one by one.
+            os.environ.setdefault("TRITON_PTXAS_PATH", knobs.nvidia.ptxas.path)
+        torch.backends.cudnn.benchmark = True
+        self._name, self._options, self._case, self._gpu = name, options, CASES[name], Exclusive(lock)
+        self._wanted = [side for side in options.side if not (self._case.trains and SIDES[side][2])]
+        self._sides: dict[str, dict[str, Any]] = {}
+        self._model, self._x = build(self._case, options.device, options.tiny)
+        self._expected = in_float32(self._model, self._x, self._case)
+
+    def compile(self, sides: Sequence[str]) -> None:
+        given = (self._model, self._x, self._case, self._expected, self._options, self._gpu)
+        for side in filter(self._wanted.__contains__, sides):
+            found = attempt(partial(prepared, side, *given))
+            line = {key: found[key] for key in found if key != "step"}
+            write(self._options, model=self._name, side=side, **line)
+            if "step" in found:
+                self._sides[side] = found
+
+    def time(self) -> tuple[float | None, bool]:
+        """The speed-up, if any, and whether all the sides ran."""
+        missing = [side for side in self._wanted if side not in self._sides]
+        result = compared(self._sides) if self._sides else {}
+        write(self._options, model=self._name, missing_sides=missing, **result)
+        return result.get("speedup"), not missing
+
+    def profile(self) -> None:
+        found = {side: kernels(each["step"]) for side, each in self._sides.items()}
+        write(self._options, model=self._name, kernels=found)
 
 
-def in_a_process(name, options, lock):
-    """The model's speed-up, if any, and whether all its sides ran."""
-    context = multiprocessing.get_context("spawn")
-    process = context.Process(target=measure, args=(name, options, lock, results := context.SimpleQueue()))
-    process.start()
-    process.join(options.limit)
-    process.kill()
-    return (None, False) if results.empty() else results.get()
+def measure(names: Sequence[str], options: argparse.Namespace, lock: Path) -> dict[Hashable, Any]:
+    """For each model that was timed, what its last timing gave."""
+    quick = [side for side in options.side if side != SLOW_SIDE]
+    outcomes: dict[Hashable, Any] = {}
+    with remotes([partial(Contest, name, options, lock) for name in names]) as started:
+        team: dict[Hashable, Remote] = dict(zip(names, started, strict=True))
+        for sides in filter(None, (quick, [SLOW_SIDE] * (SLOW_SIDE in options.side))):
+            compiled = ask_all(team, "compile", sides, jobs=options.jobs, limit_s=options.limit)
+            team = {name: team[name] for name in compiled}
+            outcomes |= ask_all(team, "time", limit_s=options.limit)
+        if options.profile:  # last, as the profiler slows every later launch
+            ask_all(team, "profile", limit_s=options.limit)
+    return outcomes
 
 
 def main():
@@ -177,7 +193,7 @@ def main():
     )
     parser.add_argument("--model", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--side", nargs="+", choices=SIDES, default=list(SIDES))
-    parser.add_argument("--limit", type=float, help="seconds after which a model's process is ended")
+    parser.add_argument("--limit", type=float, help="seconds after which a compile ends its model's process")
     parser.add_argument(
         "--budget", type=float, help="seconds for each problem, in place of the default total"
     )
@@ -194,13 +210,12 @@ def main():
     )
     settings = {name: getattr(options, name) for name in ("side", "budget", "jobs", "cuda_graphs", "tiny")}
     write(options, device=device, torch=str(torch.__version__), **settings)
-    outcomes = []
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as jobs:
-        for first in range(0, len(options.model), options.jobs):
-            names = options.model[first : first + options.jobs]
-            outcomes += jobs.map(lambda name: in_a_process(name, options, Path(folder, "gpu.lock")), names)
-    speedups = {name: speedup for name, (speedup, _) in zip(options.model, outcomes, strict=True) if speedup}
-    failed = [name for name, (_, complete) in zip(options.model, outcomes, strict=True) if not complete]
+    outcomes = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for names in groups(options.model, options.jobs):
+            outcomes |= measure(names, options, Path(folder, "gpu.lock"))
+    speedups = {name: speedup for name, (speedup, _) in outcomes.items() if speedup}
+    failed = [name for name in options.model if name not in outcomes or not outcomes[name][1]]
     convolutional = [speedups[name] for name in speedups if CASES[name].convolutional]
     mean = geometric_mean(convolutional) if convolutional else None
     write(options, speedups=speedups, convolutional_geometric_mean=mean, unfinished=failed)

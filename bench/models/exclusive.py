@@ -17,8 +17,6 @@ class Exclusive:
 
     def __init__(self, path: Path) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT)
-        self._busy = os.open(path.with_suffix(".busy"), os.O_RDWR | os.O_CREAT)
-        fcntl.flock(self._busy, fcntl.LOCK_SH)
         self._depth, self._counting = 0, threading.Lock()
 
     @contextmanager
@@ -36,11 +34,6 @@ class Exclusive:
                     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
                         torch.cuda.synchronize()
                     fcntl.flock(self._file, fcntl.LOCK_UN)
-
-    def wait_for_a_quiet_host(self) -> None:
-        """Until every other process has come here too, or ended."""
-        for step in (fcntl.LOCK_UN, fcntl.LOCK_EX, fcntl.LOCK_UN):
-            fcntl.flock(self._busy, step)
 
     @contextmanager
     def while_compiling(self, first_run_compiles: bool = False) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 resnet50_int8 is quantised by onnxruntime, and its rival is our own float16 model. A line of JSON is printed
 and appended to the output for each model and batch. Files that are in the folder are not exported again.
+With `--jobs`, so many compile at once and take turns on the GPU, a whole build at a time. All stay there, and
+are timed once the last has compiled.
 
     python -m bench.models.onnx_files --folder onnx --export-only    # needs no GPU
     python -m bench.models.onnx_files --folder onnx --output onnx.jsonl
@@ -10,12 +12,15 @@ and appended to the output for each model and batch. Files that are in the folde
 import argparse
 import copy
 import json
+import multiprocessing
 import random
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -26,7 +31,9 @@ import torch
 import tuner
 from bench.models.cases import vae_decoder, vision
 from bench.models.compiled import SAMPLE_MS, write
+from bench.models.exclusive import Exclusive
 from bench.models.exports import Bert, export, quantise
+from bench.models.processes import Remote, ask_all, groups, remotes
 from bench.models.torch_models_parts import ROUNDS, attempt
 from bench.models.torch_models_sides import kernels, time_ms
 from tuner.model.onnx_check import difference, reference_outputs
@@ -79,7 +86,6 @@ def exported(name: str, options: argparse.Namespace) -> Path:
 
 def compiled(model: torch.nn.Module, inputs: Inputs) -> Callable[[], torch.Tensor]:
     """Its images are float16 and channels-last already, where ours are converted in each run."""
-    torch.compiler.reset()
     half = copy.deepcopy(model).to(torch.float16, memory_format=torch.channels_last)
     call = torch.compile(half, mode="reduce-overhead", dynamic=False)
     given = [
@@ -107,26 +113,44 @@ def first_result(model: tuner.Model, inputs: Inputs, folder: Path) -> dict[str, 
     return json.loads(subprocess.check_output(command, timeout=120))
 
 
-@torch.no_grad()
-def measure(name: str, batch: int, options: argparse.Namespace) -> dict[str, Any]:
-    path, (model, inputs) = exported(name, options), network(name, batch, options.tiny)
-    model, inputs = model.cuda(), {key: x.cuda() for key, x in inputs.items()}
-    with ExitStack() as opened:
+class Contest:
+    """One model at one batch and its rival, in a process of their own."""
 
-        def built(file: Path) -> tuner.Model:
-            return opened.enter_context(tuner.Model.from_onnx(file, dtype="float16", batch=batch))
-
-        began_s = time.perf_counter()
-        ours = built(path)
-        found: dict[str, Any] = {"build_s": time.perf_counter() - began_s, "notes": ours.summary().notes}
-        sides = {"ours": served(ours, inputs)}
+    def __init__(self, name: str, batch: int, options: argparse.Namespace, lock: Path) -> None:
+        tuner.configure(total_budget=options.total_budget)
+        torch.backends.cudnn.benchmark = True
+        torch.set_grad_enabled(False)
+        self._name, self._batch, self._options, self._gpu = name, batch, options, Exclusive(lock)
+        model, inputs = network(name, batch, options.tiny)
+        self._model, self._inputs = model.cuda(), {key: x.cuda() for key, x in inputs.items()}
         if name == QUANTISED:
-            expected = reference_outputs(path, on_host(inputs, 4))[0]
-            sides["rival"] = served(built(exported("resnet50", options)), inputs)
+            self._expected = reference_outputs(exported(name, options), on_host(inputs, 4))[0]
         else:
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                expected = model(*inputs.values()).cpu().numpy()
-            sides["rival"] = compiled(model, inputs)
+                self._expected = self._model(*self._inputs.values()).cpu().numpy()
+
+    def _built(self, name: str) -> tuner.Model:
+        return tuner.Model.from_onnx(exported(name, self._options), dtype="float16", batch=self._batch)
+
+    def compile(self) -> None:
+        is_quantised = self._name == QUANTISED
+        with self._gpu.held():
+            began_s = time.perf_counter()
+            self._ours = self._built(self._name)
+            self._build_s = time.perf_counter() - began_s
+            self._sides = {"ours": served(self._ours, self._inputs)}
+            self._sides["rival"] = (
+                served(self._built("resnet50"), self._inputs)
+                if is_quantised
+                else compiled(self._model, self._inputs)
+            )
+        if not is_quantised:
+            with self._gpu.while_compiling():
+                self._sides["rival"]()
+
+    def time(self) -> dict[str, Any]:
+        sides, expected, summary = self._sides, self._expected, self._ours.summary()
+        found: dict[str, Any] = {"build_s": self._build_s, "notes": summary.notes}
         for side, work in sides.items():
             time_ms(work, 5)
             found[f"{side}_error"] = difference(work()[: len(expected)].cpu().numpy(), expected).relative
@@ -135,11 +159,30 @@ def measure(name: str, batch: int, options: argparse.Namespace) -> dict[str, Any
         rounds = [{side: time_ms(sides[side], repeats) for side in order} for order in orders]
         times_ms = {side: median(each[side] for each in rounds) for side in sides}
         found |= {"ms": times_ms, "speedup": times_ms["rival"] / times_ms["ours"]}
-        found |= {"items_per_s": 1e3 * batch / times_ms["ours"], "layers": str(ours.summary()).splitlines()}
-        if options.profile:
+        found |= {"items_per_s": 1e3 * self._batch / times_ms["ours"], "layers": str(summary).splitlines()}
+        if self._options.profile:
             found["kernels"] = attempt(lambda: {side: kernels(work) for side, work in sides.items()})
-        found["right"] = found["ours_error"] <= (QUANTISED_TOLERANCE if name == QUANTISED else TOLERANCE)
-        return found | (first_result(ours, inputs, options.folder) if batch == 1 else {})
+        tolerance = QUANTISED_TOLERANCE if self._name == QUANTISED else TOLERANCE
+        found["right"] = bool(found["ours_error"] <= tolerance)
+        if self._batch == 1:
+            found |= attempt(lambda: first_result(self._ours, self._inputs, self._options.folder))
+        write(self._options, model=self._name, batch=self._batch, **found)
+        return found
+
+
+def export_all(options: argparse.Namespace) -> None:
+    """The quantised file comes last, as it is made from another."""
+    sources = dict.fromkeys(name.removesuffix("_int8") for name in options.model)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for names in (sources, options.model):
+            list(pool.map(partial(exported, options=options), names))
+
+
+def measure(cases: Sequence[tuple[str, int]], options: argparse.Namespace, lock: Path) -> dict[Any, Any]:
+    with remotes([partial(Contest, *case, options, lock) for case in cases]) as started:
+        team: dict[Hashable, Remote] = dict(zip(cases, started, strict=True))
+        ready = ask_all(team, "compile", jobs=options.jobs, limit_s=options.limit)
+        return ask_all({case: team[case] for case in ready}, "time", limit_s=options.limit)
 
 
 def main() -> int:
@@ -151,28 +194,28 @@ def main() -> int:
     parser.add_argument("--batch", nargs="+", type=int, help="in place of each model's own")
     parser.add_argument("--total-budget", type=float, help="seconds of tuning for each model and batch")
     parser.add_argument("--dynamo", action=argparse.BooleanOptionalAction, default=True, help="the exporter")
+    parser.add_argument("--jobs", type=int, default=1, help="models that compile at a time")
+    parser.add_argument("--limit", type=float, help="seconds after which a compile ends its model's process")
     parser.add_argument("--export-only", action="store_true")
     parser.add_argument("--profile", action="store_true", help="add each side's longest kernels")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to see that the code runs")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.model:
-        exported(name, options)
+    export_all(options)
     if options.export_only:
         return 0
-    tuner.configure(total_budget=options.total_budget)
-    torch.backends.cudnn.benchmark = True
     write(options, device=torch.cuda.get_device_name(), torch=str(torch.__version__))
-    speedups, failed = [], []
-    for name in options.model:
-        for batch in options.batch or BATCHES[name]:
-            found = attempt(lambda name=name, batch=batch: measure(name, batch, options))
-            write(options, model=name, batch=batch, **found)
-            if not found.get("right"):
-                failed.append((name, batch))
-            elif name != QUANTISED:
-                speedups.append(found["speedup"])
+    cases = [(name, batch) for name in options.model for batch in options.batch or BATCHES[name]]
+    right = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for group in groups(cases, options.jobs):
+            found = measure(group, options, Path(folder, "gpu.lock"))
+            right |= {
+                case: each["speedup"] for case, each in found.items() if each["right"] and "error" not in each
+            }
+    speedups = [speedup for (name, _), speedup in right.items() if name != QUANTISED]
+    failed = [case for case in cases if case not in right]
     mean = geometric_mean(speedups) if speedups else None
     write(options, geometric_mean=mean, least=min(speedups, default=None), failed=failed)
     return int(bool(failed))

@@ -1,12 +1,13 @@
 """One side of a comparison: its model, what is read off it, and the process that trains it."""
 
-import multiprocessing
 import os
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
+
+from bench.models.processes import remotes
 
 # Whether a side goes through `optimize`, and whether it has `cudnn.benchmark` on.
 SIDES = {
@@ -68,8 +69,6 @@ def kernels(work):
 class Trainer:
     """One side's model. Each has a process, since PyTorch keeps the first kernel it picks for a shape."""
 
-    current = None
-
     def __init__(self, name, side, options):
         import torch
 
@@ -127,20 +126,8 @@ class Trainer:
         return kernels(self.work)
 
 
-def start_trainer(*arguments):
-    Trainer.current = Trainer(*arguments)
-
-
-def ask_trainer(method, *arguments):
-    return getattr(Trainer.current, method)(*arguments)
-
-
 @contextmanager
 def trainers(name, sides, options):
     """Gives an `ask(method, *arguments)` for each. The processes start together, and run one at a time."""
-    with ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
-        pools = [(side, stack.enter_context(ProcessPoolExecutor(1, context))) for side in sides]
-        for started in [pool.submit(start_trainer, name, side, options) for side, pool in pools]:
-            started.result()
-        yield [lambda *request, pool=pool: pool.submit(ask_trainer, *request).result() for _, pool in pools]
+    with remotes([partial(Trainer, name, side, options) for side in sides]) as started:
+        yield [each.ask for each in started]
