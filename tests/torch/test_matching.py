@@ -152,6 +152,22 @@ def test_convolutions(name, monkeypatch):
     assert seen[0].geometry.padding == padding
 
 
+@pytest.mark.parametrize(
+    ("layer", "first"),
+    [
+        (upsampled(scale_factor=2), "dgrad+bias"),
+        (lambda x, w: functional.conv2d(x, w, padding="same"), "conv"),
+    ],
+    ids=["upsampled", "same"],
+)
+def test_a_filter_whose_size_changes_does_not_keep_an_earlier_padding(layer, first):
+    (compiled, found), x = rewritten(layer), torch.randn(2, 4, 11, 12)
+    for taps in (3, 5, 7):  # the second makes its size a symbol
+        w = torch.randn(3, 4, taps, taps)
+        assert_same([compiled(x, w)], [layer(x, w)])
+    assert found[0] == first
+
+
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 def test_summed_taps_add_no_more_error_than_one_rounding(weights, monkeypatch):
     log = use_oracle(monkeypatch)  # on some CPUs, PyTorch's transposed convolution sums in bfloat16

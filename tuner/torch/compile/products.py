@@ -86,6 +86,13 @@ def turns(node: Node) -> bool:
     return axes == [*range(len(axes) - 2), len(axes) - 1, len(axes) - 2]
 
 
+def fixed_kernel(w: Any) -> tuple[int, ...]:
+    """For working out a padding, which all calls of a graph share. Raises InputError if it may change."""
+    if not same_shape(w.shape[2:], kernel := hints(w.shape[2:])):
+        raise InputError("the convolution's filter size is not fixed")
+    return kernel
+
+
 def _values(*nodes: Any) -> list[Any]:
     values = list(map(value_of, nodes))
     if any(value is None for value in values):
@@ -105,6 +112,7 @@ def _conv(node: Node) -> Product:
     steps = (given["stride"], 0 if is_same else padding, given["dilation"], given["groups"])
     geometry = conv_geometry(kernel, *steps, transposed, given["output_padding"] if transposed else 0)
     if is_same:
+        kernel = fixed_kernel(w)
         totals = [step * (taps - 1) for step, taps in zip(geometry.dilation, kernel, strict=True)]
         geometry = geometry.padded([total // 2 for total in totals], [-(-total // 2) for total in totals])
     sides = None if transposed else _zero_padding(source, len(kernel))

@@ -26,7 +26,7 @@ from tuner.torch.compile.nodes import (
     supersede,
     value_of,
 )
-from tuner.torch.compile.products import Product, is_conv, read_product
+from tuner.torch.compile.products import Product, fixed_kernel, is_conv, read_product
 from tuner.torch.ops import DTYPES
 
 FOLDED = "cudnn_tuner_folded_upsampling"  # in the `meta` of the transposed convolution
@@ -62,7 +62,7 @@ def foldable_factors(node: Node, product: Product) -> list[int]:
         or large.dim() != w.dim()
         or set(geometry.stride + geometry.dilation) != {1}
         or len(geometry.padding) != len(factors)
-        or any(map(operator.ge, geometry.padding, hints(w.shape[2:])))
+        or any(map(operator.ge, geometry.padding, fixed_kernel(w)))
     ):
         raise InputError("the convolution after it is strided, dilated, transposed or padded unusually")
     if w.dtype not in DTYPES:
@@ -81,7 +81,7 @@ def fold_upsampling(node: Node) -> None:
     except InputError:
         return
     geometry, axes = product.geometry, len(factors)
-    kernel = hints(value_of(product.w).shape[2:])
+    kernel = fixed_kernel(value_of(product.w))
     with standing_for(node) as add:
         # The sums are in float32. Each is rounded once, as a weight is when a norm is folded into it.
         w = add("flip", add("float", product.w), list(range(2, 2 + axes)))
