@@ -9,17 +9,18 @@ import numpy as np
 from onnx import TensorProto
 
 from tuner.graphs import nodes
-from tuner.graphs.batches import resized
+from tuner.graphs.batches import Batch, resized
 from tuner.graphs.builder import Graph
 from tuner.graphs.core import Value
 from tuner.graphs.dtypes import DTYPES, dtype_choices
 from tuner.graphs.errors import InputError
 from tuner.graphs.nodes import Node, Source
-from tuner.graphs.tensor import Shape
+from tuner.graphs.tensor import Shape, Tensor
 
 _T = TypeVar("_T")
 Ints = list[int]
 ONNX_DTYPES = {row.onnx_code: name for name, row in DTYPES.items() if row.onnx_code}
+_BY_PLACE = "it computes with numbers that depend on the batch's size or an item's place"
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,17 @@ class Varying:
     @property
     def dtype(self) -> np.dtype:
         return self.arrays[-1].dtype
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OwnIndices(Value):
+    """Indices that take each item to its own rows, as in `x[arange(batch), at]`. No node makes them.
+
+    They are `at` plus `rows` times the item's place or, without `rows`, that place as a column before `at`.
+    """
+
+    at: Value
+    rows: int | None = None
 
 
 Constant = np.ndarray | Varying
@@ -103,6 +115,7 @@ class Draft(Graph):
 
     def value(self, operand: Operand) -> Value:
         if isinstance(operand, Value):
+            self._tensor("operand", operand)
             return operand
         if isinstance(operand, Varying):
             return self._repeated(operand)
@@ -154,6 +167,19 @@ class Draft(Graph):
             raise InputError("what it does depends on the batch's size")
         return first
 
+    def places(self, operand: Operand, at: Operand) -> int:
+        """n, if `operand` is n times each item's place along the first axis of the indices `at`; else 0."""
+        if not (isinstance(operand, Varying) and operand.dtype.kind == "i" and isinstance(at, Value)):
+            return 0
+        if at.batch != Batch(0, 1) or {at.shape[:1], operand.shape[:1]} != {self.probes[-1:]}:
+            return 0
+        step = int(operand.arrays[-1][1].flat[0])
+        pairs = zip(self.probes, operand.arrays, strict=True)
+        counts = all(
+            len(each) == n and (np.transpose(each) == step * np.arange(n)).all() for n, each in pairs
+        )
+        return step if counts and len(operand.shape) == len(at.shape) else 0
+
     def shaped(self, result: Value, shapes: Sequence[Shape]) -> Value:
         """`result`, if for each batch it has the shape that the file gives it."""
         for batch, ours, theirs in zip(self.probes, self.shapes_by_batch(result), shapes, strict=True):
@@ -166,14 +192,38 @@ class Draft(Graph):
         axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
         return self.shaped(self.expand(x, shapes[-1], axes[0] if axes else None), shapes)
 
+    def tiled(self, x: Value, axis: int, counts: Sequence[int], each_element: bool = False) -> Value:
+        """`x`, or else each element of it, repeated along an axis as often as each batch has it."""
+        apart = self.unsqueeze(x, at := axis + each_element)
+        shapes = [
+            (*own[:at], n, *own[at + 1 :]) for own, n in zip(self.shapes_by_batch(apart), counts, strict=True)
+        ]
+        return self.reshape(self.broadcast(apart, shapes), (*x.shape[:axis], -1, *x.shape[axis + 1 :]))
+
     def _repeated(self, constant: Varying) -> Value:
         """One item's values, which all items must share, for every item."""
         shapes = self.shapes_by_batch(constant)
         first = tuple(slice(None if len(set(sizes)) == 1 else 1) for sizes in zip(*shapes, strict=True))
         item = constant.arrays[-1][first]
-        if not all((each == item).all() for each in constant.arrays):
-            raise InputError("it computes with numbers that depend on the batch's size or an item's place")
-        return self.broadcast(self.value(item), shapes)
+        if all((each == item).all() for each in constant.arrays):
+            return self.broadcast(self.value(item), shapes)
+        # The batch may share its axis, as with the heads of an attention.
+        for axis in (axis for axis, part in enumerate(first) if part.stop):
+            largest, size = self.probes[-1], constant.shape[axis]
+            for each_element, own in ((False, range(size // largest)), (True, range(0, size, largest))):
+                item = constant.arrays[-1].take(own, axis)
+                wholes = (
+                    item.repeat(n, axis) if each_element else np.concatenate([item] * n, axis)
+                    for n in self.probes
+                )
+                if all(map(np.array_equal, wholes, constant.arrays)):
+                    return self.tiled(self.value(item), axis, self.probes, each_element)
+        raise InputError(_BY_PLACE)
+
+    def _tensor(self, argument: str, value: object) -> Tensor:
+        if isinstance(value, OwnIndices):
+            raise InputError(_BY_PLACE)
+        return super()._tensor(argument, value)
 
     def _append(self, node: Node) -> Value:
         if node not in self._made:

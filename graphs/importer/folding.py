@@ -16,6 +16,8 @@ MAX_VARYING_ELEMENTS = 2**18
 # A loop may never end, and a tensor may name a file.
 _HOLDERS = (AttributeProto.GRAPH, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+# Their sums round differently from batch to batch, and items that were the same would no longer be.
+_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 
 
 def can_fold(node: Any, operands: Sequence[Any]) -> bool:
@@ -45,6 +47,8 @@ class Folder:
         bare = NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
         columns = {name: self._draft.arrays_by_batch(each) for name, each in given.items()}
         count = len(self._draft.probes) if any(isinstance(each, Varying) for each in operands) else 1
+        if count > 1 and node.op_type in _PRODUCTS and not must:
+            return None
         by_batch: list[list[np.ndarray]] = []
         for number in reversed(range(count)):
             try:

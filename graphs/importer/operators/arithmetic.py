@@ -12,7 +12,7 @@ from tuner.graphs.building.arithmetic import unary
 from tuner.graphs.core import Value
 from tuner.graphs.dtypes import DTYPES, FLOAT_DTYPES
 from tuner.graphs.errors import InputError
-from tuner.graphs.importer.draft import Draft, Ints, Operand, type_name
+from tuner.graphs.importer.draft import Draft, Ints, Operand, OwnIndices, type_name
 
 _SAME_NAME = (
     "Abs Neg Sign Exp Log Sqrt Reciprocal Erf Floor Ceil Round Softplus Mish IsNaN Sin Cos Tan Sinh Cosh"
@@ -34,6 +34,14 @@ def _elementwise(function: str, g: Draft, *operands: Operand) -> Value:
 
 def _folded(function: str, g: Draft, *operands: Operand) -> Value:
     return reduce(getattr(g, function), map(g.value, operands))
+
+
+def _add(g: Draft, a: Operand, b: Operand) -> Value:
+    for at, starts in ((a, b), (b, a)):
+        if (rows := g.places(starts, at)) and np.broadcast_shapes(a.shape, b.shape) == at.shape:
+            at = g.value(at)
+            return OwnIndices(g, "", at.tensor, batch=at.batch, at=at, rows=rows)
+    return _folded("add", g, a, b)
 
 
 def _activation(function: str, g: Draft, x: Value) -> Value:
@@ -185,7 +193,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: partial(_elementwise, function) for name, function in _FUNCTIONS.items()},
     **{name: partial(_activation, name.lower()) for name in ("Relu", "Sigmoid", "Tanh", "HardSwish")},
     **{f"Reduce{name}": partial(_reduce, name) for name in _REDUCTIONS},
-    "Add": partial(_folded, "add"),
+    "Add": _add,
     "Sum": partial(_folded, "add"),
     "Mul": partial(_folded, "mul"),
     "Max": partial(_folded, "maximum"),

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from tuner.graphs.arguments import axis_of
+from tuner.graphs.batches import Batch
 from tuner.graphs.core import Value
 from tuner.graphs.errors import InputError
-from tuner.graphs.importer.draft import Constant, Draft, Operand, varying
+from tuner.graphs.importer.draft import Constant, Draft, Operand, OwnIndices, varying
 from tuner.graphs.importer.operators.movement import sliced
 from tuner.graphs.tensor import Shape
 
 
 def _gather(g: Draft, x: Value, indices: Operand, *, axis: int = 0) -> Value:
     axis = axis_of("axis", axis, len(x.shape))
+    if isinstance(indices, OwnIndices) and indices.rows and x.batch == Batch(0, indices.rows) and not axis:
+        items = g.reshape(x, (g.probes[-1], indices.rows, *x.shape[1:]))
+        return _gather_nd(g, items, g.unsqueeze(indices.at, -1), batch_dims=1)
     if isinstance(indices, Value):
         return g.take(x, indices, axis)
     if x.batch and x.batch.axis == axis == 0:
@@ -53,6 +57,9 @@ def _gather_elements(g: Draft, x: Value, indices: Value, *, axis: int = 0) -> Va
 
 def _gather_nd(g: Draft, x: Value, indices: Operand, *, batch_dims: int = 0) -> Value:
     """The indexed axes are merged into one."""
+    is_own = x.batch == Batch(0, 1) and x.shape[0] == g.probes[-1] and not batch_dims
+    if isinstance(indices, OwnIndices) and not indices.rows and is_own:
+        indices, batch_dims = indices.at, 1
     end = batch_dims + indices.shape[-1]
     sizes, rest = x.shape[batch_dims:end], x.shape[end:]
     if not isinstance(indices, Value) and not batch_dims:

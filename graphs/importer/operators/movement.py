@@ -11,9 +11,9 @@ from tuner.graphs.arguments import axes_of, axis_of, choice
 from tuner.graphs.core import Value
 from tuner.graphs.dtypes import numpy_dtype
 from tuner.graphs.errors import InputError
-from tuner.graphs.importer.draft import Constant, Draft, Ints, Operand, Varying, varying
+from tuner.graphs.importer.draft import Constant, Draft, Ints, Operand, OwnIndices, Varying, varying
 from tuner.graphs.importer.folding import MAX_VARYING_ELEMENTS
-from tuner.graphs.tensor import Shape
+from tuner.graphs.tensor import Shape, packed
 
 
 def _constant(
@@ -101,6 +101,11 @@ def _transpose(g: Draft, x: Value, *, perm: Ints | None = None) -> Value:
 
 
 def _concat(g: Draft, *parts: Operand, axis: int) -> Value:
+    first, last = parts[0], parts[-1]
+    if axis in (-1, len(first.shape) - 1) and first.shape[-1] == 1 and g.places(first, last) == 1:
+        at = _concat(g, *parts[1:], axis=axis)
+        tensor = packed((*first.shape[:-1], 1 + at.shape[-1]), at.dtype)
+        return OwnIndices(g, "", tensor, batch=at.batch, at=g.value(at))
     values = [g.value(each) for each in parts if 0 not in each.shape]
     return g.concat(values, axis) if len(values) > 1 else values[0]
 
@@ -151,11 +156,11 @@ def _split(
 def _tile(g: Draft, x: Value, repeats: Operand) -> Value:
     if not isinstance(repeats, Varying):
         return g.tile(x, g.ints(repeats))
-    # Only an axis of size 1 can be repeated for each item.
-    pairs = zip(g.shapes_by_batch(x), repeats.arrays, strict=True)
-    shapes = [tuple((counts * own).tolist()) for own, counts in pairs]
-    fixed = [counts[0] if len(set(counts)) == 1 else 1 for counts in np.transpose(repeats.arrays).tolist()]
-    return g.broadcast(g.tile(x, fixed), shapes)
+    columns = np.transpose(repeats.arrays).tolist()
+    x = g.tile(x, [counts[0] if len(set(counts)) == 1 else 1 for counts in columns])
+    for axis, counts in enumerate(columns):
+        x = g.tiled(x, axis, counts) if len(set(counts)) > 1 else x
+    return x
 
 
 def _pad(

@@ -11,6 +11,8 @@ from tests.onnx_models import compare, on_twin, onnx, operations, written
 from tuner.errors import InputError
 from tuner.graphs.importer import import_file
 
+PLACES = """count = Squeeze(n) items = Range(first, count, step) places = Unsqueeze(items, one)
+most = ReduceMax<keepdims=0>(x, two) at = ArgMax<axis=1>(most)"""
 INDEX = {"zero": [0], "one": [1], "two": [2], "rest": [-1], "first": 0, "step": 1}
 
 
@@ -93,6 +95,12 @@ def test_bad_arguments(net, arguments, message):
         "y = Transpose<perm=[1,0,2]>(r)",
         "t = Concat<axis=0>(n, one, one) c = Expand(token, t) y = Concat<axis=1>(c, x)",
         "t = Concat<axis=0>(n, one, one) c = Tile(token, t) y = Concat<axis=1>(c, x)",
+        "t = Concat<axis=0>(n, one) c = Tile(rows, t) f = Flatten<axis=2>(x) m = Mul(f, c) y = Reshape(m, s)",
+        "t = Concat<axis=0>(one, n) c = Tile(rows, t) u = Transpose<perm=[1,0,2]>(x) f = Flatten<axis=2>(u) "
+        "e = Shape(f) r = Reshape(c, e) m = Mul(f, r) o = Shape(u) v = Reshape(m, o) "
+        "y = Transpose<perm=[1,0,2]>(v)",
+        f"{PLACES} c = Concat<axis=-1>(places, at) y = GatherND(x, c)",
+        f"{PLACES} m = Mul(places, four) a = Add(at, m) f = Flatten<axis=2>(x) y = Gather(f, a)",
         "c = ConstantOfShape<value=float[1]{2}>(s) y = Mul(c, x)",
         "y = Slice(x, zero, n, zero)",
         "count = Squeeze(n) items = Range(first, count, step) y = Gather(x, items)",
@@ -101,7 +109,9 @@ def test_bad_arguments(net, arguments, message):
 )
 def test_shape_arithmetic_is_right_for_every_batch_of_a_range(net, body):
     body = f"s = Shape(x) n = Slice(s, zero, one) {body}"
-    path = net("(float[batch,4,2] x) => (y)", body, token=(1, 1, 2), wider=[4, 6], **INDEX)
+    path = net(
+        "(float[batch,4,2] x) => (y)", body, token=(1, 1, 2), rows=(4, 2), wider=[4, 6], four=[4], **INDEX
+    )
     imported = import_file(path, {"batch": range(1, 5)})
     for batch in imported.graph.batch_sizes:
         compare(path, imported, batch=batch)
@@ -116,6 +126,10 @@ def test_shape_arithmetic_is_right_for_every_batch_of_a_range(net, body):
         "y = Slice(x, zero, n, one)",
         "y = Slice(x, zero, two, zero)",
         "y = Squeeze(x)",
+        f"{PLACES} y = Add(at, places)",
+        f"{PLACES} c = Concat<axis=-1>(places, at) y = Neg(c)",
+        f"{PLACES} c = Concat<axis=-1>(at, places) y = GatherND(x, c)",
+        f"{PLACES} m = Mul(places, two) a = Add(at, m) f = Flatten<axis=2>(x) y = Gather(f, a)",
     ],
 )
 def test_what_holds_for_one_batch_only_is_refused_for_a_range(net, body):
@@ -124,6 +138,14 @@ def test_what_holds_for_one_batch_only_is_refused_for_a_range(net, body):
     with pytest.raises(InputError, match=r"It does import for one, such as 4"):
         import_file(path, batch=(1, 4))
     compare(path, import_file(path, batch=4))
+
+
+def test_a_product_of_what_every_item_shares_is_the_same_for_every_item(net):
+    """As attention pooling projects its query."""
+    body = """s = Shape(x) n = Slice(s, zero, one) t = Concat<axis=0>(n, one) c = Tile(query, t)
+    q = MatMul(c, w) y = Add(x, q)"""
+    path = net("(float[batch,64] x) => (y)", body, query=(1, 64), w=(64, 64), **INDEX)
+    compare(path, import_file(path, batch=(1, 8)), batch=3)
 
 
 def test_functions_and_constant_conditions_are_written_out(net):
