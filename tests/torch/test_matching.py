@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.torch.models import assert_same, randomised, step
+from tests.torch.models import Encoder, assert_same, randomised, step
 from tests.torch.oracle_plans import use_oracle
 from tests.torch.rewrites import rewritten
 from tuner.graphs.readers import read_workloads
@@ -315,3 +315,24 @@ def test_through_inductor_and_a_recording_holds_what_is_then_asked_for(trains, r
     assert_same([*recorded, *run(compiled)], run(model) * 2, 1e-3)
     assert len(log) == runs
     assert {item.problem for item in read_workloads([str(tmp_path / "shapes.json")], Defaults())} == asked
+
+
+@pytest.mark.parametrize("narrow", ["input", "weights"])
+@torch.no_grad()
+def test_under_autocast_to_float32(narrow):
+    def layers(x, w, a, b):
+        return upsampled(scale_factor=2)(x, w), functional.linear(x, a).sin(), functional.linear(x, b).sin()
+
+    x, *weights = map(torch.randn, [*IMAGE, (2, 6), (3, 6)])
+    tensors = [x.bfloat16(), *weights] if narrow == "input" else [x, *(each.bfloat16() for each in weights)]
+    compiled, found = rewritten(layers)
+    with torch.autocast("cpu"):
+        torch.set_autocast_dtype("cpu", torch.float32)  # as `torch.autocast` lets only CUDA have it
+        assert_same(compiled(*tensors), layers(*tensors))
+    assert found == ["dgrad+bias", "matmul"]
+
+
+@pytest.mark.parametrize(("make", "shape"), [(Mixed, (2, 2, 4, 4)), (Encoder, (2, 3, 16))])
+def test_on_the_meta_device(make, shape):
+    model, x = make().to("meta"), torch.empty(shape, device="meta")
+    assert torch.compile(model, backend="cudnn_tuner")(x).shape == model(x).shape

@@ -68,7 +68,8 @@ def _is_plain(node: Node, given: dict[str, Any], is_native: bool) -> bool:
     weights = [given[f"{side}_proj_{part}"] for side in ("in", "out") for part in ("weight", "bias")]
     # The new nodes are traced under the autocast of the whole graph, which a block inside it may change.
     device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    converts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if converts else x.dtype
     return bool(
         only_output
         and node.meta["example_value"][0].dtype == dtype

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from tuner import torch_compat as compat
+from tuner.torch.ops import DTYPES
 
 _OWN_MODULES = {"torch", "torch.functional", "torch.nn.functional", "_operator"}
 _OWN_MODULES.add(functional.linear.__module__)
@@ -196,10 +197,22 @@ def standing_for(node: Node) -> Iterator[Callable[..., Node]]:
         new.meta[compat.MODULE_STACK] = node.meta.get(compat.MODULE_STACK, {})
         return new
 
-    narrow = y.dtype in (torch.float16, torch.bfloat16)
-    autocast = torch.autocast(y.device.type, y.dtype if narrow else None, narrow, cache_enabled=False)
-    with node.graph.inserting_before(node), torch.set_grad_enabled(y.requires_grad), autocast:
+    with node.graph.inserting_before(node), torch.set_grad_enabled(y.requires_grad), _autocast_to(y):
         yield add
+
+
+@contextmanager
+def _autocast_to(y: torch.Tensor) -> Iterator[None]:
+    """Float32 too, to which CUDA's autocast can widen 16-bit operands. The meta device has no autocast."""
+    device = y.device.type
+    if not torch.amp.is_autocast_available(device):
+        yield
+        return
+    with torch.autocast(device, enabled=False, cache_enabled=False):  # which restores the mode
+        if y.dtype in DTYPES:
+            torch.set_autocast_dtype(device, y.dtype)
+            torch.set_autocast_enabled(device, True)
+        yield
 
 
 def permuted(add: Callable[..., Node], node: Node, axes: Sequence[int]) -> Node:

@@ -90,7 +90,7 @@ def fold_upsampling(node: Node) -> None:
             shifted = [add(functional.pad, w, [*inner, n, factor - 1 - n]) for n in range(factor)]
             w = reduce(partial(add, operator.add), shifted)
         w = add("flatten", add("transpose", add("unflatten", w, 0, (geometry.groups, -1)), 1, 2), 0, 1)
-        w = add("to", w, value_of(product.w).dtype)
+        w = add("to", w, value_of(node).dtype)
         padding = [taps - 1 - amount for taps, amount in zip(kernel, geometry.padding, strict=True)]
         x = arguments(product.x, "input")["input"]
         transposed = getattr(torch, f"conv_transpose{axes}d")
