@@ -201,6 +201,23 @@ def test_a_stream_of_16_bit_sums_is_not_rounded_at_every_layer(dtype, norm_first
     assert ["+residual" in each for each in found] == fused
 
 
+def written_out_rms_norm(x):
+    wide = x.to(torch.float32)
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+@pytest.mark.parametrize(("norm", "fused"), [(written_out_rms_norm, False), (lambda x: x, True)])
+def test_a_running_sum_is_fused_only_where_it_is_stored_anyway(norm, fused):
+    def blocks(x, w):
+        for _ in range(3):
+            x = x + functional.linear(norm(x), w)
+        return norm(x)
+
+    (compiled, found), x, w = rewritten(blocks), torch.randn(2, 4, 8).bfloat16(), torch.randn(8, 8).bfloat16()
+    assert_same([compiled(x, w)], [blocks(x, w)], 5e-2)
+    assert found == ["matmul" + "+residual" * fused] * 3
+
+
 def test_a_convolution_fuses_a_16_bit_sum_that_goes_on():
     def blocks(x, w):
         for _ in range(3):

@@ -228,7 +228,18 @@ def is_running_sum(node: Node) -> bool:
     goes_on = (
         each for each in (node, *node.all_input_nodes) if name_of(each) in _ADDS and len(each.users) > 1
     )
-    return _is_absorbed(node) and any(_is_absorbed(each) and _is_added_to(each) for each in goes_on)
+    return not _is_stored(node) and any(_is_added_to(each) and not _is_stored(each) for each in goes_on)
+
+
+def _is_stored(node: Node) -> bool:
+    """Whether it is rounded anyway: for a layer, as a result, or for code that Inductor does not generate."""
+
+    def needs_memory(user: Node) -> bool:
+        if _passes_on(user):
+            return _is_stored(user)
+        return not name_of(user) or is_product(user) or is_measuring_norm(user)
+
+    return any(map(needs_memory, node.users))
 
 
 def _is_added_to(node: Node) -> bool:
