@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tuner.graphs import nodes
 from tuner.graphs.dtypes import numpy_dtype
-from tuner.graphs.model.views import expanded, pieces, reshaped
+from tuner.graphs.model.views import pieces, reshaped_operand
 from tuner.graphs.nodes import Operation
 from tuner.graphs.nodes.base import broadcast_shape
 from tuner.graphs.problem import Step
@@ -232,12 +232,8 @@ class Flow:
             return self.reshape(value, ())
         if isinstance(view, nodes.Transpose):
             return self.transpose(self.with_rank(value, len(full)), view.axes)
-        seen = reshaped(expanded(packed(self.shape(value), "float32"), full), view.shape)
-        if seen is None:
-            return None
-        return self.reshape(
-            value, [n if step else 1 for n, step in zip(seen.shape, seen.strides, strict=True)]
-        )
+        shape = reshaped_operand(self.shape(value), full, view.shape)
+        return None if shape is None else self.reshape(value, shape)
 
     def viewed(self, value: int) -> tuple[int, list[int]]:
         """The value that it rearranges, and the views from that one to itself."""

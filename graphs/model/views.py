@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from tuner.graphs.operations import with_rank
-from tuner.graphs.tensor import Shape, Tensor, channels_first
+from tuner.graphs.tensor import Shape, Tensor, channels_first, packed
 
 
 class Piece(NamedTuple):
@@ -52,6 +52,14 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
         strides[axis] = steps[run]
         steps[run] *= size
     return Tensor(tuple(shape), tuple(strides), tensor.dtype).canonical(channels_first(len(shape)))
+
+
+def reshaped_operand(own: Shape, old: Shape, new: Shape) -> Shape | None:
+    """The shape that broadcasts to `new` as `own` does to `old`, if there is one."""
+    seen = reshaped(expanded(packed(own, "float32"), old), new)
+    if seen is None:
+        return None
+    return tuple(n if step else 1 for n, step in zip(seen.shape, seen.strides, strict=True))
 
 
 def expanded(tensor: Tensor, shape: Shape) -> Tensor:
