@@ -1,6 +1,7 @@
 """The rules that a draft applies to each new value, and those of them for views, casts and norms."""
 
 from collections.abc import Iterator
+from itertools import pairwise, product
 from math import frexp, isfinite
 
 import numpy as np
@@ -55,6 +56,64 @@ def simpler(g: Draft, value: Value) -> Value | None:
     if function == "reciprocal" and g.function(x) == "sqrt":
         return g.apply("rsqrt", *g.operands(x))
     return None
+
+
+def rejoined(g: Draft, value: Value) -> Value | None:
+    """Neighbouring parts of a split are joined as one part, which its producer may then write in place."""
+    node, parts = g.node(value), g.operands(value)
+    if not isinstance(node, nodes.Concat):
+        return None
+    for number, pair in enumerate(pairwise(parts)):
+        (x, first), (other, second) = (_part(g, each, node.axis) for each in pair)
+        if x is other and first.step == second.step == 1 and first.stop == second.start:
+            parts[number : number + 2] = [g.slice(x, node.axis, first.start, second.stop)]
+            return g.concat(parts, node.axis) if parts[1:] else parts[0]
+    return None
+
+
+def rotated(g: Draft, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+    """A rotary embedding as one kernel, which flips each pair. `cos` and `sin` broadcast to the pairs."""
+    pairs = _paired(g, x, interleaved)
+    signs = g.literal([-1.0, 1.0] if interleaved else [[-1.0], [1.0]], x.dtype)
+    turned = g.mul(g.flip(pairs, -len(signs.shape)), signs)
+    return g.reshape(g.add(g.mul(pairs, cos), g.mul(turned, sin)), x.shape)
+
+
+def _paired(g: Draft, x: Value, interleaved: bool) -> Value:
+    return g.reshape(x, (*x.shape[:-1], *((-1, 2) if interleaved else (2, -1))))
+
+
+def rotary(g: Draft, value: Value) -> Value | None:
+    """`x * cos + concat(-second, first) * sin`, of the halves of x or of its even and odd elements."""
+    for kept, moved in _pairs(g, value, "add"):
+        for (x, cos), (turned, sin) in product(_pairs(g, kept, "mul"), _pairs(g, moved, "mul")):
+            interleaved = g.function(turned) == "reshape"
+            joined = g.operands(turned)[0] if interleaved else turned
+            node, parts = g.node(joined), g.operands(joined)
+            if not isinstance(node, nodes.Concat) or (len(parts), node.axis) != (2, len(joined.shape) - 1):
+                continue
+            if interleaved:
+                if joined.shape[-1] != 2 or {g.function(each) for each in parts} != {"reshape"}:
+                    continue
+                parts = [g.operands(each)[0] for each in parts]
+            if g.function(parts[0]) != "neg" or turned.shape != x.shape or not x.shape:
+                continue
+            whole, half = range(x.shape[-1]), x.shape[-1] // 2
+            halves = (whole[1::2], whole[::2]) if interleaved else (whole[half:], whole[:half])
+            found = [_part(g, each, -1) for each in (*g.operands(parts[0]), parts[1]) if each.shape]
+            if found == [(x, each) for each in halves] and cos.shape[-1:] == sin.shape[-1:] == (2 * half,):
+                return rotated(g, x, _paired(g, cos, interleaved), _paired(g, sin, interleaved), interleaved)
+    return None
+
+
+def _part(g: Draft, value: Value, axis: int) -> tuple[Value, range]:
+    """What a value is cut from along this axis alone, and its indices there."""
+    node, size = g.node(value), value.shape[axis]
+    if isinstance(node, nodes.Slice):
+        (x,), start, step = g.operands(value), node.starts[axis], node.steps[axis]
+        if min(node.steps) > 0 and not np.delete(np.subtract(x.shape, value.shape), axis).any():
+            return x, range(start, start + size * step, step)
+    return value, range(size)
 
 
 def quick_gelu(g: Draft, value: Value) -> Value | None:
@@ -182,4 +241,15 @@ def _unwidened(g: Draft, value: Value) -> Value:
     return value
 
 
-RULES: tuple[Rule, ...] = (simpler, activation, quick_gelu, norm, keras_norm, group_norm, affine, attention)
+RULES: tuple[Rule, ...] = (
+    simpler,
+    rejoined,
+    rotary,
+    activation,
+    quick_gelu,
+    norm,
+    keras_norm,
+    group_norm,
+    affine,
+    attention,
+)

@@ -12,6 +12,7 @@ from tuner.graphs.importer.draft import Draft, Ints, Operand
 from tuner.graphs.importer.operators import arithmetic
 from tuner.graphs.importer.operators.layers import convolve, gemm, matmul
 from tuner.graphs.importer.operators.norms import attend, layer_norm
+from tuner.graphs.importer.patterns import rotated
 
 _ACTIVATION_PARAMETERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh"), ()),
@@ -191,6 +192,36 @@ def _attention(
     return attend(g, q, k, v, (num_heads, num_heads), added, unidirectional, scale or None)
 
 
+def _rotary(
+    g: Draft,
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """Of [batch, heads, tokens, size] or [batch, tokens, heads * size]. One position is the first token's."""
+    if scale != 1:
+        raise InputError(f"its scale must be 1, not {scale}")
+    width, has_heads = rotary_embedding_dim or 2 * cos.shape[1], len(x.shape) == 4
+    heads = (
+        x if has_heads else g.reshape(x, (*x.shape[:2], -1, x.shape[2] // num_heads if num_heads else width))
+    )
+    if len(positions.shape) < 2 or positions.shape[1] == 1:
+        positions = g.add(g.reshape(positions, (-1, 1)), g.value(np.arange(x.shape[-2])))
+
+    def looked_up(table: Value) -> Value:
+        rows = g.take(g.slice(table, 1, stop=width // 2), positions)
+        return g.unsqueeze(rows, (1 if has_heads else 2, 4 if interleaved else 3))
+
+    y = rotated(g, g.slice(heads, -1, stop=width), looked_up(cos), looked_up(sin), bool(interleaved))
+    return g.reshape(y if y.shape == heads.shape else g.concat([y, g.slice(heads, -1, width)], -1), x.shape)
+
+
 _CONTRIB: dict[str, Callable[..., Any]] = {
     "FusedConv": _conv,
     "FusedGemm": _gemm,
@@ -204,6 +235,7 @@ _CONTRIB: dict[str, Callable[..., Any]] = {
     "EmbedLayerNormalization": _embed_norm,
     "MultiHeadAttention": _multi_head,
     "Attention": _attention,
+    "RotaryEmbedding": _rotary,
 }
 OPERATORS = {f"com.microsoft.{name}": function for name, function in _CONTRIB.items()}
 OPERATORS["SimplifiedLayerNormalization"] = partial(layer_norm, True)

@@ -5,6 +5,7 @@ import pytest
 
 from tests.onnx_models import compare, operations, written
 from tuner.graphs.importer import import_file
+from tuner.graphs.model.schedule import schedule
 
 NUMBERS = {"zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "eps": 1e-6}
 NUMBERS |= {"root": 1.41421, "inverse": 0.70710678, "a": 0.7978845608, "c": 0.044715, "quick": 1.702}
@@ -90,6 +91,55 @@ def test_what_only_resembles_one_keeps_its_own_steps(tmp_path, body):
     assert imported(tmp_path, body, past=np.tri(6, dtype=bool)).total() > 1
 
 
+WINDOWS = "q = Reshape(x, windows) k = Transpose<perm=[0,1,2,4,3]>(q) s = MatMul(q, k)"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{WINDOWS} t = Add(s, of_heads) {ATTEND}",
+        f"{WINDOWS} t = Add(s, of_windows) {ATTEND}",
+        "q = Reshape(x, folded) k = Transpose<perm=[0,1,3,2]>(q) s = MatMul(q, k) d = Add(s, of_heads) "
+        f"r = Reshape(d, apart) m = Add(r, of_windows) t = Reshape(m, together) {ATTEND}",
+        f"{HEADS} t = Mul(s, cw) {ATTEND}",
+    ],
+    ids=["windows", "a mask for each window", "shifted windows", "temperatures"],
+)
+def test_attention_in_windows_or_with_a_scale_for_each_head(tmp_path, body):
+    shapes = {"windows": [0, 2, 2, 6, 8], "folded": [-1, 2, 6, 8]}
+    shapes |= {"apart": [-1, 2, 2, 6, 6], "together": [-1, 2, 6, 6]}
+    found = imported(tmp_path, body, of_heads=(2, 6, 6), of_windows=(2, 1, 6, 6), **shapes)
+    assert found["attention"] == 1 and not found["softmax"]
+
+
+HALVES = "first, second = Split<axis=-1>(x) minus = Neg(second)"
+PAIRS = """first = Slice(x, start, end, last, by_two) second = Slice(x, next, end, last, by_two)
+m = Neg(second) minus = Unsqueeze(m, last) plus = Unsqueeze(first, last)"""
+
+
+@pytest.mark.parametrize(
+    ("body", "is_rotary"),
+    [
+        (f"{HALVES} r = Concat<axis=-1>(minus, first)", True),
+        (f"{PAIRS} j = Concat<axis=-1>(minus, plus) r = Reshape(j, heads)", True),
+        (f"{HALVES} r = Concat<axis=-1>(minus, second)", False),
+        (f"{PAIRS} r = Concat<axis=-1>(m, first)", False),
+    ],
+)
+def test_a_rotary_embedding_is_one_kernel(tmp_path, body, is_rotary):
+    numbers = {"start": [0], "next": [1], "end": [8], "last": [-1], "by_two": [2]}
+    body += " u = Mul(x, cos) v = Mul(r, sin) y = Add(u, v)"
+    assert imported(tmp_path, body, cos=(6, 8), sin=(6, 8), **numbers)["concat"] != is_rotary
+    assert (len(schedule(import_file(tmp_path / "net.onnx", batch=2).graph).tasks) == 1) == is_rotary
+
+
+@pytest.mark.parametrize(("parts", "tasks"), [("p, q, t", 2), ("q, p, t", 4)])
+def test_a_split_that_is_joined_again_is_written_in_place(tmp_path, parts, tasks):
+    body = f"s = Sin(x) p, q = Split<axis=1>(s) t = Tanh(q) y = Concat<axis=1>({parts})"
+    imported(tmp_path, body)
+    assert len(schedule(import_file(tmp_path / "net.onnx", batch=2).graph).tasks) == tasks
+
+
 def test_a_mask_is_scaled_with_the_scores_that_it_was_added_to(tmp_path):
     assert imported(tmp_path, f"{HEADS} d = Add(s, bias) t = Div(d, three) {ATTEND}", bias=(6, 6))[
         "attention"
@@ -110,11 +160,17 @@ def test_a_mask_is_scaled_with_the_scores_that_it_was_added_to(tmp_path):
         f"s = Tanh(t) y = {CONTRIB}.SkipSimplifiedLayerNormalization<epsilon=0.01>(t, s, w, b)",
         f"y = {CONTRIB}.Attention<num_heads=2>(t, qkv, qkv_bias, mask)",
         f"y = {CONTRIB}.MultiHeadAttention<num_heads=2, unidirectional=1>(t, t, t, qkv_bias, mask)",
+        f"y = {CONTRIB}.RotaryEmbedding(x, start, angles, sines)",
+        f"y = {CONTRIB}.RotaryEmbedding<interleaved=1>(x, start, angles, sines)",
+        "p = Cast<to=7>(ids) "
+        f"y = {CONTRIB}.RotaryEmbedding<num_heads=1, rotary_embedding_dim=4>(t, p, few, few)",
+        f"p = Cast<to=7>(ids) y = {CONTRIB}.RotaryEmbedding(t, p, few, few)",
         f"e, lengths = {CONTRIB}.EmbedLayerNormalization(ids, ids, m, places, m, w, b, mask) "
         f"y = {CONTRIB}.Attention<num_heads=4>(e, qkv, qkv_bias, lengths)",
     ],
 )
 def test_the_fused_operators_of_onnxruntime(tmp_path, body):
     weights = {"filter": (5, 4, 3, 1), "m": (8, 8), "qkv": (8, 24), "qkv_bias": (24,), "places": (30, 8)}
+    weights |= {"start": [3], "angles": (30, 4), "sines": (30, 4), "few": (30, 2)}
     inputs = ", int32[n,24] mask, int32[n,24] ids"
     assert imported(tmp_path, f"t = Reshape(x, tokens) {body}", 17, inputs, tokens=[0, 24, 8], **weights)
