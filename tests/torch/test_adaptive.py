@@ -30,6 +30,7 @@ from tuner.cache.store import COMPARISONS
 from tuner.measure.worker import WorkerStartError
 from tuner.torch import adaptive, deferred, optimize, summary, undo
 from tuner.torch.compile import choosing
+from tuner.torch.compile.families import Family
 from tuner.torch.compile.verdicts import Choice
 from tuner.tuning import pacing
 
@@ -79,6 +80,15 @@ def test_the_first_call_is_tuned_under_one_total_and_leaves_no_hook(gpu):
         assert_same([model(x)], [expected])
     assert gpu.totals_s == [25] and len(gpu.searched) == 2 and gpu.log == ["fprop"] * 2
     assert not model._forward_hooks and not model._forward_pre_hooks and not vars(model._forward_hooks)
+
+
+def test_a_call_on_the_cpu_is_no_first_call_and_does_none_of_its_work(gpu, monkeypatch):
+    model = optimize(mlp())
+    with monkeypatch.context() as patch:
+        patch.setattr("tuner.torch.eager.modules._needs", lambda *_: "it is on the CPU")
+        patch.setattr("tuner.torch.eager.postponing.first_call", None)
+        model(torch.ones(1, 4))
+    assert [plans_run(gpu, model, 2) for _ in range(2)] == [0, 2] and gpu.totals_s == [25]
 
 
 def test_a_copy_has_no_hook_of_ours_and_its_layers_share_a_total_one_by_one(gpu):
@@ -309,6 +319,14 @@ def test_a_later_process_may_meet_the_shapes_in_any_order(gpu, compiled, dynamic
         run(torch.ones(77, 4))
     pruned = {str(each.path) for each in removals(private_cache, most_bytes=0)}
     assert {str(each) for each in (private_cache / COMPARISONS).glob("*.json")} <= pruned
+
+
+def test_a_compile_reads_its_stored_precedent_once(gpu, compiled, monkeypatch):
+    compiled(mlp())(torch.ones(2, 4))
+    tuner.configure(on_miss="error")
+    reads, read = [], Family.stored_precedent
+    monkeypatch.setattr(Family, "stored_precedent", lambda family: reads.append(family) or read(family))
+    assert plans_run(gpu, compiled(mlp()), 2) == 2 and len(reads) == 1
 
 
 def test_a_stored_precedent_changes_nothing_for_a_shape_that_was_not_left(gpu, compiled, private_cache):

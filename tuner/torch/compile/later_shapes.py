@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch.fx import GraphModule
@@ -64,8 +64,9 @@ class LaterShapes:
 
     def precedent(self) -> Precedent | None:
         """What was replaced at the first shape, here or in the process that filled the cache."""
-        return self._stored() or self._family.precedent()
+        return self._stored or self._family.precedent()
 
+    @cached_property
     def _stored(self) -> Precedent | None:
         stored = self._family.stored_precedent() if self._on_miss == "error" else None
         return stored if stored and stored.planned else None
@@ -77,7 +78,7 @@ class LaterShapes:
 
     def beside(self, module: GraphModule, replacements: Replacements) -> Finish:
         """For a graph whose present shape is tuned, before it is rewritten."""
-        if not (self.adapts or self._stored()):
+        if not (self.adapts or self._stored):
             return as_it_is
         if not replacements:
             return self._left_alone()

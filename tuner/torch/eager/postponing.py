@@ -56,7 +56,9 @@ class _Hooks:
     def _after(self, model: nn.Module, inputs: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        if output is None and sys.exception():  # the program may go on with the model's parts alone
+        failed = output is None and sys.exception()  # the program may go on with the model's parts alone
+        # After a call on the CPU the hooks stay, since the model may yet move to a GPU.
+        if failed or not any(table.has_run for table in self._tables):
             _give_up(self._tables)
             return
         with first_call(is_whole=True):
