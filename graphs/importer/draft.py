@@ -80,6 +80,7 @@ class Draft(Graph):
         self.arrays: dict[Source, np.ndarray] = {}  # of the constant inputs
         self.labels: dict[int, tuple[str, np.ndarray]] = {}  # by an array's id: its name in the file
         self.curves: dict[Source, dict[Source, np.ndarray]] = {}  # see activations.py
+        self.stand_ins: set[str] = set()  # inputs in the place of what could not be made
         self.notes: dict[str, None] = {}
         self._made: dict[Node, Value] = {}
         self._constants: dict[int, tuple[Value, np.ndarray]] = {}

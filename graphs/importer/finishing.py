@@ -33,7 +33,7 @@ class Finisher:
         self._copies: dict[Source, Value] = {}
         self._converted: dict[tuple[Source, str], Value] = {}
         self._wide: set[Source] = set()  # what must stay in float32
-        inputs = [each for each in draft._inputs.values() if not each.constant]
+        inputs = [x for x in draft._inputs.values() if not x.constant and x.name not in draft.stand_ins]
         self._names = {each.name for each in inputs} | set(outputs)
         for each in inputs:
             self._copies[each.name] = self.graph.input(

@@ -219,6 +219,7 @@ class Interpreter:
         if unknown.shape is not None and unknown.code in ONNX_DTYPES:
             with suppress(InputError):
                 name = f"\0stand-in {len(self.draft._inputs)}"
+                self.draft.stand_ins.add(name)
                 return self.draft.input(name, unknown.shape, ONNX_DTYPES[unknown.code])
         return unknown
 
