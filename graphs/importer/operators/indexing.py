@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.graphs.arguments import axis_of
+from tuner.graphs.arguments import axis_of, choice
 from tuner.graphs.batches import Batch
 from tuner.graphs.core import Value
 from tuner.graphs.errors import InputError
@@ -83,6 +83,33 @@ def _gather_nd(g: Draft, x: Value, indices: Operand, *, batch_dims: int = 0) -> 
     return g.reshape(taken, (*indices.shape[:-1], *rest))
 
 
+def _scatter_nd(g: Draft, x: Value, indices: Operand, updates: Value, *, reduction: str = "none") -> Value:
+    """An assignment to slices, such as `y[..., :2] = xy`: the indices are a grid of constants."""
+    choice("reduction", reduction, ("none",))
+    depth = indices.shape[-1]
+
+    def grid(shape: Shape, at: np.ndarray) -> dict[int, list[int]]:
+        """The indices along each axis that is not assigned as a whole."""
+        columns = list(map(_from_start, at.reshape(-1, depth).T, shape))
+        lines = [each[np.sort(np.unique(each, return_index=True)[1])] for each in columns]
+        is_full = prod(map(len, lines)) == len(columns[0])
+        if not is_full or not np.array_equal(
+            columns, np.reshape(np.meshgrid(*lines, indexing="ij"), (depth, -1))
+        ):
+            raise InputError("its indices must form a grid, as those of an assignment to slices do")
+        return {n: line.tolist() for n, line in enumerate(lines) if line.tolist() != list(range(shape[n]))}
+
+    lines = g.same(grid, g.shapes_by_batch(x), g.arrays_by_batch(indices))
+    y = g.reshape(updates, [len(lines[axis]) if axis in lines else n for axis, n in enumerate(x.shape)])
+    assigned = np.ones((), bool)
+    for axis, line in lines.items():
+        sources = np.full(x.shape[axis], len(line))  # beyond the updates
+        sources[line] = range(len(line))
+        y = g.take(y, g.value(sources), axis)
+        assigned = assigned & (sources < len(line)).reshape(-1, *[1] * (len(x.shape) - 1 - axis))
+    return g.where(g.value(assigned), y, x)
+
+
 def _one_hot(g: Draft, indices: Value, depth: np.ndarray, values: np.ndarray, *, axis: int = -1) -> Value:
     count, at = int(depth.item()), g.unsqueeze(g.cast(indices, "int64"), axis)
     after = len(at.shape) - 1 - axis_of("axis", axis, len(at.shape))
@@ -101,5 +128,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "ScatterND": _scatter_nd,
     "OneHot": _one_hot,
 }

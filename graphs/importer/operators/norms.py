@@ -82,10 +82,18 @@ def _batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
     outputs: int,
-) -> Value:
-    if training_mode or outputs > 1:
-        raise InputError("it is in training mode; export the model after eval()")
+) -> Operand:
     given, rank = (mean, variance, weight, bias), len(x.shape)
+    if training_mode or outputs > 1:
+        if (array := g.array_of(x)) is None or rank < 2:
+            raise InputError("it is in training mode; export the model after eval()")
+        # That is how NFNet and BiT standardise their weights.
+        wide, axes = array.astype(np.float64), (0, *range(2, rank))
+        weight, bias = (g.constant(each).reshape(-1, *[1] * (rank - 2)) for each in (weight, bias))
+        centred = wide - wide.mean(axes, keepdims=True)
+        return np.asarray(
+            centred / np.sqrt(wide.var(axes, keepdims=True) + epsilon) * weight + bias, array.dtype
+        )
     if rank > 1 and all(isinstance(each, np.ndarray) for each in given):
         mean, variance, weight, bias = (g.weight(g.constant(each)) for each in given)
         return g.batch_norm(x, mean, variance, weight, bias, intended(epsilon))

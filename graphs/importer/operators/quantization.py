@@ -28,6 +28,11 @@ def _quantize(
     saturate: int = 1,
     precision: int = 0,
 ) -> Value:
+    if isinstance(scale, np.ndarray) and not np.isfinite(scale.astype(np.float32)).all():
+        raise InputError(
+            "its scale is not finite, as when an attention mask is calibrated; "
+            "quantise only the products, with op_types_to_quantize=['Conv', 'Gemm', 'MatMul']"
+        )
     dtype = str(zero.dtype) if zero is not None else type_name(output_dtype) if output_dtype else "uint8"
     if _is_symmetric(g, dtype, zero, block_size) and (saturate or dtype in _RANGES):
         return g.quantize(x, _scale(g, scale), dtype, _axis(scale, axis))

@@ -148,6 +148,46 @@ def test_a_product_of_what_every_item_shares_is_the_same_for_every_item(net):
     compare(path, import_file(path, batch=(1, 8)), batch=3)
 
 
+@pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+def test_assignments_to_slices(tmp_path, dynamo):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("onnxscript")
+    from bench.models.exports import export
+
+    class Head(torch.nn.Module):
+        def forward(self, x):
+            y = x.sigmoid()
+            y[..., :2] = y[..., :2] * 2 - 0.5
+            y[:, 1::2, 3:] = x[:, :2, :2]
+            return y
+
+    path = export(Head().eval(), {"x": torch.zeros(3, 4, 5)}, tmp_path / "net.onnx", dynamo)
+    imported = import_file(path, batch=(1, 3))
+    for batch in (1, 3):
+        compare(path, imported, batch=batch)
+
+
+def test_a_scatter_to_other_than_a_grid_is_refused(net):
+    path = net("(float[3,3] x) => (y)", "y = ScatterND(x, at, new)", at=[[0, 0], [1, 1]], new=(2,))
+    with pytest.raises(InputError, match="must form a grid"):
+        import_file(path)
+
+
+def test_weights_that_are_standardised_by_a_batch_norm_in_training(net):
+    body = """n, m, v = BatchNormalization<training_mode=1>(w, gain, shift, mean, variance)
+    r = Reshape(n, filters) y = Conv(x, r)"""
+    vectors = dict.fromkeys(("gain", "shift", "mean", "variance"), (4,))
+    path = net("(float[2,2,5] x) => (y)", body, w=(1, 4, 6), filters=[4, 2, 3], **vectors)
+    compare(path, imported := import_file(path))
+    assert operations(imported) == {"conv_fprop": 1}
+
+
+def test_an_infinite_quantisation_scale_is_refused(net):
+    body = "q = QuantizeLinear(x, scale, zero) y = DequantizeLinear(q, scale, zero)"
+    with pytest.raises(InputError, match="quantise only the products"):
+        import_file(net("(float[2,3] x) => (y)", body, scale=np.inf, zero=np.int8(0)))
+
+
 def test_functions_and_constant_conditions_are_written_out(net):
     square = '<domain: "own", opset_import: ["": 20]> Square (a) => (b) { b = Mul(a, a) }'
     body = """s = Shape<start=1>(x) c = Equal(s, two) h = own.Square(x) y = If(c) <
@@ -156,6 +196,16 @@ def test_functions_and_constant_conditions_are_written_out(net):
     path = net("(float[n,2] x) => (y)", body, functions=square, **INDEX)
     imported = import_file(path, batch=(1, 2))
     assert operations(imported) == {"mul": 1, "sin": 1}
+    compare(path, imported)
+
+
+@pytest.mark.parametrize(
+    "body", ["y, at = MaxPool<kernel_shape=[2]>(x)", "y, mask = Dropout(x)", "dead = Hardmax(x) y = Relu(x)"]
+)
+def test_what_is_unsupported_and_unused_leaves_no_trace(net, body):
+    path = net("(float[2,3,4] x) => (y)", body, 11)
+    imported = import_file(path)
+    assert list(imported.graph.input_tensors) == ["x"]
     compare(path, imported)
 
 
