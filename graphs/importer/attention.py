@@ -18,6 +18,8 @@ from tuner.graphs.tensor import Shape
 _MASKING = -1e4
 # Adding this leaves nothing of a score, as replacing it does.
 _ABSORBING = -1e30
+# A larger factor could take the queries beyond float16 where the scores stay within it. Swin V2's reach 100.
+_MAX_TEMPERATURE = 128
 _MAX_STEPS = 10
 
 
@@ -85,8 +87,8 @@ def _scores(
         return value, scale, []
     if function == "mul" and g.function(operands[0]) == "matmul":
         (q, turned), factors = g.operands(operands[0]), g.array_of(operands[1])
-        if factors is not None and factors.shape[-1:] == (1,):  # a temperature for each head
-            return g.matmul(g.mul(q, operands[1]), turned), scale, []
+        if factors is not None and factors.shape[-1:] == (1,) and (abs(factors) <= _MAX_TEMPERATURE).all():
+            return g.matmul(g.mul(q, operands[1]), turned), scale, []  # a temperature for each head
     if not steps or function not in ("add", "where") or scale <= 0:
         return None
     for scores, other in (operands[-2:], operands[:-3:-1]):

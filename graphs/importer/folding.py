@@ -16,7 +16,7 @@ MAX_VARYING_ELEMENTS = 2**18
 # A loop may never end, and a tensor may name a file.
 _HOLDERS = (AttributeProto.GRAPH, AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
-# Their sums round differently from batch to batch, and items that were the same would no longer be.
+# In their own dtype their sums round differently from batch to batch, so that equal items would differ.
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 
 
@@ -47,12 +47,11 @@ class Folder:
         bare = NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
         columns = {name: self._draft.arrays_by_batch(each) for name, each in given.items()}
         count = len(self._draft.probes) if any(isinstance(each, Varying) for each in operands) else 1
-        if count > 1 and node.op_type in _PRODUCTS and not must:
-            return None
+        run = self._run_in_float64 if count > 1 and node.op_type in _PRODUCTS else self._run
         by_batch: list[list[np.ndarray]] = []
         for number in reversed(range(count)):
             try:
-                results = self._run(bare, opsets[""], {name: each[number] for name, each in columns.items()})
+                results = run(bare, opsets[""], {name: each[number] for name, each in columns.items()})
             except Exception as error:  # it raises every kind
                 if must:
                     raise InputError(f"it cannot be worked out for its constants ({error!r:.200})") from None
@@ -61,6 +60,10 @@ class Folder:
                 return None
             by_batch.insert(0, results)
         return [varying(each) for each in zip(*by_batch, strict=True)]
+
+    def _run_in_float64(self, node: Any, opset: int, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        wide = {name: x if x.dtype.kind in "iu" else x.astype(np.float64) for name, x in feeds.items()}
+        return [each.astype(feeds["x0"].dtype) for each in self._run(node, opset, wide)]
 
     def _run(self, node: Any, opset: int, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         form, key = (node.SerializeToString(), opset), None

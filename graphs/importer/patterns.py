@@ -1,7 +1,7 @@
 """The rules that a draft applies to each new value, and those of them for views, casts and norms."""
 
 from collections.abc import Iterator
-from itertools import pairwise, product
+from itertools import product
 from math import frexp, isfinite
 
 import numpy as np
@@ -63,12 +63,16 @@ def rejoined(g: Draft, value: Value) -> Value | None:
     node, parts = g.node(value), g.operands(value)
     if not isinstance(node, nodes.Concat):
         return None
-    for number, pair in enumerate(pairwise(parts)):
-        (x, first), (other, second) = (_part(g, each, node.axis) for each in pair)
+    joined = parts[:1]
+    for part in parts[1:]:
+        (x, first), (other, second) = (_part(g, each, node.axis) for each in (joined[-1], part))
         if x is other and first.step == second.step == 1 and first.stop == second.start:
-            parts[number : number + 2] = [g.slice(x, node.axis, first.start, second.stop)]
-            return g.concat(parts, node.axis) if parts[1:] else parts[0]
-    return None
+            joined[-1] = g.slice(x, node.axis, first.start, second.stop)
+        else:
+            joined.append(part)
+    if len(joined) == len(parts):
+        return None
+    return g.concat(joined, node.axis) if joined[1:] else joined[0]
 
 
 def rotated(g: Draft, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:

@@ -207,7 +207,9 @@ def _rotary(
     """Of [batch, heads, tokens, size] or [batch, tokens, heads * size]. One position is the first token's."""
     if scale != 1:
         raise InputError(f"its scale must be 1, not {scale}")
-    width, has_heads = rotary_embedding_dim or 2 * cos.shape[1], len(x.shape) == 4
+    width, has_heads = 2 * cos.shape[1], len(x.shape) == 4
+    if rotary_embedding_dim not in (0, width):  # onnxruntime would read across the tables' rows
+        raise InputError(f"its tables must have {rotary_embedding_dim // 2} columns, not {cos.shape[1]}")
     heads = (
         x if has_heads else g.reshape(x, (*x.shape[:2], -1, x.shape[2] // num_heads if num_heads else width))
     )
@@ -215,8 +217,7 @@ def _rotary(
         positions = g.add(g.reshape(positions, (-1, 1)), g.value(np.arange(x.shape[-2])))
 
     def looked_up(table: Value) -> Value:
-        rows = g.take(g.slice(table, 1, stop=width // 2), positions)
-        return g.unsqueeze(rows, (1 if has_heads else 2, 4 if interleaved else 3))
+        return g.unsqueeze(g.take(table, positions), (1 if has_heads else 2, 4 if interleaved else 3))
 
     y = rotated(g, g.slice(heads, -1, stop=width), looked_up(cos), looked_up(sin), bool(interleaved))
     return g.reshape(y if y.shape == heads.shape else g.concat([y, g.slice(heads, -1, width)], -1), x.shape)

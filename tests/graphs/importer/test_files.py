@@ -148,6 +148,27 @@ def test_a_product_of_what_every_item_shares_is_the_same_for_every_item(net):
     compare(path, import_file(path, batch=(1, 8)), batch=3)
 
 
+def test_a_product_of_constants_is_not_rounded_to_float16_for_a_range(net):
+    """As the angles of a rotary embedding are made."""
+    body = """s = Shape(x) n = Slice(s, zero, one) t = Concat<axis=0>(n, one, one) p = Tile(positions, t)
+    angles = MatMul(p, rates) c = Cos(angles) y = Mul(x, c)"""
+    positions = np.float32([[[3001], [4001]]])
+    path = net("(float[batch,2,4] x) => (y)", body, positions=positions, rates=(1, 4), **INDEX)
+    compare(path, import_file(path, batch=(1, 3), dtype="float16"), 2e-3, batch=2)
+
+
+def test_a_product_of_shapes_is_a_shape_for_a_range(net):
+    body = "s = Shape(x) t = MatMul(s, m) y = Reshape(x, t)"
+    path = net("(float[batch,4,2] x) => (y)", body, m=[[1, 0], [0, 2], [0, 0]])
+    compare(path, import_file(path, batch=(1, 3)), batch=2)
+
+
+def test_rotary_tables_that_are_wider_than_what_turns_are_refused(net):
+    body = "y = com.microsoft.RotaryEmbedding<num_heads=2, rotary_embedding_dim=4>(x, one, table, table)"
+    with pytest.raises(InputError, match="must have 2 columns, not 4"):
+        import_file(net("(float[1,2,3,8] x) => (y)", body, table=(9, 4), **INDEX))
+
+
 @pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 def test_assignments_to_slices(tmp_path, dynamo):
     torch = pytest.importorskip("torch")

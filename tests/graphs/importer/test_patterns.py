@@ -112,6 +112,14 @@ def test_attention_in_windows_or_with_a_scale_for_each_head(tmp_path, body):
     assert found["attention"] == 1 and not found["softmax"]
 
 
+def test_a_temperature_does_not_take_the_queries_beyond_float16(tmp_path):
+    body = "k = Mul(keys, small) s = MatMul(q, k) t = Mul(s, factors) " + ATTEND
+    factors = np.float32([3e4, 1]).reshape(2, 1, 1)
+    signature = "(float[1,2,6,8] q, float[1,2,8,6] keys) => (y)"
+    path = written(tmp_path / "net.onnx", signature, body, factors=factors, small=np.float32([1e-4] * 6))
+    compare(path, import_file(path, dtype="float16"), 1e-2)
+
+
 HALVES = "first, second = Split<axis=-1>(x) minus = Neg(second)"
 PAIRS = """first = Slice(x, start, end, last, by_two) second = Slice(x, next, end, last, by_two)
 m = Neg(second) minus = Unsqueeze(m, last) plus = Unsqueeze(first, last)"""
@@ -138,6 +146,14 @@ def test_a_split_that_is_joined_again_is_written_in_place(tmp_path, parts, tasks
     body = f"s = Sin(x) p, q = Split<axis=1>(s) t = Tanh(q) y = Concat<axis=1>({parts})"
     imported(tmp_path, body)
     assert len(schedule(import_file(tmp_path / "net.onnx", batch=2).graph).tasks) == tasks
+
+
+def test_a_split_into_hundreds_of_parts_is_joined_again(tmp_path):
+    parts = ", ".join(f"p{number}" for number in range(500))
+    body = f"s = Sin(x) {parts} = Split<axis=1, num_outputs=500>(s) y = Concat<axis=1>({parts})"
+    path = written(tmp_path / "net.onnx", "(float[2,500] x) => (y)", body)
+    compare(path, result := import_file(path))
+    assert operations(result) == {"sin": 1}
 
 
 def test_a_mask_is_scaled_with_the_scores_that_it_was_added_to(tmp_path):
