@@ -161,7 +161,8 @@ def conversions(function, *inputs, carried=False):
 @pytest.mark.parametrize(("axes", "carried"), [(1, False), (2, False), (2, True), (3, False), (3, True)])
 def test_data_is_converted_where_a_run_begins_and_ends(axes, carried):
     conv = getattr(nn, f"Conv{axes}d")
-    a, b, c, x = conv(2, 5, 1), conv(5, 5, 1), conv(5, 3, 1), torch.randn(7, 2, *[4] * axes)
+    # On one thread, PyTorch's 1x1x1 convolution keeps its input's layout only from a batch of 16.
+    a, b, c, x = conv(2, 5, 1), conv(5, 5, 1), conv(5, 3, 1), torch.randn(17, 2, *[4] * axes)
 
     def model(x):
         y = a(x).sigmoid_()
