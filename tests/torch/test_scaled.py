@@ -59,7 +59,7 @@ def test_fp8_calls_are_the_problems_that_workloads_state(monkeypatch, call, word
     assert Flags(True, False, None).applied(Limits(fast_accumulation=not fast), op).fast_accumulation == fast
 
 
-@pytest.mark.skipif(not hasattr(functional, "scaled_mm"), reason="this release lacks it")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this release's Dynamo cannot trace it")
 def test_the_public_function_is_matched_too(monkeypatch):
     use_oracle(monkeypatch)
     (x, w), one, whole = operands(torch.float8_e4m3fn), torch.rand(1), functional.ScalingType.TensorWise
