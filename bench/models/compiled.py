@@ -17,13 +17,12 @@ import argparse
 import copy
 import json
 import os
-import random
 import tempfile
 import time
 from collections.abc import Hashable, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, median, quantiles
+from statistics import geometric_mean, quantiles
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ import tuner.torch
 from bench.models.cases import CASES, build
 from bench.models.exclusive import Exclusive
 from bench.models.processes import Remote, ask_all, groups, remotes
-from bench.models.torch_models_parts import ROUNDS, attempt
+from bench.models.torch_models_parts import attempt, in_turns
 from bench.models.torch_models_sides import kernels, layers, time_ms
 
 # The backend, the mode, and whether it freezes.
@@ -107,11 +106,8 @@ def prepared(side, model, x, case, expected, options, gpu):
 
 
 def compared(sides):
-    """The sides take turns, so that drifting clocks favour none."""
     repeats = max(2, int(SAMPLE_MS / min(each["alone_ms"] for each in sides.values())))
-    orders = (random.sample(list(sides), len(sides)) for _ in range(ROUNDS))
-    rounds = [{side: time_ms(sides[side]["step"], repeats) for side in order} for order in orders]
-    times_ms = {side: median(each[side] for each in rounds) for side in sides}
+    rounds, times_ms = in_turns({side: partial(time_ms, sides[side]["step"], repeats) for side in sides})
     ours, rival = (
         min((side for side in sides if SIDES[side][0] == backend), key=times_ms.get, default=None)
         for backend in ("cudnn_tuner", "inductor")

@@ -13,7 +13,6 @@ import argparse
 import copy
 import json
 import multiprocessing
-import random
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ from bench.models.compiled import SAMPLE_MS, write
 from bench.models.exclusive import Exclusive
 from bench.models.exports import Bert, export, quantise
 from bench.models.processes import Remote, ask_all, groups, remotes
-from bench.models.torch_models_parts import ROUNDS, attempt
+from bench.models.torch_models_parts import attempt, in_turns
 from bench.models.torch_models_sides import kernels, time_ms
 from tuner.model.onnx_check import difference, reference_outputs
 
@@ -155,9 +154,7 @@ class Contest:
             time_ms(work, 5)
             found[f"{side}_error"] = difference(work()[: len(expected)].cpu().numpy(), expected).relative
         repeats = max(2, int(SAMPLE_MS / time_ms(sides["ours"], 5)))
-        orders = (random.sample(list(sides), len(sides)) for _ in range(ROUNDS))
-        rounds = [{side: time_ms(sides[side], repeats) for side in order} for order in orders]
-        times_ms = {side: median(each[side] for each in rounds) for side in sides}
+        _, times_ms = in_turns({side: partial(time_ms, work, repeats) for side, work in sides.items()})
         found |= {"ms": times_ms, "speedup": times_ms["rival"] / times_ms["ours"]}
         found |= {"items_per_s": 1e3 * self._batch / times_ms["ours"], "layers": str(summary).splitlines()}
         if self._options.profile:

@@ -3,6 +3,7 @@
 import random
 import tempfile
 import traceback
+from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import median, quantiles
 
@@ -14,11 +15,16 @@ SETTLING_STEPS = 512  # past the first replays, and the check that they keep ser
 FIRST_STEPS = 3
 
 
-def compared(timers):
-    """The sides take turns, so that drifting clocks favour neither."""
+def in_turns(timers: Mapping[str, Callable[[], float]]) -> tuple[list[dict[str, float]], dict[str, float]]:
+    """Each round's times, and each side's median. The sides take turns, so drifting clocks favour none."""
     orders = [random.sample(list(timers), len(timers)) for _ in range(ROUNDS)]
     rounds = [{side: timers[side]() for side in order} for order in orders]
-    times = {f"{side}_ms": median(each[side] for each in rounds) for side in timers}
+    return rounds, {side: median(each[side] for each in rounds) for side in timers}
+
+
+def compared(timers):
+    rounds, medians_ms = in_turns(timers)
+    times = {f"{side}_ms": each for side, each in medians_ms.items()}
     quartiles = {
         side: quantiles(each["baseline"] / each[side] for each in rounds)
         for side in timers

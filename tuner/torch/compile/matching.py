@@ -233,17 +233,16 @@ def is_running_sum(node: Node) -> bool:
 
 def _is_stored(node: Node) -> bool:
     """Whether it is rounded anyway: for a layer, as a result, or for code that Inductor does not generate."""
-
-    def needs_memory(user: Node) -> bool:
-        if _passes_on(user):
-            return _is_stored(user)
-        return not name_of(user) or is_product(user) or is_measuring_norm(user)
-
-    return any(map(needs_memory, node.users))
+    return any(not name_of(each) or is_product(each) or is_measuring_norm(each) for each in _readers(node))
 
 
 def _is_added_to(node: Node) -> bool:
-    return any(name_of(user) in _ADDS or (_passes_on(user) and _is_added_to(user)) for user in node.users)
+    return any(name_of(each) in _ADDS for each in _readers(node))
+
+
+def _readers(node: Node) -> list[Node]:
+    """Its users, and in the place of a view or an identity, those of that."""
+    return [each for user in node.users for each in (_readers(user) if _passes_on(user) else [user])]
 
 
 def _passes_on(node: Node) -> bool:

@@ -47,9 +47,8 @@ class LayerPolicy:
         self.lasting = all(decision.lasting for decision in decisions)
         self.comparison: LayerComparison | None = None
         self.eager = self.captured = None
-        self.abandoned: TunedAutograd | None = (
-            None  # what ran until it proved to be seldom replayed, or needless
-        )
+        # What ran until it proved to be seldom replayed, or needless.
+        self.abandoned: TunedAutograd | None = None
         self.trouble = ""
         try:
             # A CUDA graph replays kernels without the host, so there only GPU time counts.
