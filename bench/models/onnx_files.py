@@ -2,8 +2,8 @@
 
 resnet50_int8 is quantised by onnxruntime, and its rival is our own float16 model. A line of JSON is printed
 and appended to the output for each model and batch. Files that are in the folder are not exported again.
-With `--jobs`, so many compile at once and take turns on the GPU, a whole build at a time. All stay there, and
-are timed once the last has compiled.
+With `--jobs`, so many rivals compile at once and stay on the GPU. Our models are then built and timed one by
+one, with the host and the GPU to themselves.
 
     python -m bench.models.onnx_files --folder onnx --export-only    # needs no GPU
     python -m bench.models.onnx_files --folder onnx --output onnx.jsonl
@@ -122,34 +122,31 @@ class Contest:
         self._name, self._batch, self._options, self._gpu = name, batch, options, Exclusive(lock)
         model, inputs = network(name, batch, options.tiny)
         self._model, self._inputs = model.cuda(), {key: x.cuda() for key, x in inputs.items()}
-        if name == QUANTISED:
-            self._expected = reference_outputs(exported(name, options), on_host(inputs, 4))[0]
-        else:
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                self._expected = self._model(*self._inputs.values()).cpu().numpy()
 
     def _built(self, name: str) -> tuner.Model:
         return tuner.Model.from_onnx(exported(name, self._options), dtype="float16", batch=self._batch)
 
-    def compile(self) -> None:
-        is_quantised = self._name == QUANTISED
-        with self._gpu.held():
-            began_s = time.perf_counter()
-            self._ours = self._built(self._name)
-            self._build_s = time.perf_counter() - began_s
-            self._sides = {"ours": served(self._ours, self._inputs)}
-            self._sides["rival"] = (
-                served(self._built("resnet50"), self._inputs)
-                if is_quantised
-                else compiled(self._model, self._inputs)
-            )
-        if not is_quantised:
+    def _expected(self) -> np.ndarray:
+        if self._name == QUANTISED:
+            return reference_outputs(exported(self._name, self._options), on_host(self._inputs, 4))[0]
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return self._model(*self._inputs.values()).cpu().numpy()
+
+    def compile_rival(self) -> None:
+        if self._name != QUANTISED:
+            self._rival = compiled(self._model, self._inputs)
             with self._gpu.while_compiling():
-                self._sides["rival"]()
+                self._rival()
 
     def time(self) -> dict[str, Any]:
-        sides, expected, summary = self._sides, self._expected, self._ours.summary()
-        found: dict[str, Any] = {"build_s": self._build_s, "notes": summary.notes}
+        began_s = time.perf_counter()
+        ours = self._built(self._name)
+        found: dict[str, Any] = {"build_s": time.perf_counter() - began_s}
+        if self._name == QUANTISED:
+            self._rival = served(self._built("resnet50"), self._inputs)
+        sides = {"ours": served(ours, self._inputs), "rival": self._rival}
+        expected, summary = self._expected(), ours.summary()
+        found["notes"] = summary.notes
         for side, work in sides.items():
             time_ms(work, 5)
             found[f"{side}_error"] = difference(work()[: len(expected)].cpu().numpy(), expected).relative
@@ -162,7 +159,7 @@ class Contest:
         tolerance = QUANTISED_TOLERANCE if self._name == QUANTISED else TOLERANCE
         found["right"] = bool(found["ours_error"] <= tolerance)
         if self._batch == 1:
-            found |= attempt(lambda: first_result(self._ours, self._inputs, self._options.folder))
+            found |= attempt(lambda: first_result(ours, self._inputs, self._options.folder))
         write(self._options, model=self._name, batch=self._batch, **found)
         return found
 
@@ -178,7 +175,7 @@ def export_all(options: argparse.Namespace) -> None:
 def measure(cases: Sequence[tuple[str, int]], options: argparse.Namespace, lock: Path) -> dict[Any, Any]:
     with remotes([partial(Contest, *case, options, lock) for case in cases]) as started:
         team: dict[Hashable, Remote] = dict(zip(cases, started, strict=True))
-        ready = ask_all(team, "compile", jobs=options.jobs, limit_s=options.limit)
+        ready = ask_all(team, "compile_rival", jobs=options.jobs, limit_s=options.limit)
         return ask_all({case: team[case] for case in ready}, "time", limit_s=options.limit)
 
 
@@ -191,8 +188,8 @@ def main() -> int:
     parser.add_argument("--batch", nargs="+", type=int, help="in place of each model's own")
     parser.add_argument("--total-budget", type=float, help="seconds of tuning for each model and batch")
     parser.add_argument("--dynamo", action=argparse.BooleanOptionalAction, default=True, help="the exporter")
-    parser.add_argument("--jobs", type=int, default=1, help="models that compile at a time")
-    parser.add_argument("--limit", type=float, help="seconds after which a compile ends its model's process")
+    parser.add_argument("--jobs", type=int, default=1, help="rivals that compile at a time")
+    parser.add_argument("--limit", type=float, help="seconds after which a model's process is ended")
     parser.add_argument("--export-only", action="store_true")
     parser.add_argument("--profile", action="store_true", help="add each side's longest kernels")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to see that the code runs")
