@@ -72,7 +72,7 @@ def _elementwise(node: nodes.Elementwise, *operands: Array) -> Array:
         return function.numpy(*operands)
     floats = function.takes == "floats" or any(each.dtype.kind == "f" for each in operands)
     dtype = bool if function.takes == "bools" else np.float64 if floats else np.int64
-    return function.numpy(*(each.astype(dtype) for each in operands))
+    return function.numpy(*(each.astype(dtype, copy=False) for each in operands))
 
 
 def _scale(node: nodes.Scaling, x: Array, scale: Array) -> Array:
@@ -90,14 +90,17 @@ def _slice(node: nodes.Slice, x: Array) -> Array:
 
 
 def _pad(node: nodes.Pad, x: Array) -> Array:
+    if node.mode == "constant":
+        shape = tuple(map(sum, zip(node.before, x.shape, node.after, strict=True)))
+        padded = np.full(shape, x.dtype.type(node.fill))
+        padded[tuple(slice(at, at + size) for at, size in zip(node.before, x.shape, strict=True))] = x
+        return padded
     for axis, (before, after) in enumerate(zip(node.before, node.after, strict=True)):
         size = x.shape[axis]
         at = np.arange(-before, size + after)
         if node.mode == "reflect":
             at = size - 1 - abs(at % max(2 * size - 2, 1) - (size - 1))
         x = np.take(x, at, axis, mode="wrap" if node.mode == "wrap" else "clip")
-        if node.mode == "constant":
-            x = np.where(_along((at >= 0) & (at < size), axis, x), x, x.dtype.type(node.fill))
     return x
 
 

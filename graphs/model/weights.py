@@ -13,6 +13,10 @@ from tuner.graphs.tensor import Shape, Tensor
 
 Constants = Mapping[str, np.ndarray]
 
+_STRIP_COLUMNS = 16
+_LEAST_STRIP_ROWS = 256  # with fewer, the calls cost more than the strips save
+_CACHE_LINE_BYTES = 64
+
 
 class Weight(Protocol):
     """Equal ones hold the same bytes, and share their memory."""
@@ -62,9 +66,21 @@ def memory_image(weight: Weight, constants: Constants) -> np.ndarray:
     tensor, dtype = weight.tensor, numpy_dtype(weight.tensor.dtype)
     try:
         with np.errstate(over="raise", invalid="ignore", under="ignore"):
-            image = np.asarray(weight.values(constants).transpose(tensor.order), dtype, order="C")
+            image = _row_major(weight.values(constants).transpose(tensor.order), dtype)
     except FloatingPointError:
         raise InputError(
             f"folding {', '.join(weight.names)} gives values too large for {tensor.dtype}; use a wider dtype"
         ) from None
     return image.reshape(-1).view(np.uint8)
+
+
+def _row_major(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A transpose is copied in strips. NumPy would go row by row, and miss the cache at every element."""
+    columns = array.shape[-1] if array.ndim else 1
+    is_large = columns > _STRIP_COLUMNS and array.size >= columns * _LEAST_STRIP_ROWS
+    if not is_large or abs(array.strides[-1]) < _CACHE_LINE_BYTES:
+        return np.asarray(array, dtype, order="C")
+    copy = np.empty(array.shape, dtype)
+    for start in range(0, columns, _STRIP_COLUMNS):
+        copy[..., start : start + _STRIP_COLUMNS] = array[..., start : start + _STRIP_COLUMNS]
+    return copy
