@@ -68,6 +68,15 @@ class Computed:
     def names(self) -> tuple[str, ...]:
         return self.expression.names
 
+    @property
+    def digest(self) -> str:
+        """The same in every process, for the same arithmetic into the same layout."""
+        return hashlib.sha256(msgspec.msgpack.encode((self.tensor, self.expression.digest))).hexdigest()[:32]
+
+    @property
+    def needs_arithmetic(self) -> bool:
+        return not all(isinstance(part.node, (Given, *_MOVES)) for part in self.expression.parts())
+
     def values(self, constants: Constants) -> np.ndarray:
         parts, arrays = self.expression.parts(), dict[Expression, np.ndarray]()
         uses = Counter(operand for part in parts for operand in part.operands)

@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -31,7 +32,7 @@ FilePath = str | os.PathLike[str]
 class SavedModel(Struct, frozen=True):
     graph: str  # its JSON
     buckets: tuple[int, ...]
-    constants: dict[str, bytes]  # row-major, in the dtypes that the graph declares
+    constants: dict[str, memoryview]  # row-major bytes, in the dtypes that the graph declares
     platform: Platform
     limits: Limits
     entries: tuple[bytes, ...]  # each as the cache writes it
@@ -39,6 +40,7 @@ class SavedModel(Struct, frozen=True):
     version: int = 1  # of the file, and of the schedule that its plans are for
     unfused: dict[str, str] = {}
     notes: tuple[str, ...] = ()  # the importer's, for the summary
+    folded: dict[str, memoryview] = {}  # the weights that take arithmetic, as on the device, by their digests
 
     def decoded_entries(self) -> list[Entry]:
         try:
@@ -75,6 +77,7 @@ def write_model(path: FilePath, model: SavedModel) -> None:
 
 
 def read_model(path: FilePath) -> SavedModel:
+    """Its constants are views of one copy of the file, which lasts as long as any of them."""
     source = _path(path)
 
     def damaged(reason: object) -> InputError:
@@ -85,7 +88,7 @@ def read_model(path: FilePath) -> SavedModel:
             head = file.read(_PREAMBLE.size + _RECORD.size)
             if not head.startswith(_MAGIC):
                 raise InputError(f"{source} is not a saved model; pass a file that Model.save wrote")
-            record = file.read()
+            record = _rest(file)
     except OSError as error:
         raise InputError(f"the saved model {source} cannot be read: {error.strerror or error}") from error
     if len(head) < _PREAMBLE.size + _RECORD.size:
@@ -101,9 +104,23 @@ def read_model(path: FilePath) -> SavedModel:
     if _RECORD.unpack_from(head, _PREAMBLE.size) != (len(record), zlib.crc32(record)):
         raise damaged("its length or checksum does not match")
     try:
-        return msgspec.msgpack.decode(record, type=SavedModel)
+        saved = msgspec.msgpack.decode(record, type=SavedModel)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise damaged(error) from None
+    return replace(saved, constants=_reshaped(saved.constants), folded=_reshaped(saved.folded))
+
+
+def _reshaped(views: dict[str, memoryview]) -> dict[str, memoryview]:
+    """msgspec 0.19 gives a view its own bytes, but the shape of the whole record."""
+    return {name: view.cast("B") for name, view in views.items()}
+
+
+def _rest(file: io.BufferedReader) -> memoryview:
+    # NumPy asks for huge pages, and faults on small ones take longer than the reading.
+    buffer = np.empty(os.fstat(file.fileno()).st_size, np.uint8).data
+    known = buffer[: file.readinto(buffer)]
+    more = file.read()  # a pipe has no size
+    return memoryview(bytes(known) + more) if more else known.toreadonly()
 
 
 def _path(path: FilePath) -> Path:

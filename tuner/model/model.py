@@ -1,5 +1,6 @@
 """The model container."""
 
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -9,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from msgspec.structs import replace
 
-from tuner.cuda.driver import on_device, private_stream
+from tuner.cuda.driver import on_device, primary_context, private_stream
 from tuner.errors import InputError, TunerError
 from tuner.graphs.arguments import flag, integer
 from tuner.graphs.batches import bucket_sizes
@@ -21,8 +22,9 @@ from tuner.graphs.model.schedule import Schedule, schedule
 from tuner.graphs.tensor import Shape
 from tuner.knob_spaces.trials import Trial
 from tuner.model.benchmark import Benchmark, time_threads
-from tuner.model.file import VERSION, FilePath, SavedModel, read_model, write_model
+from tuner.model.file import VERSION, FilePath, SavedModel, is_saved_model, read_model, write_model
 from tuner.model.host import host_copy
+from tuner.model.network import folded_weights
 from tuner.model.parts import Parts, inherited_limits, is_scheduled_as_released, is_tuned_as_released
 from tuner.model.ports import FIXED, Arrays, Ports, by_name
 from tuner.model.run import Run
@@ -30,10 +32,11 @@ from tuner.model.server import Server
 from tuner.model.summary import Summary, summarize
 from tuner.model.transfer import leading_library
 from tuner.model.untuned import Fuses
-from tuner.providers.platform import current_ordinal
+from tuner.providers.platform import current_ordinal, libraries
 from tuner.runtime.allocators import Allocator, resolve_allocator
 from tuner.runtime.captures import tidy
 from tuner.settings import Settings, resolve
+from tuner.thread_pool import ThreadPool
 
 
 class Model:
@@ -115,20 +118,16 @@ class Model:
         compiled again from their engines and knobs.
         """
         flag("trust", trust)
-        saved, resolved = read_model(path), resolve(**settings)
-        graph, constants = Graph.from_json(saved.graph), {}
-        declared = graph.input_tensors
-        for name, data in saved.constants.items():
-            if name not in declared or len(data) != declared[name].size_bytes:
-                raise InputError(
-                    f"the constant {name!r} in {path} does not fit the graph; save the model again"
-                )
-            tensor = declared[name]
-            constants[name] = np.frombuffer(data, numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+        resolved = resolve(**settings)
+        with ThreadPool() as pool:
+            reading = pool.submit(_read, path)
+            if isinstance(path, str | os.PathLike) and is_saved_model(os.fspath(path)):
+                _start_gpu(device)
+        saved, graph, constants = reading.result()
         resolved = replace(resolved, limits=inherited_limits(saved.limits, resolved.limits, settings))
         model = cls.__new__(cls)
-        model._build(graph, num_runtimes, allocator, saved.buckets or None, device, resolved, saved, trust)
-        model.set_constants(constants)
+        buckets = saved.buckets or None
+        model._build(graph, num_runtimes, allocator, buckets, device, resolved, saved, trust, constants)
         return model
 
     def _build(
@@ -141,13 +140,14 @@ class Model:
         settings: Settings,
         saved: SavedModel | None = None,
         trust: bool = True,
+        constants: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         self._num_runtimes = integer("num_runtimes", num_runtimes, least=1)
         self._notes = saved.notes if saved else ()
         self._json, self._buckets = graph.to_json(), bucket_sizes(graph.batch_sizes, buckets)
         graphs = {size: graph.with_batch(size) for size in self._buckets} or {FIXED: graph}
         source = resolve_allocator(allocator)
-        self._ordinal = current_ordinal() if device is None else integer("device", device, least=0)
+        self._ordinal = _ordinal_of(device)
 
         def scheduler(fuses: Fuses) -> dict[int, Schedule]:
             return {size: schedule(each, fuses, self._version) for size, each in graphs.items()}
@@ -160,8 +160,11 @@ class Model:
         schedules = self._parts.schedules
         self._ports = ports = Ports(graph, schedules)
         self._constants = {name: t for name, t in graph.input_tensors.items() if name not in ports.inputs}
-        names = tuple(self._constants)
-        self._server = Server(schedules, ports, self._parts, names, self._num_runtimes, source, self._ordinal)
+        names, given = tuple(self._constants), by_name("constant", constants or {}, self._constants, True)
+        folded = saved.folded if saved and trust else {}
+        self._server = Server(
+            schedules, ports, self._parts, names, self._num_runtimes, source, self._ordinal, given, folded
+        )
         # At exit the driver may be gone, and the process gives everything back anyway.
         weakref.finalize(self, _close_dropped, self._server).atexit = False
 
@@ -313,19 +316,22 @@ class Model:
 
     def save(self, path: FilePath) -> None:
         """Write the graph, the constants that are set, and the plans with their code, as one file."""
-        constants = {name: array.tobytes() for name, array in self._open().constants.items()}
-        parts = self._parts
+        constants, parts = self._open().constants, self._parts
+        version = (
+            1 if is_scheduled_as_released(Graph.from_json(self._json), parts.schedules) else self._version
+        )
         saved = SavedModel(
             self._json,
             self._buckets,
-            constants,
+            {name: array.reshape(-1).view(np.uint8).data for name, array in constants.items()},
             parts.platform,
             parts.limits,
             parts.encoded_entries(),
             parts.untuned.binaries,
-            1 if is_scheduled_as_released(Graph.from_json(self._json), parts.schedules) else self._version,
+            version,
             parts.untuned.unfused,
             self._notes,
+            folded_weights(parts.schedules, constants) if version > 1 else {},
         )
         write_model(path, saved)
 
@@ -355,6 +361,29 @@ class Model:
         if outputs is not None:
             given |= by_name("output", outputs, self._ports.outputs, partial=True)
         return given
+
+
+def _read(path: FilePath) -> tuple[SavedModel, Graph, dict[str, np.ndarray]]:
+    saved = read_model(path)
+    graph, constants = Graph.from_json(saved.graph), {}
+    declared = graph.input_tensors
+    for name, data in saved.constants.items():
+        if name not in declared or len(data) != declared[name].size_bytes:
+            raise InputError(f"the constant {name!r} in {path} does not fit the graph; save the model again")
+        tensor = declared[name]
+        constants[name] = np.frombuffer(data, numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+    return saved, graph, constants
+
+
+def _ordinal_of(device: int | None) -> int:
+    return current_ordinal() if device is None else integer("device", device, least=0)
+
+
+def _start_gpu(device: int | None) -> None:
+    """What fails here fails again as the model is built, after any fault of the file has been reported."""
+    with suppress(TunerError):
+        primary_context(_ordinal_of(device))
+        libraries()
 
 
 def _close_dropped(server: Server) -> None:

@@ -1,6 +1,6 @@
 """What all of a model's runtimes share: the weights on the device, and each bucket's launches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from tuner.cuda.driver import call, private_stream
 from tuner.execution.executable import Executable
+from tuner.graphs.model.folding import Computed
 from tuner.graphs.model.schedule import Schedule, Task
 from tuner.graphs.model.weights import Constants, Weight, memory_image
 from tuner.graphs.tensor import block_bytes
@@ -15,6 +16,8 @@ from tuner.model.parts import Parts
 from tuner.model.untuned import UntunedExecutable
 from tuner.providers.cudnn.handles import Handle
 from tuner.runtime.allocators import Allocator, Block, note_copy
+
+Image = tuple[Weight, np.ndarray]  # with its bytes as they lie on the device
 
 
 class _Launch(NamedTuple):
@@ -61,7 +64,7 @@ class Network:
         self, schedules: Mapping[int, Schedule], parts: Parts, allocator: Allocator, ordinal: int
     ) -> None:
         self._allocator, self._ordinal = allocator, ordinal
-        weights = dict.fromkeys(weight for schedule in schedules.values() for weight in schedule.weights)
+        weights = _weights(schedules)
         tasks = [task for schedule in schedules.values() for task in schedule.tasks]
         sizes = [weight.tensor.size_bytes for weight in weights]
         sizes += [parts.executables[task.work].constant_bytes for task in tasks]
@@ -80,26 +83,53 @@ class Network:
         self.buckets = {size: Bucket(each, list(map(launch, each.tasks))) for size, each in schedules.items()}
         self.memory_bytes = max(bucket.memory_bytes for bucket in self.buckets.values())
 
-    def images(self, constants: Constants, changed: Iterable[str] | None) -> dict[Weight, np.ndarray]:
-        """The weights that follow from a changed constant and lack none; for None, those that need none."""
-        names = set(changed or ())
-        return {
-            weight: memory_image(weight, constants)
-            for weight in self._addresses
-            if (not weight.names if changed is None else not names.isdisjoint(weight.names))
-            and all(name in constants for name in weight.names)
-        }
+    def images(self, constants: Constants, changed: Collection[str]) -> list[Image]:
+        """The weights that follow from a changed constant and lack none."""
+        return [
+            (weight, memory_image(weight, constants))
+            for weight in _complete(self._addresses, constants)
+            if any(name in changed for name in weight.names)
+        ]
 
-    def upload(self, images: Mapping[Weight, np.ndarray], memory: int, handle: Handle) -> None:
+    def first_images(self, constants: Constants, folded: Mapping[str, memoryview]) -> Iterator[Image]:
+        """The weights that lack no constant. One at a time, since fresh memory for all is slow to get."""
+        for weight in _complete(self._addresses, constants):
+            data = folded.get(weight.digest) if isinstance(weight, Computed) else None
+            if data is not None and len(data) == weight.tensor.size_bytes:
+                yield weight, np.frombuffer(data, np.uint8)
+            else:
+                yield weight, memory_image(weight, constants)
+
+    def upload(self, images: Iterable[Image], memory: int, handle: Handle) -> None:
         """Write weights while no run is in flight, with the `memory` and `handle` of a runtime."""
+        changed = set()
         with private_stream(self._ordinal) as stream:
             try:
-                for weight, image in images.items():
+                for weight, image in images:
                     note_copy(
                         self._allocator, f"{', '.join(weight.names) or 'a table'} to the device", image.size
                     )
                     call("cuMemcpyAsync", self._addresses[weight], image.ctypes.data, image.size, stream)
+                    call("cuStreamSynchronize", stream)  # the next image may take this one's memory
+                    changed.add(weight)
                 for bucket in self.buckets.values():
-                    bucket.repack(set(images), memory, stream, handle)
+                    bucket.repack(changed, memory, stream, handle)
             finally:
                 call("cuStreamSynchronize", stream)
+
+
+def folded_weights(schedules: Mapping[int, Schedule], constants: Constants) -> dict[str, memoryview]:
+    """Those that take much longer to compute than to read, by their digests."""
+    return {
+        weight.digest: memory_image(weight, constants).data
+        for weight in _complete(_weights(schedules), constants)
+        if isinstance(weight, Computed) and weight.needs_arithmetic
+    }
+
+
+def _weights(schedules: Mapping[int, Schedule]) -> list[Weight]:
+    return list(dict.fromkeys(weight for schedule in schedules.values() for weight in schedule.weights))
+
+
+def _complete(weights: Iterable[Weight], constants: Constants) -> Iterator[Weight]:
+    return (weight for weight in weights if all(name in constants for name in weight.names))

@@ -35,10 +35,13 @@ class Server:
         num_runtimes: int,
         allocator: Allocator,
         ordinal: int,
+        constants: dict[str, np.ndarray],
+        folded: Mapping[str, memoryview],
     ) -> None:
+        """It keeps `constants` without copying them. `folded` has weights that follow from those."""
         self._ports, self._parts, self._allocator, self._ordinal = ports, parts, allocator, ordinal
-        self.constants: dict[str, np.ndarray] = {}  # on the host, to fold again and to save
-        self._unset = constant_names
+        self.constants = constants  # on the host, to fold again and to save
+        self._unset = tuple(name for name in constant_names if name not in constants)
         self._setting = threading.Lock()
         self._captured = False
         # A failure half-way gives back what was taken, so that a smaller model can be tried at once.
@@ -50,7 +53,7 @@ class Server:
                 runtimes.append(Runtime(allocator, self._network.memory_bytes, ordinal))
                 undo.callback(runtimes[-1].close)
             self._network.upload(
-                self._network.images({}, None), runtimes[0].block.pointer, runtimes[0].handle
+                self._network.first_images(constants, folded), runtimes[0].block.pointer, runtimes[0].handle
             )
             undo.pop_all()
         self.runtimes = Runtimes(runtimes)
