@@ -28,15 +28,15 @@ def sources():
     pixels = ("3x3_stride_2", "dgrad_5x5_stride_2", "wgrad_3x3_stride_2", "3d_dgrad")
     for name in (*pixels, "planes_causal", "planes_wgrad_31"):
         stages.append((depthwises.stage_of(depthwises.CASES[name]), 0))
-    image = packed((2, 16, 8, 8), "bfloat16", gathers.NHWC)
-    pooling = MaxPooling(image, image, window_for(image.shape, 3, 1, 1, 1, False))
+    images = [packed((2, 16, 8, 8), dtype, gathers.NHWC) for dtype in ("bfloat16", "int8")]
+    poolings = [MaxPooling(each, each, window_for(each.shape, 3, 1, 1, 1, False)) for each in images]
     fused = [fusions.CASES[name] for name in ("to_channels_last", "softmax_apart", "average_split")]
     norms = [problem(f"group_norm n=2 c=32 h=8 w=8 groups=4 direction={each}") for each in ("fprop", "bprop")]
     divisions = [next(iter(norm._divisions(each, CARDS["t4"]).values())) for each in norms]
     return [
         *(division.sources()[0].code for division in divisions),
         *(kernel_source(stage, EngineConfig(engine)).code for stage, engine in stages),
-        max_pool_source(pooling).code,
+        *(max_pool_source(each).code for each in poolings),
         *(each.code for work in fused for each in fused_sources(work, 2).kernels),
         read_code(*SOURCES),
         read_code("common.cuh", "convert.cu", "averages.cu"),

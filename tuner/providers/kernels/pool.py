@@ -57,7 +57,10 @@ def max_pool_source(pooling: MaxPooling) -> KernelSource:
         "struct Index { Offset n, c, d, h, w; };",
         f"DEVICE Index locate({'u64' if wide else 'u32'} index) {{ return {{{digits}}}; }}",
     ]
-    code = "\n".join([read_code("common.cuh"), *prelude, read_code("pool.cu")])
+    in_words = source.dtype == "int8" and vector % 4 == 0
+    code = "\n".join(
+        [read_code("common.cuh"), *prelude, read_code("pool_int8.cu" if in_words else "pool.cu")]
+    )
     return KernelSource(code, "max_pool", (-(-prod(sizes) // _THREADS), 1, 1), (_THREADS, 1, 1), waits=True)
 
 
