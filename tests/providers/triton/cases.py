@@ -2,6 +2,7 @@
 
 from random import Random
 
+import numpy as np
 from msgspec.structs import replace
 
 from tests.cards import CARDS
@@ -86,6 +87,26 @@ IN_8_BITS = {
     "mixed_to_e5m2": scaled("matmul m=17 n=24 k=80 batch=2 trans_b=1", (E5M2, E4M3, E5M2), "mul:one:float32"),
     "float16_to_int8": scaled("matmul m=33 n=40 k=72", ("float16", "float16", "int8"), _SCALE),
 }
+
+TIE_CONFIGS = [
+    EngineConfig.of(0, {"TILE_M": 64, "TILE_N": 128, "TILE_K": 32, "WARPS": 4, "STAGES": 3} | knobs)
+    for knobs in ({"SPLIT_K": 1, "SWAP_AB": 0}, {"SPLIT_K": 1, "SWAP_AB": 1}, {"SPLIT_K": 2, "SWAP_AB": 0})
+]
+
+
+def ties_and_extremes(relu):
+    """A residual layer that rounds twice, its inputs, and its result. Float32 does all else exactly."""
+    steps = (_SCALE, Step("clamp", bounds=(-128.0, 127.0)), "round", "mul:one:float32", "add:all:int8")
+    given = scaled("matmul m=250 n=256 k=64 trans_b=1", (*_INT8, "int8"), *steps, *["relu"] * relu)
+    rows, columns = np.indices(given.out.shape)
+    a, b = np.zeros((250, 64), np.int8), np.zeros((256, 64), np.int8)
+    a[:, 0], b[:, 0] = np.linspace(-128, 127, 250).round(), 1
+    scale = np.resize(np.float32([0.5, -0.5, 0.25, 1.5, 2.5, 1, 2**-30, 2**20, 2**100, np.inf, np.nan]), 256)
+    residual = (rows * 7 + columns).astype(np.int8)
+    with np.errstate(invalid="ignore"):
+        exact = np.rint(np.clip(a[:, :1] * scale.astype(np.float64), -128, 127)) * 0.5 + residual
+    expected = np.clip(np.rint(np.nan_to_num(exact)), 0 if relu else -128, 127)
+    return given, [a, b, scale, np.float32([0.5]), residual], expected.astype(np.int8)
 
 
 def large_config(given, device=H100):

@@ -14,11 +14,17 @@ import numpy as np
 from tuner.graphs.dtypes import numpy_dtype, rounded
 from tuner.providers.triton.compiler import python_function
 from tuner.providers.triton.source import TO_INT8
-from tuner.providers.triton.steps import EXP2, RECIPROCAL, ROUND
+from tuner.providers.triton.steps import EXP2, FROM_INT32, RECIPROCAL, ROUND
 
 _FLOAT8 = {"fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
 # What the PTX manual says of each piece of assembly. Only a GPU runs the instructions themselves.
-_ASSEMBLY = {TO_INT8: lambda x: rounded(x, "int8"), ROUND: np.rint, EXP2: np.exp2, RECIPROCAL: np.reciprocal}
+_ASSEMBLY = {
+    TO_INT8: lambda x: rounded(x, "int8"),
+    ROUND: np.rint,
+    EXP2: np.exp2,
+    RECIPROCAL: np.reciprocal,
+    FROM_INT32: lambda x: x.astype(np.float32),
+}
 _ranges = []  # of addresses, for each argument of the kernel that is running
 
 

@@ -1,24 +1,35 @@
 """The kernels on 8-bit operands and results: their values when interpreted, and their instructions."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests.cards import CARDS
 from tests.interpreter import run_stage, view
-from tests.providers.triton.cases import H100, IN_8_BITS, random_configs, stage_of
+from tests.providers.triton.cases import (
+    H100,
+    IN_8_BITS,
+    TIE_CONFIGS,
+    random_configs,
+    stage_of,
+    ties_and_extremes,
+)
 from tests.providers.triton.interpreting import interpret, interpreter_process
 from tests.quantised import E4M3, E5M2, assert_rounded, filled_buffers, scaled
 from tuner.graphs.formulations.implicit_gemm import triton
+from tuner.graphs.problem import Step
 from tuner.graphs.stages import Ref
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.providers.registry import Providers
+from tuner.providers.triton import compiler
 from tuner.providers.triton.compiler import triton_compile
 from tuner.providers.triton.shortlist import tiling_for, triton_space
 from tuner.providers.triton.source import sources
+from tuner.providers.triton.steps import ROUND, forms
 from tuner.providers.triton.tiling import FAST_ENGINE
 
 pytest.importorskip("triton")
@@ -57,6 +68,82 @@ def test_split_integer_sums_are_exact_beyond_float32(run):
     view(buffers, Ref(0), given.a)[...], view(buffers, Ref(1), given.b)[...] = 127, -127
     config = EngineConfig.of(0, {"TILE_K": 64, "SPLIT_K": 3, "WARPS": 4})
     assert (view(run(given, config, buffers), Ref(2), given.out) == -127 * 127 * 4099).all()
+
+
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("config", TIE_CONFIGS, ids=["plain", "swapped", "split"])
+def test_a_residual_layer_is_exact_on_ties_and_extremes(run, config, relu):
+    given, inputs, expected = ties_and_extremes(relu)
+    buffers = [each.ravel().view(np.uint8) for each in (*inputs, np.full_like(expected, 85))]
+    np.testing.assert_array_equal(view(run(given, config, buffers), Ref(5), given.out), expected)
+
+
+def rounding_after(low, high, to_int8=True):
+    return forms([Step("clamp", bounds=(low, high)), Step("round")], to_int8)[-1]
+
+
+def test_rounding_by_addition_is_exact_at_and_beside_every_tie_that_it_may_meet():
+    """Both roundings are monotonic, so they then agree everywhere between."""
+    ties = np.arange(-(2**22), 2**22, dtype=np.float32) + np.float32(0.5)
+    ends = np.float32([-(2**22), 2**22, np.nan])
+    for x in (ties, np.nextafter(ties, np.float32(np.inf)), np.nextafter(ties, np.float32(-np.inf)), ends):
+        scope = {"x": x}
+        exec(rounding_after(-(2.0**22), 2.0**22), scope)
+        assert scope["x"].dtype == np.float32
+        assert np.array_equal(scope["x"], np.rint(x), equal_nan=True)
+
+
+def test_it_is_kept_from_large_values_and_from_results_that_show_the_sign_of_zero():
+    assert ROUND in rounding_after(0.0, None)
+    assert ROUND in rounding_after(-(2.0**23), 0.0)
+    assert ROUND in rounding_after(-128.0, 127.0, to_int8=False)
+    assert (
+        ROUND in forms([Step("clamp", bounds=(0.0, 1.0)), Step("scale", value=1e9), Step("round")], True)[-1]
+    )
+
+
+def test_an_int8_residual_is_loaded_before_the_sum_and_changes_layout_as_bytes():
+    given, *_ = ties_and_extremes(relu=True)
+    (source,) = sources(tiling_for(given, H100, TIE_CONFIGS[0]), given.epilogue, dependent_launch=True)
+    code = triton_compile(source, 90).asm
+    assert set(re.findall(r"convert_layout .*-> tensor<64x128x(\w+)", code["ttgir"])) == {"i8"}
+    waits, loads, sums = map(code["ptx"].index, ("griddepcontrol.wait", "ld.global.v4", "wgmma.mma_async"))
+    assert waits < loads < sums
+
+
+@pytest.mark.parametrize(
+    ("registers", "shared", "spilled", "limits", "kept"),
+    [
+        (132, 80_000, 0, [None, 128], 128),
+        (132, 80_000, 8, [None, 128], 132),
+        (132, 160_000, 0, [None], 132),
+        (128, 1000, 0, [None], 128),
+        (200, 1000, 0, [None], 200),
+    ],
+)
+def test_registers_are_given_up_only_for_another_program(
+    monkeypatch, registers, shared, spilled, limits, kept
+):
+    asked = []
+
+    def compiled(source, architecture, most=None):
+        asked.append(most)
+        values = {compiler._REGISTER_COUNT: most or registers, compiler._FRAME_BYTES: spilled if most else 0}
+        return SimpleNamespace(metadata=SimpleNamespace(shared=shared), values=values)
+
+    monkeypatch.setattr(compiler, "triton_compile", compiled)
+    monkeypatch.setattr(compiler, "_attribute", lambda made, number: made.values[number])
+    source = SimpleNamespace(warps=8)
+    assert compiler._squeezed(source, compiled(source, 90), H100).values[compiler._REGISTER_COUNT] == kept
+    assert asked == limits
+
+
+def test_a_cubin_tells_its_registers_and_spills():
+    given = scaled(LAYER, ("int8",) * 3, *STEPS)
+    (source,) = sources(tiling_for(given, H100, EngineConfig.of(0, LARGE)), given.epilogue, False)
+    tight = triton_compile(source, 90, most_registers=96)
+    assert compiler._attribute(tight, compiler._REGISTER_COUNT) == 96
+    assert compiler._attribute(tight, compiler._FRAME_BYTES) > 0
 
 
 def ptx_of(given, card, engine=0, **knobs):

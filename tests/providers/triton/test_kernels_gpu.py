@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.providers.triton.cases import CASES, IN_8_BITS, far_rows, large_config, random_configs, stage_of
+from tests.providers.triton.cases import (
+    CASES,
+    IN_8_BITS,
+    TIE_CONFIGS,
+    far_rows,
+    large_config,
+    random_configs,
+    stage_of,
+    ties_and_extremes,
+)
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.trials import Candidate, Outcome
@@ -55,6 +64,22 @@ def test_guesses_and_random_configs_pass_the_finals(name):
         trials = runner.finals(candidates, 0)
         runner.close()
     assert [trial for trial in trials if trial.outcome is not Outcome.TIMED or not trial.hard_checked] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "relu"),
+    list(zip(TIE_CONFIGS, (False, True, True), strict=True)),
+    ids=["plain", "swapped", "split"],
+)
+def test_a_residual_layer_is_exact_on_ties_and_extremes(config, relu):
+    import cupy
+
+    given, inputs, expected = ties_and_extremes(relu)
+    arrays = [cupy.asarray(each) for each in (*inputs, np.full_like(expected, 85))]
+    workspace = cupy.empty(2 * expected.size, np.int32)
+    kernel = Providers.for_device(0).load(stage_of(given), config, None)
+    kernel.launch([each.data.ptr for each in arrays], workspace.data.ptr, cupy.cuda.get_current_stream().ptr)
+    np.testing.assert_array_equal(arrays[-1].get(), expected)
 
 
 def test_a_tensor_past_32_bits():

@@ -1,6 +1,7 @@
 """Compiling generated source with Triton. It needs no GPU, and leaves nothing on disk."""
 
 import linecache
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,14 +9,20 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tuner.errors import CudaError, UnsupportedError
+from tuner.graphs.formulations.sketch import ceil_div
 from tuner.knob_spaces.platform import Device
 from tuner.program import CompiledKernel
 from tuner.providers.triton.arrangement import WARP
 from tuner.providers.triton.source import Source
+from tuner.providers.triton.tiling import REGISTERS
 
 _CALL = "compiling a Triton kernel"
 _TENSOR_MEMORY_COLUMNS = 512
 _OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}  # masked addresses may wrap round
+_REGISTER_COUNT, _FRAME_BYTES = 0x2F, 0x11  # a cubin's EIATTR_REGCOUNT and EIATTR_FRAME_SIZE
+_REGISTER_UNIT = 8  # a thread is given a multiple of this
+_MOST_SQUEEZE = 1.15
+_ENOUGH_RESIDENT = 4
 
 _compiling = threading.Lock()  # Triton's settings belong to the process
 
@@ -23,6 +30,8 @@ _compiling = threading.Lock()  # Triton's settings belong to the process
 def compile_kernel(source: Source, device: Device) -> CompiledKernel:
     try:
         compiled = triton_compile(source, device.architecture)
+        if source.may_be_squeezed:
+            compiled = _squeezed(source, compiled, device)
     except Exception as error:  # its passes, its assembler and a broken installation each raise their own
         last_line = str(error).strip().rpartition("\n")[2]
         raise CudaError(_CALL, f"Triton raised {type(error).__name__}: {last_line}") from error
@@ -42,6 +51,31 @@ def compile_kernel(source: Source, device: Device) -> CompiledKernel:
     return CompiledKernel(compiled.asm["cubin"], made.name, grid, block, made.shared, source.waits)
 
 
+def _squeezed(source: Source, compiled: Any, device: Device) -> Any:
+    """Compiled again, if a few registers fewer make room for another program and nothing spills.
+
+    The assembler may take 132 where 128 would let one program load while a second one stores.
+    """
+    threads, registers = source.warps * WARP, _attribute(compiled, _REGISTER_COUNT)
+    if not registers:
+        return compiled
+    units = REGISTERS // threads // _REGISTER_UNIT
+    programs = units // ceil_div(registers, _REGISTER_UNIT) + 1
+    most = units // programs * _REGISTER_UNIT
+    fits = programs * (compiled.metadata.shared + 1024) <= device.shared_memory_bytes
+    if not fits or programs > _ENOUGH_RESIDENT or registers > most * _MOST_SQUEEZE:
+        return compiled
+    smaller = triton_compile(source, device.architecture, most)
+    return smaller if _attribute(smaller, _FRAME_BYTES) == 0 else compiled
+
+
+def _attribute(compiled: Any, number: int) -> int | None:
+    """From the cubin's record of a format, this number, a length, the kernel's symbol and the value."""
+    head = re.escape(bytes([4, number, 8, 0]))
+    record = re.search(head + rb".\0\0\0(..)\0\0", compiled.asm["cubin"], re.DOTALL)
+    return int.from_bytes(record[1], "little") if record else None
+
+
 @contextmanager
 def python_function(name: str, code: str) -> Iterator[Callable[..., None]]:
     """The function that `code` defines. Triton reads its source through `inspect`, which works meanwhile."""
@@ -57,7 +91,7 @@ def python_function(name: str, code: str) -> Iterator[Callable[..., None]]:
         linecache.cache.pop(filename, None)
 
 
-def triton_compile(source: Source, architecture: int) -> Any:
+def triton_compile(source: Source, architecture: int, most_registers: int | None = None) -> Any:
     """Triton's `CompiledKernel`."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -66,11 +100,12 @@ def triton_compile(source: Source, architecture: int) -> Any:
     kinds = {name: getattr(triton.language, dtype).name for name, dtype in source.dtypes.items()}
     signature = {name: "*" + kind.replace("int", "i") for name, kind in kinds.items()}
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(signature))}
+    options = {"num_warps": source.warps, "num_stages": source.stages, "maxnreg": most_registers}
     with _compiling, python_function(source.name, source.code) as function, _throwaway_cache():
         return triton.compile(
             ASTSource(triton.JITFunction(function), signature, attrs=aligned),
             target=GPUTarget("cuda", architecture, WARP),
-            options=_OPTIONS | {"num_warps": source.warps, "num_stages": source.stages},
+            options=_OPTIONS | options,
         )
 
 

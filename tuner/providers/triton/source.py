@@ -7,9 +7,10 @@ from typing import NamedTuple
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import Affine, ceil_div
 from tuner.graphs.problem import Step
+from tuner.providers.triton.arrangement import vector_width
 from tuner.providers.triton.contraction import Access, Digits, Dimension, Table
 from tuner.providers.triton.indexing import Axis, addressed, scalars, unravel
-from tuner.providers.triton.steps import STEPS
+from tuner.providers.triton.steps import forms, widened
 from tuner.providers.triton.tiling import (
     FLOAT32_ENGINE,
     SHORTEST_DOT,
@@ -44,6 +45,7 @@ class Source(NamedTuple):
     warps: int
     stages: int
     waits: bool  # for the kernel before it
+    may_be_squeezed: bool = False  # into fewer registers than the assembler would choose
 
 
 def sources(tiling: Tiling, epilogue: Sequence[Step], dependent_launch: bool) -> list[Source]:
@@ -62,6 +64,7 @@ class _Kernel:
         self.wait, self.release = [_WAIT] * dependent_launch, [_RELEASE] * dependent_launch
         self.operands = [f"operand{n}" for n in range(len(self.product.accesses) - 3)]
         self.lines: list[str] = []
+        self.early_line: int | None = None  # where one operand of the epilogue can be loaded before the sum
 
     def axis(self, dimension: Dimension) -> Axis:
         digits, size = self.product.digits[dimension], self.tiling.tile[dimension]
@@ -86,12 +89,25 @@ class _Kernel:
             and self.product.accesses[-1].dtype != self.tiling.sum_dtype
         ):
             self.lines.append("x = x.to(tl.float32)")
-        for step in self.epilogue:
+        for step, form in zip(self.epilogue, forms(self.epilogue, self.tiling.requantises), strict=True):
             arguments = [f"tl.full((), float('{number!r}'), tl.float32)" for number in step.numbers]
             if step.operand:
-                arguments.insert(0, self.load(*next(operands), axes, whole=False) + ".to(tl.float32)")
-            self.lines.append(STEPS[step.kind].format(*arguments))
+                arguments.insert(0, self.operand(*next(operands), axes))
+            self.lines.append(form.format(*arguments))
         self.store("out", self.product.accesses[-1], axes)
+
+    def operand(self, pointer: str, access: Access, axes: Sequence[Axis]) -> str:
+        """A step's operand, in float32."""
+        start = len(self.lines)
+        value = self.load(pointer, access, axes, whole=False)
+        if not (self.tiling.requantises and access.dtype == "int8"):
+            return f"{value}.to(tl.float32)"
+        # Four of its elements share a register, so it can be on its way from memory while the sum is made.
+        if self.early_line is not None and vector_width(self.product, access, axes[-1].digits) >= 4:
+            early = [*self.lines[start:], f"{pointer}_tile = {value}"]
+            self.lines[self.early_line :] = early + self.lines[self.early_line : start]
+            value, self.early_line = f"{pointer}_tile", None
+        return widened(value)
 
     def results(self) -> Digits:
         """All digits of the result, in the order in which a part of a split sum holds them."""
@@ -147,7 +163,8 @@ def _product(kernel: _Kernel) -> Source:
         if count > 1:
             _interleave(lines, axes, count)
         kernel.finish(axes)
-    return kernel.source("triton_product", tiling.programs, tiling.warps, tiling.stages)
+    source = kernel.source("triton_product", tiling.programs, tiling.warps, tiling.stages)
+    return source._replace(may_be_squeezed=tiling.requantises)
 
 
 def _accumulate(kernel: _Kernel, batch: list[Axis]) -> None:
@@ -172,6 +189,8 @@ def _accumulate(kernel: _Kernel, batch: list[Axis]) -> None:
 
     shape = (*(axis.size for axis in batch), tiling.rows, tiling.columns)
     lines += [f"x = tl.full({shape}, 0, tl.{tiling.sum_dtype})", *kernel.wait]
+    if tiling.has_spare_registers:
+        kernel.early_line = len(lines)
     lines += _loop(tiling, steps, body)
 
 

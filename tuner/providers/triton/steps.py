@@ -1,11 +1,18 @@
 """The Triton source of an epilogue's steps. After a short sum, they take most of a kernel's time."""
 
+from collections.abc import Sequence
 from functools import reduce
 from math import e, log2
+
+from tuner.graphs.problem import Step
 
 # One instruction each. Triton's own take several more, for the sake of numbers below 1e-38.
 EXP2, RECIPROCAL = "ex2.approx.ftz.f32 $0, $1;", "rcp.approx.ftz.f32 $0, $1;"
 ROUND = "cvt.rni.f32.f32 $0, $1;"
+FROM_INT32 = "cvt.rn.f32.s32 $0, $1;"
+
+# Float32 has no fractions from 2**23 to 2**24, so adding this rounds whatever it brings into that range.
+_ROUNDER, _MOST_ROUNDED = 1.5 * 2**23, 2**22
 
 # The polynomial of `normal_tail` in kernels/activations.cuh, from the highest power down.
 _TAIL = (
@@ -43,7 +50,7 @@ _NORMAL_TAIL = _instruction(
 )
 
 # The lines that make each step's result of x, with a place for each argument. Each gives NaN for NaN.
-STEPS = {
+_STEPS = {
     "add": "x = x + {0}",
     "add_scaled": "x = x + {0} * {1}",
     "mul": "x = x * {0}",
@@ -67,3 +74,27 @@ STEPS = {
         " 1 - 2 / (1 + tl.exp(2 * x)))"
     ),
 }
+
+
+def forms(epilogue: Sequence[Step], to_int8: bool) -> list[str]:
+    """The line of each step. An int8 result shows neither a NaN nor the sign of a zero, which saves work."""
+    lines = [_STEPS[step.kind] for step in epilogue]
+    if not to_int8:
+        return lines
+    is_small = False
+    for at, step in enumerate(epilogue):
+        if step.kind == "round" and is_small:  # a conversion runs at an eighth of an addition's rate
+            lines[at] = f"x = (x + {_ROUNDER}) - {_ROUNDER}"
+        if step.kind == "relu" and at == len(epilogue) - 1:  # this form joins the conversion to int8
+            lines[at] = "x = tl.maximum(x, 0.0)"
+        is_small = step.kind == "clamp" and max(map(abs, step.numbers)) <= _MOST_ROUNDED
+    return lines
+
+
+def widened(value: str) -> str:
+    """A tile of int8 in float32.
+
+    Triton changes a tile's layout before it extends an integer, but after it converts one, when there are
+    four times the bytes. The assembly keeps LLVM from joining the two into a slow conversion from 8 bits.
+    """
+    return f"tl.inline_asm_elementwise({FROM_INT32!r}, '=f,r', [{value}.to(tl.int32)], tl.float32, True, 1)"

@@ -18,7 +18,10 @@ SHORTEST_DOT = 16  # `tl.dot` takes no shorter sum
 SHORTEST_8_BIT_DOT = 32
 WARPGROUP_ROWS = 64  # what one wgmma or tcgen05 instruction takes at least
 
+REGISTERS = 65536  # of one multiprocessor
+
 _MOST_UNROLLED_LOADS = 100  # of one thread. More of them spill, and are slow to compile
+_FEW_SUMS = 64  # of one thread
 _TOLERATED_PADDING = 1.07
 
 
@@ -46,6 +49,7 @@ class Tiling:
         self.arrangement, self.product, self.engine = arrangement, arrangement.product, engine
         dtype, self.architecture = self.product.accesses[0].dtype, architecture
         self.sum_dtype = DTYPES[dtype].sum_dtype
+        self.requantises = dtype == self.product.accesses[-1].dtype == "int8"
         self.promotes = engine == TENSOR_CORE_ENGINE and sums_short(dtype, architecture)
         self.tile: dict[Dimension, int] = {
             "batch": knobs["TILE_BATCH"],
@@ -138,6 +142,11 @@ class Tiling:
     def uses_warpgroups(self, architecture: int) -> bool:
         fits = self.rows >= WARPGROUP_ROWS and self.warps >= 4 and self.tile["batch"] == 1
         return fits and self.engine != FLOAT32_ENGINE and has_warpgroups(architecture)
+
+    @property
+    def has_spare_registers(self) -> bool:
+        """While the sum is made. Without warpgroups the factors pass through registers too."""
+        return self.uses_warpgroups(self.architecture) or self.sums <= _FEW_SUMS * self.threads
 
     def shared_bytes(self, architecture: int) -> int:
         """The operands' buffers. The compiler may add to them, and has the last word."""
