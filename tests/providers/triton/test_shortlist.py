@@ -5,6 +5,7 @@ import pytest
 from tests.cards import CARDS
 from tests.problems import problem
 from tests.providers.triton.cases import CASES, H100, far_rows, stage_of
+from tests.quantised import scaled
 from tuner.graphs.formulations import formulations
 from tuner.knob_spaces.deny import Denials
 from tuner.knob_spaces.engines import EngineConfig
@@ -64,6 +65,23 @@ def test_the_taps_of_few_channels_share_a_tile():
 def test_the_weights_of_a_skinny_matmul_take_the_tensor_cores_rows():
     tiling = first_guess("matmul m=4 n=14336 k=4096")
     assert tiling.swapped and tiling.columns == 16 and tiling.uses_warpgroups(90)
+
+
+def test_a_short_requantised_sum_starts_with_programs_that_share_a_multiprocessor():
+    steps = ("mul:channel:float32", "add_scaled:all:int8", "relu")
+    given = scaled("conv n=128 c=128 h=28 w=28 k=512 kernel=1", ("int8",) * 3, *steps)
+    tilings = [tiling_for(given, H100, config) for config in triton_space(given, H100).heuristics[:4]]
+    assert all(each.sums <= 64 * each.threads for each in tilings)
+    assert tilings[0].steps == 1 and {each.warps for each in tilings} == {4, 8}
+    assert any(each.stages > 1 for each in tilings)
+
+
+@pytest.mark.parametrize(("result", "plain"), [("int8", [False, False, True]), ("float16", [False] * 3)])
+def test_a_requantised_window_is_also_tried_with_plain_loads(result, plain):
+    given = scaled(
+        "conv n=128 c=64 h=56 w=56 k=64 kernel=3 pad=1", ("int8", "int8", result), "mul:one:float32"
+    )
+    assert [config.get("STAGES") == 1 for config in triton_space(given, H100).heuristics[:3]] == plain
 
 
 def test_only_a_tensor_past_32_bits_gets_64_bit_offsets():

@@ -10,6 +10,7 @@ from tuner.providers.triton.arrangement import DIVIDING_CYCLES, Walk
 from tuner.providers.triton.contraction import Dimension
 from tuner.providers.triton.tiling import (
     FLOAT32_ENGINE,
+    REGISTERS,
     WARPGROUP_ROWS,
     Tiling,
     has_warpgroups,
@@ -32,10 +33,10 @@ _REQUEST_BYTES = 24  # what starting a piece of memory costs, as if it were so m
 # Of one multiprocessor.
 _SHARED_BYTES_PER_CYCLE = 128
 _L2_BYTES_PER_CYCLE = 22  # while all of them read
-_REGISTERS = 65536
 _THREADS = 2048
 _BLOCKS = 32
 
+_EXPOSED_EPILOGUE = 0.5  # the share of a lone program's epilogue that adds to the other limits
 _WITHOUT_WARPGROUPS = 0.6  # the share of the peak that the older instructions reach where there are newer
 
 
@@ -76,7 +77,8 @@ def estimated_cycles(problem: Problem, traffic_bytes: int, tiling: Tiling, devic
     loop = (
         latency + hypot(working, max(0, steps / ahead - 1) * latency) if ahead else working + steps * latency
     )
-    waiting = max(1, programs / _resident_programs(tiling, device)) * (_PROGRAM_LATENCY + loop + store)
+    resident = _resident_programs(tiling, device)
+    waiting = max(1, programs / resident) * (_PROGRAM_LATENCY + loop + store)
 
     stored_bytes = (tiling.workspace_bytes or problem.out.size_bytes) * scattering(out)
     through_l2 = tiling.programs * steps * loaded * tiling.item_bytes + stored_bytes
@@ -84,6 +86,8 @@ def estimated_cycles(problem: Problem, traffic_bytes: int, tiling: Tiling, devic
     from_memory = traffic_bytes * hertz / peak_bandwidth(device)
     # The limits overlap, but never wholly.
     cycles = sum(limit**3 for limit in (busy, waiting, through_l2 / l2_rate, from_memory)) ** (1 / 3)
+    if tiling.requantises:  # its epilogue is long beside its loads, and only other programs load meanwhile
+        cycles += (programs - 1) * store * _EXPOSED_EPILOGUE / resident
     return cycles + (_SECOND_KERNEL + tiling.workspace_bytes / l2_rate if tiling.parts > 1 else 0)
 
 
@@ -108,7 +112,17 @@ def _multiply_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     return max(2 * tiling.sums * tiling.tile["k"] / rate, feeding)
 
 
+def _live_registers(tiling: Tiling) -> int:
+    """An int8 result is small, so its kernel needs most registers for the sums as they pass the epilogue."""
+    if not tiling.requantises:
+        return tiling.registers
+    in_epilogue = 32 + 3 * tiling.sums // (2 * tiling.threads)
+    # The loads of a single step have left their registers before there is any sum.
+    is_one_step = tiling.steps == tiling.parts and all(walk.is_asynchronous for walk, _ in tiling.operands)
+    return in_epilogue if is_one_step else max(in_epilogue, tiling.registers)
+
+
 def _resident_programs(tiling: Tiling, device: Device) -> int:
     by_shared = device.shared_memory_bytes // (tiling.shared_bytes(device.architecture) + 1024)
-    by_registers = _REGISTERS // (tiling.registers * tiling.threads)
+    by_registers = REGISTERS // (_live_registers(tiling) * tiling.threads)
     return max(1, min(by_shared, by_registers, _THREADS // tiling.threads, _BLOCKS))

@@ -1,13 +1,14 @@
 """The knob space of a Triton stage, and the few configs that are worth their compile time."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product as combinations
 from math import prod
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import ceil_div
 from tuner.graphs.problem import Problem
+from tuner.graphs.stages import ALIGNMENT_BYTES
 from tuner.knob_spaces.deny import FAST_ACCUMULATION
 from tuner.knob_spaces.engines import Engine, EngineConfig
 from tuner.knob_spaces.platform import Device
@@ -39,6 +40,8 @@ _LIKENESS_HANDICAPS = (
     (("TILE_BATCH", "TILE_M", "TILE_N", "TILE_K", "SPLIT_K"), 1.1),
     (("SPLIT_K",), 1.02),
 )
+# An int8 sum often fits in one step with many tiles, which would leave no guess that copies ahead.
+_SAME_LOOP_HANDICAP = (("TILE_K", "STAGES"), 1.04)
 
 _TILES = (16, 32, 64, 128, 256)
 _8_BIT_DEPTHS = (SHORTEST_8_BIT_DOT, 64, 128, 256, 512)
@@ -153,11 +156,30 @@ def _guesses(problem: Problem, device: Device, engine: int) -> tuple[EngineConfi
     for knobs, tiling in _plausible(problem, device, engine):
         if not _misfit(tiling, device):
             cycles[EngineConfig.of(engine, knobs)] = estimated_cycles(problem, traffic_bytes, tiling, device)
-    return varied_guesses(dict(sorted(cycles.items(), key=lambda item: item[1])[: 16 * GUESSES]), _handicap)
+    cheapest = dict(sorted(cycles.items(), key=lambda item: item[1])[: 16 * GUESSES])
+    guesses = varied_guesses(cheapest, partial(_handicap, problem.dtype == problem.out.dtype == "int8"))
+    if guesses and (plain := _through_l1(problem, device, guesses[0])):
+        return tuple(dict.fromkeys((*guesses[:2], plain, *guesses[2:])))[:GUESSES]
+    return guesses
 
 
-def _handicap(same: set[str], differing: int) -> float:
-    return prod(handicap for names, handicap in _LIKENESS_HANDICAPS if same.issuperset(names))
+def _through_l1(problem: Problem, device: Device, config: EngineConfig) -> EngineConfig | None:
+    """The same tile with plain loads, for a requantised layer whose windows overlap.
+
+    Whole vectors that are copied ahead bypass L1, so each tap reads the image from L2 again, which can take
+    longer than its int8 products. The cost model knows nothing of L1, and only a trial can tell.
+    """
+    if not problem.conv or problem.w.shape[-1] <= problem.conv.stride[-1]:
+        return None
+    knobs = dict(config.knobs) | {"STAGES": 1}
+    tiling = Tiling(arranged(problem), config.engine, knobs, device.architecture)
+    is_worth_it = tiling.requantises and tiling.arrangement.a.width == ALIGNMENT_BYTES
+    return EngineConfig.of(config.engine, knobs) if is_worth_it and not _misfit(tiling, device) else None
+
+
+def _handicap(requantises: bool, same: set[str], differing: int) -> float:
+    handicaps = _LIKENESS_HANDICAPS + (_SAME_LOOP_HANDICAP,) * requantises
+    return prod(handicap for names, handicap in handicaps if same.issuperset(names))
 
 
 def _plausible(problem: Problem, device: Device, engine: int) -> Iterator[tuple[dict[str, int], Tiling]]:
