@@ -16,14 +16,14 @@ class Forecaster(forecaster.Forecaster):
         self.platform, self._providers = platform, Providers.for_profile("h100")
 
 
-def install(setattr=setattr):
+def install(setattr=setattr, service="Deviceless"):
     platform = Providers.for_profile("h100").platform
     for module in (describing, gpu_runner, models):
         setattr(module, "live_platform", lambda ordinal: platform)
     setattr(live, "platform_of", lambda ordinal: platform)
     setattr(gpu_runner, "Turns", lambda ordinal: SimpleNamespace(waited_s=0, take=nullcontext))
     setattr(
-        gpu_runner, "GpuRunner", partial(gpu_runner.GpuRunner, service="tests.measure.services:Deviceless")
+        gpu_runner, "GpuRunner", partial(gpu_runner.GpuRunner, service=f"tests.measure.services:{service}")
     )
     setattr(gpu_runner, "_shared", {})
     setattr(ahead, "_FORECASTER", f"{__name__}:Forecaster")

@@ -4,6 +4,7 @@ import threading
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from tests import deviceless
 from tests.problems import problem
@@ -12,13 +13,14 @@ from tuner.cache import Cache
 from tuner.graphs.stages import stage_key
 from tuner.knob_spaces.limits import Limits
 from tuner.measure import gpu_runner
+from tuner.measure.compiling import CompilePool
 from tuner.measure.worker import _running
 from tuner.search.baseline import listed_candidates
 from tuner.search.budget import Budget
 from tuner.search.request import Request
 from tuner.search.trial_log import TrialLog
 from tuner.settings import resolve
-from tuner.tuning import ahead, models
+from tuner.tuning import ahead, live, models, workloads
 
 DEPTHWISE = "conv n=8 c=64 h=14 w=14 k=64 kernel=3 pad=1 groups=64"
 
@@ -66,6 +68,39 @@ def test_a_later_search_finds_its_opening_compiled_and_stopping_frees_everything
         finally:
             runner.stop()
     assert not [each for each in set(_running) - before if each.alive]
+
+
+def test_later_visits_time_what_was_compiled_ahead_and_compile_nothing_twice(monkeypatch, private_cache):
+    deviceless.install(monkeypatch.setattr, "Pretending")
+    layers = [problem(DEPTHWISE.replace("n=8", f"n={n}")) for n in (8, 9)]
+    compiled, compile_one = [], CompilePool._in_a_slot
+
+    def in_a_slot(pool, job, idle):
+        compiled.append((stage_key(job.stage), job.config))
+        return compile_one(pool, job, idle)
+
+    def clock():
+        """Stands still until both problems have timed our kernel, and then ends the total."""
+        return 1e3 * (len(winners) == len(layers))
+
+    def search_on(ordinal, item, request, tape, real=live.search_on):
+        budgets.append(request.budget)
+        result, program = real(ordinal, item, replace(request, allot_s=None), tape)
+        winners.update([item.problem] * (program.formulation.name == "depthwise"))
+        return result, program
+
+    winners, budgets = set(), []
+    monkeypatch.setattr(CompilePool, "_in_a_slot", in_a_slot)
+    monkeypatch.setattr(live, "search_on", search_on)
+    monkeypatch.setattr(workloads, "_clock", clock)
+    try:
+        assert models.tune_missing(dict.fromkeys(layers, 1), resolve(total_budget=0.9), 0) == []
+    finally:
+        with gpu_runner.shared_runner(0) as runner:
+            runner.stop()
+    assert [each.winner.candidate.formulation for each in Cache(private_cache).entries()] == ["depthwise"] * 2
+    assert len(budgets) > 2 and all(each.brief for each in budgets)
+    assert len(compiled) == len(set(compiled)) and runner.backlog.held_bytes == 0
 
 
 def test_a_program_may_end_in_the_midst_of_it():

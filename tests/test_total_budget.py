@@ -1,14 +1,16 @@
 import pickle
 import subprocess
 import sys
+import threading
 from contextlib import nullcontext
+from itertools import count
 
 import pytest
 
 import tuner
 from tests.cache.samples import entry, running
 from tests.search.synthetic import FIRST_CHOICE, OPTIMUM, PLATFORM, SyntheticRunner, conv_graph, record
-from tuner.cache import Cache, missed_items
+from tuner.cache import Cache, Key, missed_items
 from tuner.cache.format import preamble
 from tuner.cache.vetting import is_cut_short
 from tuner.graphs.workload import Item
@@ -18,14 +20,14 @@ from tuner.settings import resolve
 from tuner.tuning import ahead, live, models, workloads
 from tuner.tuning.searches import tune_all
 
-COUNTS = {conv_graph(batch=batch).problem(): count for batch, count in ((4, 1), (5, 100_000), (6, 1))}
+COUNTS = {conv_graph(batch=batch).problem(): times for batch, times in ((4, 1), (5, 100_000), (6, 1))}
 HEAVY = max(COUNTS, key=COUNTS.get)
 
 
 @pytest.fixture
 def runner(monkeypatch):
     """A made-up GPU, whose clock is the pool's too."""
-    runner, pool_for = SyntheticRunner(), workloads.pool_for
+    runner = SyntheticRunner()
 
     def search_on(ordinal, item, request, tape):
         result = run_search(runner, item, request, "searched")
@@ -34,7 +36,8 @@ def runner(monkeypatch):
     monkeypatch.setattr(live, "search_on", search_on)
     monkeypatch.setattr(live, "platform_of", lambda ordinal: PLATFORM)
     monkeypatch.setattr(models, "live_platform", lambda ordinal: PLATFORM)
-    monkeypatch.setattr(workloads, "pool_for", lambda *arguments: pool_for(*arguments, runner.now_s))
+    monkeypatch.setattr(workloads, "_clock", runner.now_s)
+    monkeypatch.setattr(ahead, "start", lambda *_: None)
     return runner
 
 
@@ -45,7 +48,7 @@ def test_the_total_holds_and_goes_where_it_matters(runner, private_cache):
     assert runner.clock_s <= 1.5
     assert stored.keys() == COUNTS.keys()
     assert stored[HEAVY].winner.time_us < stored[HEAVY].baseline.time_us
-    assert [stored[problem].winner.candidate for problem in COUNTS if problem != HEAVY] == [FIRST_CHOICE] * 2
+    assert all(stored[HEAVY].elapsed_s > 2 * stored[other].elapsed_s for other in COUNTS.keys() - {HEAVY})
     assert all(cache.path(each.key).read_bytes().startswith(preamble(1)) for each in stored.values())
 
 
@@ -95,9 +98,79 @@ def test_later_problems_are_compiled_for_until_their_turn_has_passed(runner, mon
     monkeypatch.setattr(ahead, "drop", lambda ordinal, problems: held.difference_update(problems))
     monkeypatch.setattr(live, "search_on", watched)
     with pytest.raises(KeyboardInterrupt) if interrupted else nullcontext():
-        models.tune_missing(COUNTS, resolve(total_budget=0.5), 0)
+        models.tune_missing(COUNTS, resolve(total_budget=6), 0)
     assert seen[0] == COUNTS.keys() - {HEAVY}
     assert ([len(each) for each in seen], held) == ([2] if interrupted else [2, 2, 1], set())
+
+
+def watch(monkeypatch, before_search):
+    search_on, numbers = live.search_on, count(1)
+
+    def watched(ordinal, item, request, tape):
+        before_search(next(numbers), item, request)
+        return search_on(ordinal, item, request, tape)
+
+    monkeypatch.setattr(live, "search_on", watched)
+
+
+def test_a_rank_that_comes_during_the_visits_waits_for_their_last_winners(runner, private_cache, monkeypatch):
+    cache, seen = Cache(private_cache), []
+    key = Key(HEAVY, PLATFORM, resolve().limits)
+
+    def other_rank():
+        with cache.lock(key):
+            seen.append(cache.get(key).winner)
+
+    def at_the_second_visit(number, *_):
+        if number == 2:
+            assert not cache.get(key)
+            rank.start()
+            rank.join(0.05)
+
+    rank = threading.Thread(target=other_rank)
+    watch(monkeypatch, at_the_second_visit)
+    models.tune_missing(COUNTS, resolve(total_budget=3), 0)
+    rank.join()
+    assert seen == [cache.get(key).winner] and seen[0].candidate == OPTIMUM
+
+
+@pytest.mark.parametrize(("at", "kept"), [(1, 0), (3, 2), (4, 3)])
+def test_an_interruption_keeps_every_winner_so_far(runner, private_cache, monkeypatch, at, kept):
+    def interrupt(number, *_):
+        if number == at:
+            raise KeyboardInterrupt
+
+    watch(monkeypatch, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        models.tune_missing(COUNTS, resolve(total_budget=3), 0)
+    assert [is_cut_short(each.winner) for each in Cache(private_cache).entries()] == [True] * kept
+
+
+@pytest.mark.parametrize(("at", "failed"), [(1, [HEAVY]), (4, [])])
+def test_only_a_first_visit_that_fails_is_a_failure(runner, private_cache, monkeypatch, at, failed):
+    def fail(number, *_):
+        if number == at:
+            raise tuner.NoCandidateError("no room")
+
+    watch(monkeypatch, fail)
+    assert [each.problem for each in models.tune_missing(COUNTS, resolve(total_budget=3), 0)] == failed
+    assert {each.key.problem for each in Cache(private_cache).entries()} == COUNTS.keys() - failed
+
+
+def test_winners_that_are_not_yet_stored_are_hints(runner, monkeypatch):
+    hints = []
+    watch(monkeypatch, lambda number, item, request: hints.append(request.hints))
+    models.tune_missing(COUNTS, resolve(total_budget=0.01), 0)
+    assert hints == [(), (FIRST_CHOICE,), (FIRST_CHOICE,)]
+
+
+def test_more_problems_than_can_be_locked_share_the_total(runner, private_cache, monkeypatch):
+    monkeypatch.setattr(workloads, "_MOST_LOCKS", 2)
+    models.tune_missing(dict.fromkeys(COUNTS, 1), resolve(total_budget=3), 0)
+    assert [each.winner.time_us < each.baseline.time_us for each in Cache(private_cache).entries()] == [
+        True
+    ] * 3
+    assert runner.clock_s <= 3
 
 
 def test_a_warm_start_imports_no_search_and_prints_nothing(runner, monkeypatch):

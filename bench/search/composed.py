@@ -36,6 +36,7 @@ class Table:
     def __init__(self, recorded: RecordedFormulation, trials: Sequence[Trial], numbers: dict[Hashable, int]):
         self.spaces_s, stages = recorded.spaces_s, recorded.formulation.stages
         self.keys = [numbers.setdefault(stage_key(stage), len(numbers)) for stage in stages]
+        self.stages = stages
         self.providers = [stage.traits.provider for stage in stages]
         self.compiled = [
             {engine.id for engine in space.engines if needs_compiling(stage, space, EngineConfig(engine.id))}

@@ -8,7 +8,7 @@ import cupy
 from tuner.errors import CudaError
 from tuner.graphs.problem import Problem
 from tuner.knob_spaces.limits import Limits
-from tuner.knob_spaces.trials import Trial
+from tuner.knob_spaces.trials import Candidate, Outcome, Trial
 from tuner.measure.measurer import Measurer
 from tuner.program import Program
 from tuner.providers.registry import Providers
@@ -61,3 +61,22 @@ class Deviceless(Measurer):
 
     def open(self, problem: Problem, limits: Limits) -> int:
         return limits.max_workspace_bytes
+
+
+class Pretending(Deviceless):
+    """Gives made-up times, by which our depthwise kernel is the fastest."""
+
+    def open(self, problem: Problem, limits: Limits, keep_warm: bool = False) -> int:
+        return 2**30
+
+    def close(self) -> None:
+        pass
+
+    def run(self, program: Program, cutoff_us: float | None) -> Trial:
+        name = program.formulation.name
+        return Trial(
+            Candidate(name, program.configs), Outcome.TIMED, time_us=50.0 if name == "depthwise" else 900.0
+        )
+
+    def finals(self, programs: list[Program], seed: int) -> list[Trial]:
+        return [self.run(program, None) for program in programs]

@@ -94,3 +94,26 @@ def test_cancelling_keeps_only_what_is_finished(compilers):
     compilers.backlog.cancel()
     assert [bool(compilers.claim(engine)) for engine in (1, 2, 3)] == [True, False, False]
     assert not compilers.backlog.running
+
+
+def test_a_new_stake_reorders_what_waits(compilers):
+    compilers.add("a", {1: 9.0, 2: 2.0})
+    compilers.add("b", {3: 1.0})
+    assert compilers.backlog.next_value == 2
+    compilers.backlog.weigh("b", 50.0)
+    assert compilers.backlog.next_value == 50
+    compilers.end()
+    assert list(compilers.jobs) == [1, 3]
+
+
+@pytest.mark.parametrize("has_a_stake", [False, True])
+def test_a_searchs_own_compiles_are_kept_for_its_next_visit(compilers, has_a_stake):
+    backlog, own = compilers.backlog, Future()
+    if has_a_stake:
+        backlog.weigh("a", 1.0)
+    backlog.keep("a", {(stage_key(STAGE), EngineConfig(7)): own})
+    assert backlog.is_pending(STAGE, EngineConfig(7)) == has_a_stake
+    own.set_result(SerializedPlan(b"x"))
+    assert backlog.has(STAGE, EngineConfig(7)) == has_a_stake
+    backlog.drop("a")
+    assert (backlog.held_bytes, backlog.is_wanted) == (0, False)

@@ -57,27 +57,16 @@ def test_a_first_choice_that_has_to_compile_sets_the_budget_once_it_is_timed():
     assert result.winner.candidate == OPTIMUM
 
 
-def under_a_total(times_over_floor, overhead_s):
-    """The shares of 40 problems in 25 s, and the time that they take."""
-    items, clock_s, seconds = [Item(str(number), PROBLEM) for number in range(40)], [0.0], []
-    pool = BudgetPool(items, 2.0, PLATFORM.device, Limits(), 25.0, lambda: clock_s[0])
-    for number, item in enumerate(items):
-        seconds.append(pool.allot_s(item, pool.floor_us(item) * times_over_floor.get(number, 2)))
-        clock_s[0] += max(seconds[-1], overhead_s)
-        pool.settle(item, max(seconds[-1], overhead_s))
-    return seconds, clock_s[0]
-
-
-def test_an_outlier_is_searched_even_when_first_choices_have_used_up_the_total():
-    seconds, _ = under_a_total({35: 30}, overhead_s=1.0)
-    assert seconds[35] >= 1.2 and max(seconds[25:35] + seconds[36:]) < 0.01
-
-
-@pytest.mark.parametrize("outliers", [(), (39,), range(0, 40, 3), range(30, 40)])
-def test_outliers_keep_within_the_total(outliers):
-    seconds, elapsed_s = under_a_total(dict.fromkeys(outliers, 30), overhead_s=0.1)
-    assert 22 < elapsed_s <= 25
-    assert all(seconds[number] >= 1.2 for number in list(outliers)[:1])
+@pytest.mark.parametrize("overrun", [1.0, 1.2])
+def test_searches_in_turn_keep_within_a_total(overrun):
+    items, clock_s, seconds = [Item(str(count), PROBLEM, count) for count in (40, 5, 2, 1, 1)], [0.0], []
+    pool = BudgetPool(items, 4.0, PLATFORM.device, Limits(), 20.0, lambda: clock_s[0])
+    clock_s[0] += 3  # the worker starts
+    for item in items:
+        seconds.append(pool.allot_s(item, 4.0))
+        clock_s[0] += seconds[-1] * overrun
+        pool.settle(item, seconds[-1] * overrun)
+    assert 18 < clock_s[0] <= 20 and seconds[0] == max(seconds) and min(seconds) > 0.3
 
 
 def test_prepared_candidates_go_before_the_heuristic_entries():
@@ -87,25 +76,19 @@ def test_prepared_candidates_go_before_the_heuristic_entries():
     assert runner.ran[:2] == [FIRST_CHOICE, OPTIMUM] and result.winner.candidate == OPTIMUM
 
 
-def looks(total_s, far_above_floor=()):
-    """Which of 100 prepared problems get more than their first choice, and the time that they take."""
-    items, clock_s, found = [Item(str(number), PROBLEM) for number in range(100)], [0.0], []
-    pool = BudgetPool(items, 2.0, PLATFORM.device, Limits(), total_s, lambda: clock_s[0])
-    for number, item in enumerate(items):
-        clock_s[0] += 0.02
-        time_us = pool.floor_us(item) * (5 if number in far_above_floor else 2)
-        seconds = pool.allot_s(item, time_us, prepared=True)
-        found += [number] * (seconds > 0.05)
-        clock_s[0] += seconds + 0.03 if seconds > 0.05 else 0.01
-        pool.settle(item, seconds)
-    return found, clock_s[0]
+@pytest.mark.parametrize("brief", [False, True])
+def test_a_brief_search_starts_no_compile_and_has_no_overrun(brief):
+    runner = SyntheticRunner(others={"copied": 0.5})
+    result = run_search(
+        runner, Item("layer", PROBLEM), Request(Limits(), Budget(0.3, brief=brief)), "searched"
+    )
+    assert bool(runner.most_in_flight) != brief
+    assert result.winner.time_us < result.baseline.time_us and (not brief or result.elapsed_s <= 0.33)
 
 
-def test_every_prepared_problem_gets_a_look_before_any_gets_more():
-    found, elapsed_s = looks(20)
-    assert len(found) == 100 and elapsed_s <= 20
-
-
-def test_too_few_looks_go_to_the_larger_stakes():
-    found, elapsed_s = looks(8, far_above_floor=range(5, 100, 10))
-    assert set(range(5, 100, 10)) <= set(found) and len(found) < 70 and elapsed_s <= 8
+def test_a_brief_search_compiles_if_nothing_else_works():
+    runner = SyntheticRunner(replace(SPACE, heuristics=(), fallbacks=(), engines=SPACE.engines[-1:]))
+    result = run_search(
+        runner, Item("layer", PROBLEM), Request(Limits(), Budget(0.01, brief=True)), "searched"
+    )
+    assert result.winner.candidate.configs[0].engine == SPACE.engines[-1].id and runner.most_in_flight

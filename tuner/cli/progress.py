@@ -42,5 +42,6 @@ class ProblemProgress:
         with self._lock:
             if self._drawn:
                 elapsed_s = time.perf_counter() - self._started_s
-                status.draw(status.Status(self._verb, self._done, self._total, elapsed_s, self._latest))
+                detail = self._latest or progress.latest_step
+                status.draw(status.Status(self._verb, self._done, self._total, elapsed_s, detail))
             return self._drawn

@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -142,10 +142,9 @@ class CompilePool:
                     if not slot.worker.alive:
                         _in_background(slot.start)
 
-    def forget(self) -> None:
-        """Drop a search's results, and whatever of it has not started."""
-        for future in self._futures.values():
-            future.cancel()
+    def forget(self, owner: Hashable = None) -> None:
+        """Drop whatever of a search has not started. The backlog keeps the rest, if it works for `owner`."""
+        self.backlog.keep(owner, {part: job for part, job in self._futures.items() if not job.cancel()})
         self._futures.clear()
         self._tally.asked = False
         self._tally = _Tally()  # a compile that is still running counts for the search that asked for it

@@ -144,7 +144,7 @@ class GpuRunner:
         return Program(self._formulations[candidate.formulation], candidate.configs, tuple(binaries))
 
     def close(self) -> None:
-        self._pool.forget()
+        self._pool.forget(getattr(self, "_problem", None))
         if self._worker.alive:
             try:
                 self._worker.call("close", timeout_s=_TIMEOUT_S)

@@ -10,6 +10,8 @@ from tuner.knob_spaces.cold_weights import EVICTING_L2_SIZES
 
 FINAL_SAMPLE_US = 500.0
 _MOST_REPEATS = 32
+# A process that starts on the GPU, as our compilers do, can make samples in a row twenty times too long.
+_DISTURBED_SPREAD, _TRIES = 0.2, 3
 
 
 class Timing(NamedTuple):
@@ -85,13 +87,22 @@ class Timer:
         return [1000 * call("cuEventElapsedTime", *span) / timed.repeats for span, timed in pairs]
 
     def time(self, timed: TimedGraph, samples: int) -> Timing:
-        # The first launch warms the caches, and keeps the GPU busy while the rest are queued.
-        return Timing.of(self.samples_us([timed] * (samples + 1))[1:])
+        return self.compare([timed], samples, 0)[0]
 
     def compare(self, graphs: Sequence[TimedGraph], rounds: int, seed: int) -> list[Timing]:
-        """Time each once a round, in shuffled order, so that drifting clocks favour none."""
-        generator = random.Random(seed)
-        # A first round is thrown away.
+        """Time each once a round, in shuffled order, so that drifting clocks favour none.
+
+        Rounds that disagree widely are taken again.
+        """
+        generator, tries = random.Random(seed), []
+        for _ in range(_TRIES):
+            tries.append(timings := self._rounds(graphs, rounds, generator))
+            if all(each.spread_us <= _DISTURBED_SPREAD * each.time_us for each in timings):
+                return timings
+        return min(tries, key=lambda timings: sum(each.time_us for each in timings))
+
+    def _rounds(self, graphs: Sequence[TimedGraph], rounds: int, generator: random.Random) -> list[Timing]:
+        # A first round warms the caches, and keeps the GPU busy while the rest are queued.
         order = [n for _ in range(rounds + 1) for n in generator.sample(range(len(graphs)), len(graphs))]
         samples: list[list[float]] = [[] for _ in graphs]
         for n, sample_us in zip(order, self.samples_us([graphs[n] for n in order]), strict=True):

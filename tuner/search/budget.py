@@ -8,10 +8,18 @@ from tuner.search import policy
 
 
 class Budget(Struct, frozen=True):
-    """Seconds on the runner's clock, final rounds included, and candidates that reach `Runner.run`."""
+    """Seconds on the runner's clock, final rounds included, and candidates that reach `Runner.run`.
+
+    A `brief` search has no overrun, and starts no compile that it can do without.
+    """
 
     seconds: float = inf
     trials: float = inf
+    brief: bool = False
+
+    @property
+    def most_s(self) -> float:
+        return self.seconds * (1 if self.brief else policy.MOST_BUDGETS)
 
     @property
     def effort(self) -> float:

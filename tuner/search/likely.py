@@ -29,24 +29,36 @@ class Forecast(Struct, frozen=True):
     """The most worth first. Each candidate is allowed and has passed the screen."""
 
     compiles: list[Likely]
-    candidates: list[tuple[Candidate, list[int]]]  # each with the places of its compiles
+    candidates: list[tuple[Candidate, float, list[int]]]  # each with its worth, and its compiles' places
     spaces: list[tuple[Stage, KnobSpace]]  # that were asked for on the way
 
     def prepared(self, is_compiled: Callable[[Stage, EngineConfig], bool]) -> tuple[Candidate, ...]:
+        return tuple(islice(self.ready(is_compiled), policy.PREPARED))
+
+    def ready(self, is_compiled: Callable[[Stage, EngineConfig], bool]) -> dict[Candidate, float]:
+        """Those that wait for no compile, with their worth."""
         done = [is_compiled(each.stage, each.config) for each in self.compiles]
-        ready = (candidate for candidate, places in self.candidates if all(done[n] for n in places))
-        return tuple(islice(ready, policy.PREPARED))
+        return {each: worth for each, worth, places in self.candidates if all(done[n] for n in places)}
+
+    def awaits_baseline(self, is_pending: Callable[[Stage, EngineConfig], bool]) -> bool:
+        first = (each for each in self.compiles if each.worth == policy.BASELINE_WORTH)
+        return any(is_pending(each.stage, each.config) for each in first)
 
 
-def forecast(log: TrialLog, hints: Sequence[Candidate], priors: Priors | None) -> Forecast:
-    likely = _likely_candidates(SearchState(log, Budget(), Random(0), None, hints, priors))
+def forecast(
+    log: TrialLog, hints: Sequence[Candidate], priors: Priors | None, whole: bool = True
+) -> Forecast:
+    """Unless `whole`, only the baseline, which takes a fraction of the time."""
+    state = SearchState(log, Budget(), Random(0), None, hints, priors)
+    likely = islice(_likely_candidates(state), None if whole else 1)
     compiles: list[Likely] = []
     places: dict[tuple[Stage, EngineConfig], int] = {}
-    candidates: dict[Candidate, list[int]] = {}
+    candidates: dict[Candidate, tuple[Candidate, float, list[int]]] = {}
     spaces: dict[Stage, KnobSpace] = {}
     for worth, candidate in sorted(likely, key=lambda pair: -pair[0]):
         stages, own = log.formulations[candidate.formulation].stages, log.spaces(candidate.formulation)
-        needs = candidates[candidate] = []
+        needs: list[int] = []
+        candidates.setdefault(candidate, (candidate, worth, needs))
         for stage, space, config in zip(map(stage_key, stages), own, candidate.configs, strict=True):
             spaces[stage] = space
             if needs_compiling(stage, space, config):
@@ -54,7 +66,7 @@ def forecast(log: TrialLog, hints: Sequence[Candidate], priors: Priors | None) -
                     places[stage, config] = len(compiles)
                     compiles.append(Likely(worth, stage, config))
                 needs.append(places[stage, config])
-    return Forecast(compiles, list(candidates.items()), list(spaces.items()))
+    return Forecast(compiles, list(candidates.values()), list(spaces.items()))
 
 
 def _likely_candidates(state: SearchState) -> Iterator[tuple[float, Candidate]]:

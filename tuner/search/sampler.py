@@ -34,6 +34,8 @@ class PolicySampler(optuna.samplers.BaseSampler):
         given = state.formulation(state.log.as_given)
         self._proposers: dict[FormulationState, list[Proposer]] = {given: [*engine_proposers(state, given)]}
         self._active = dict.fromkeys(self._proposers[given])  # patience grows only with a proposer's own news
+        stages = (stage for each in state.log.formulations.values() for stage in each.stages)
+        self._providers: set[str | None] = {stage.traits.provider for stage in stages}
         self._drawn_by: dict[Candidate, Proposer] = {}
         self._compiling: dict[Candidate, Proposer] = {}
         self._params: dict[str, Any] = {}
@@ -84,7 +86,7 @@ class PolicySampler(optuna.samplers.BaseSampler):
         state, log = self._state, self._state.log
         while state.left_s > 0:
             used = Counter(each.compiler for each in self._compiling.values())
-            full = _full(used, log.runner.compile_slots)
+            full = _full(used, log.runner.compile_slots) if state.may_compile else self._providers
             proposer = self._most_urgent(full)
             yields = not proposer or (self._queue.within_share and not proposer.opens)
             # A formulation that is all compiled opens before other compiles can take its slots.

@@ -104,7 +104,7 @@ class _Loop:
             else:
                 break
         for candidate in log.runner.ready(list(self._compiling))[: policy.LAST_RUNS]:
-            if log.elapsed_s < state.budget.seconds * policy.MOST_BUDGETS and log.runs < state.budget.trials:
+            if log.elapsed_s < state.budget.most_s and log.runs < state.budget.trials:
                 self._run(self._compiling.pop(candidate), self._policy.compiled(candidate))
 
     def _goes_on(self, first: Candidate | None) -> bool:
@@ -116,7 +116,8 @@ class _Loop:
         finals_s = min(
             median(self._costs_s or [0.0]) * policy.FINALS_TRIALS, seconds * policy.MOST_FOR_FINALS
         )
-        most_s = seconds * policy.MOST_BUDGETS
+        most_s = state.budget.most_s
+        state.may_compile = not state.budget.brief or (not first and state.best_us == inf)
         owes_rival = self._study.sampler is self._policy and self._queue.owes_rival
         state.until_s = (most_s if owes_rival else seconds) - finals_s
         owes_entries = bool(self._first_entries) and self._log.elapsed_s < most_s

@@ -131,6 +131,7 @@ class SearchState:
     best_us: float = inf
     until_s: float = inf  # when the final rounds are due, once there is something that may win
     compiles_only: bool = False  # while the first heuristic entries have the GPU
+    may_compile: bool = True
     _formulations: dict[str, FormulationState] = field(default_factory=dict)
 
     @property

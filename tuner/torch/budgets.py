@@ -21,7 +21,7 @@ from tuner.tuning.models import compile_ahead, stop_compiling_ahead, tune_missin
 
 Search = tuple[int, Key]  # with the GPU's ordinal
 
-_LEAST_EACH_S = 0.2  # of a default total: what a look takes, which a model's later graphs deserve too
+_LEAST_EACH_S = 0.2  # of a default total: what a first visit takes, which a model's later graphs deserve too
 _MOST_AHEAD = 0.4  # of the total: the GPU needs the rest, however long Inductor took
 
 

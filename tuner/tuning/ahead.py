@@ -1,7 +1,8 @@
 """Compiling for many problems before their searches begin, while the caller does something else.
 
 A process of its own works out what each search will ask for first, as that needs the device and would
-hold the caller's GIL. Here a thread only passes its answers on to the runner's backlog.
+hold the caller's GIL. Here a thread only passes its answers on to the runner's backlog. Every problem's
+baseline is asked for before the rest of any, since no search ends without it.
 """
 
 import atexit
@@ -20,8 +21,11 @@ from tuner.cache import Key, open_cache
 from tuner.errors import WorkerError
 from tuner.graphs.describe import describe
 from tuner.graphs.problem import AnyProblem
+from tuner.graphs.stages import Stage
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.floor import floor_us
+from tuner.knob_spaces.space import KnobSpace
+from tuner.knob_spaces.trials import Candidate
 from tuner.search.importing import import_optuna
 from tuner.search.request import Request
 from tuner.settings import Settings
@@ -46,9 +50,10 @@ _log = logging.getLogger("tuner")
 class _Wish(NamedTuple):
     stake_us: float
     settings: Settings
+    whole: bool = False  # whether the baseline has been asked for already
 
 
-class _Ahead:
+class Ahead:
     """One GPU's. Its thread lives while anything is held for a search."""
 
     def __init__(self, ordinal: int) -> None:
@@ -58,6 +63,7 @@ class _Ahead:
         self._kept_until_s: dict[AnyProblem, float] = {}
         self._forecasts: dict[AnyProblem, Forecast] = {}
         self._thread: threading.Thread | None = None
+        self._is_answering = False  # a forecaster takes seconds to start, which no search should wait for
         self._backlog: Backlog[Any] | None = None
 
     def add(self, wishes: dict[AnyProblem, _Wish]) -> None:
@@ -87,7 +93,35 @@ class _Ahead:
     def informed(self, problem: AnyProblem, request: Request) -> Request:
         if not (self._backlog and (found := self._forecasts.get(problem))):
             return request
-        return replace(request, prepared=found.prepared(self._backlog.has), spaces=tuple(found.spaces))
+        return replace(request, prepared=found.prepared(self._backlog.has), spaces=self.spaces(problem))
+
+    def spaces(self, problem: AnyProblem) -> tuple[tuple[Stage, KnobSpace], ...]:
+        return tuple(found.spaces) if (found := self._forecasts.get(problem)) else ()
+
+    def prepared_for(self, problem: AnyProblem) -> dict[Candidate, float] | None:
+        """None while its baseline is still to be foreseen or compiled."""
+        with self._changed:
+            found, is_coming = self._forecasts.get(problem), self._is_answering and problem in self._waiting
+        if not (found and self._backlog):
+            return None if is_coming else {}
+        return None if found.awaits_baseline(self._backlog.is_pending) else found.ready(self._backlog.has)
+
+    def weigh(self, problem: AnyProblem, stake_us: float) -> None:
+        with self._changed:
+            if problem in self._waiting:
+                self._waiting[problem] = self._waiting[problem]._replace(stake_us=stake_us, whole=True)
+            if problem in self._kept_until_s and self._backlog:
+                self._backlog.weigh(problem, stake_us)
+
+    def next_compile_us(self) -> float:
+        with self._changed:
+            stakes_us = [wish.stake_us for wish in self._waiting.values()]
+        return max(*stakes_us, self._backlog.next_value if self._backlog else 0.0, 0.0)
+
+    def is_working(self) -> bool:
+        with self._changed:
+            is_foreseeing = bool(self._thread and self._waiting)
+        return is_foreseeing or bool(self._backlog and self._backlog.running)
 
     def finish(self) -> None:
         self.drop(None)
@@ -101,9 +135,12 @@ class _Ahead:
         while turn := self._next(forecaster):
             try:
                 forecaster = forecaster or self._started()
+                self._is_answering = forecaster.alive
                 self._forecast(forecaster, *turn)
             except Exception as error:  # the searches compile for themselves, and report what is wrong
                 _log.debug("nothing is compiled ahead for %s: %r", describe(turn[0]), error)
+                with self._changed:
+                    self._waiting.pop(turn[0], None)
                 if not forecaster:
                     self.drop(None)
 
@@ -114,12 +151,11 @@ class _Ahead:
             with self._changed:
                 self.drop([p for p, until_s in self._kept_until_s.items() if until_s < time.monotonic()])
                 if self._waiting:
-                    problem = max(self._waiting, key=lambda each: self._waiting[each].stake_us)
-                    return problem, self._waiting.pop(problem)
+                    return max(self._waiting.items(), key=lambda each: (not each[1].whole, each[1].stake_us))
                 if self._kept_until_s:
                     self._changed.wait(_IDLE_S)
                 if ended := not self._kept_until_s:
-                    self._thread = None
+                    self._thread, self._is_answering = None, False
             if forecaster and (ended or time.monotonic() >= idle_at_s):
                 forecaster.stop()  # its context takes GPU memory
             if ended:
@@ -152,17 +188,24 @@ class _Ahead:
         key = Key(problem, live.platform_of(self._ordinal), wish.settings.limits)
         hints = hints_for(open_cache(wish.settings), key)
         found = forecaster.call(
-            "forecast", problem, key.limits, hints, returns=Forecast, timeout_s=_TIMEOUT_S
+            "forecast", problem, key.limits, hints, wish.whole, returns=Forecast, timeout_s=_TIMEOUT_S
         )
         backlog = shared_backlog(self._ordinal)
         with self._changed:
-            if problem in self._kept_until_s:
+            if latest := self._waiting.pop(problem, None):  # its stake may have been measured meanwhile
+                if not wish.whole:
+                    self._waiting[problem] = latest._replace(whole=True)
                 self._forecasts[problem] = found
-                backlog.add(problem, ((wish.stake_us * c.worth, c.stage, c.config) for c in found.compiles))
+                backlog.weigh(problem, latest.stake_us)
+                backlog.add(problem, ((each.worth, each.stage, each.config) for each in found.compiles))
 
 
-_by_ordinal: dict[int, _Ahead] = {}
+_by_ordinal: dict[int, Ahead] = {}
 os.register_at_fork(after_in_child=_by_ordinal.clear)
+
+
+def of(ordinal: int) -> Ahead:
+    return _by_ordinal.setdefault(ordinal, Ahead(ordinal))
 
 
 def start(items: Sequence[Item], settings: Settings, ordinal: int) -> None:
@@ -170,7 +213,7 @@ def start(items: Sequence[Item], settings: Settings, ordinal: int) -> None:
     if items:
         device, tf32 = live.platform_of(ordinal).device, settings.limits.allow_tf32
         wishes = {i.problem: _Wish(i.count * floor_us(i.problem, device, tf32), settings) for i in items}
-        _by_ordinal.setdefault(ordinal, _Ahead(ordinal)).add(wishes)
+        of(ordinal).add(wishes)
 
 
 def informed(ordinal: int, problem: AnyProblem, request: Request) -> Request:

@@ -30,9 +30,11 @@ class Forecaster:
             os.nice(NICENESS)
         self.platform, self._providers = platform, Providers(platform, ordinal)
 
-    def forecast(self, problem: AnyProblem, limits: Limits, hints: tuple[Candidate, ...]) -> Forecast:
+    def forecast(
+        self, problem: AnyProblem, limits: Limits, hints: tuple[Candidate, ...], whole: bool = True
+    ) -> Forecast:
         log = TrialLog(cast(Runner, self), problem, limits)
-        return forecast(log, hints, priors_for(self.platform))
+        return forecast(log, hints, priors_for(self.platform), whole)
 
     def open(self, problem: AnyProblem, limits: Limits) -> tuple[Formulation, ...]:
         self._formulations = {each.name: each for each in offered(problem)}

@@ -76,6 +76,7 @@ class _Wait:
 _lock = threading.RLock()
 _wait: _Wait | None = None
 _silenced = False
+latest_step = ""  # for a command that shows its own progress
 
 
 @contextmanager
@@ -85,7 +86,8 @@ def step(settings: Settings, doing: str = "", *, problems: int = 0, last: bool =
     `problems` is how many searches are known to be coming. With `last`, the closing line is written as the
     step ends, and not after a pause.
     """
-    global _wait
+    global _wait, latest_step
+    latest_step = doing or latest_step
     if _silenced or not settings.progress or not _is_first_rank():
         yield
         return
@@ -114,13 +116,12 @@ def step(settings: Settings, doing: str = "", *, problems: int = 0, last: bool =
                         _end(interrupted)
 
 
-def count(result: TuneResult) -> None:
+def count(result: TuneResult, instead_of: TuneResult | None = None) -> None:
     """Add a finished search to the log, and to the wait in progress."""
-    name = label(result.name, result.problem)
     _log.info(
         "%s %s: %s, %.2fx the heuristics' first choice, with %s; %s in %.1f s%s",
         result.source,
-        name,
+        label(result.name, result.problem),
         format_time(result.time_us),
         result.speedup,
         result.winner.candidate,
@@ -128,20 +129,28 @@ def count(result: TuneResult) -> None:
         result.elapsed_s,
         f"; {result.winner.reason}" if result.winner.reason else "",
     )
+    tally(result, instead_of)
+
+
+def tally(result: TuneResult, instead_of: TuneResult | None = None) -> None:
+    """Add a problem's winner so far to the wait in progress, in place of its earlier one."""
     with _lock:
         if _wait and _wait.steps:
-            _wait.done += 1
-            _wait.cut_short += is_cut_short(result.winner)
-            _wait.baseline_us += result.count * time_of(result.baseline)
-            _wait.tuned_us += result.count * result.time_us
-            _wait.latest = name
+            for each, sign in (
+                ((result, 1), (instead_of, -1)) if instead_of and _wait.done else ((result, 1),)
+            ):
+                _wait.done += sign
+                _wait.cut_short += sign * is_cut_short(each.winner)
+                _wait.baseline_us += sign * each.count * time_of(each.baseline)
+                _wait.tuned_us += sign * each.count * each.time_us
+            _wait.latest = label(result.name, result.problem)
             _wait.replayed |= result.source == "replayed"
 
 
 def silence(silenced: bool) -> None:
     """For a command that shows its own progress."""
-    global _silenced
-    _silenced = silenced
+    global _silenced, latest_step
+    _silenced, latest_step = silenced, ""
 
 
 def _end(interrupted: bool = False) -> None:

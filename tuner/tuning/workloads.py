@@ -1,13 +1,15 @@
-"""Searching many problems in turn, from one pool of seconds.
+"""Searching many problems: in turn from one pool of seconds, or by visits if a total is too short for that.
 
 Under a total budget the costliest go first, so that their winners are hints for those that get less.
 """
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from math import inf
+from itertools import chain
+from math import ceil, inf
+from operator import attrgetter
 from typing import Literal
 
 from msgspec.structs import replace
@@ -16,10 +18,11 @@ from tuner.cache import Cache, Entry, Key, open_cache
 from tuner.cache.format import DamagedEntryError
 from tuner.cache.vetting import CUT_SHORT, flaws, is_cut_short
 from tuner.errors import TunerError, UnavailableError
+from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.platform import Platform
-from tuner.knob_spaces.trials import Outcome, Trial
+from tuner.knob_spaces.trials import Trial
 from tuner.measure.recording import Recording, Tape
 from tuner.measure.replay import ReplayRunner
 from tuner.result import TuneFailure, TuneResult
@@ -28,10 +31,13 @@ from tuner.search.request import Request, run_search
 from tuner.settings import Settings
 from tuner.tuning import ahead, live, progress
 from tuner.tuning.pool import BudgetPool
+from tuner.tuning.sites import LiveSite, RecordedSite
+from tuner.tuning.visits import Standing, Visits
 
 Outcomes = Iterator[TuneResult | TuneFailure]
 
-_LASTING = (Outcome.TIMED, Outcome.WRONG, Outcome.CRASHED, Outcome.TIMED_OUT)  # the rest cost little to redo
+_MOST_LOCKS = 200  # at a time, as each holds a file open
+_clock = time.perf_counter
 
 
 def search_all(
@@ -51,8 +57,15 @@ def search_all(
             return entry.result_for(item) if entry else None
         return cached_result(cache, item, platform, settings.limits) if which == "flawed" else None
 
+    def unfinished(key: Key) -> tuple[tuple[Trial, ...], float]:
+        return _unfinished(cache.get(key) if which == "flawed" else None)
+
     known = {item: result for item in items if (result := cached(item))}
-    pool = pool_for([item for item in items if item not in known], settings, platform)
+    searched = [item for item in items if item not in known]
+    if _is_scarce(searched, settings) and not (tape or request.exhaustive or request.storage):
+        visited = _visit_all(searched, settings, request, ordinal, cached, unfinished)
+        return chain((known[item] for item in items if item in known), visited)
+    pool = pool_for(searched, settings, platform, _clock)
     # Other searches have the time to compile for themselves, or ask for other things.
     hurried = which == "missing" or settings.total_budget_s is not None
     is_foreseen = hurried and not (tape or request.sampler or request.exhaustive)
@@ -65,10 +78,9 @@ def search_all(
             with live.claimed(cache, key, settings, item.name):
                 if result := cached(item):  # another process has tuned it meanwhile
                     return result
-                earlier, earlier_s = _unfinished(cache.get(key) if which == "flawed" else None)
+                earlier, earlier_s = unfinished(key)
                 pooled = ahead.informed(ordinal, item.problem, request) if is_foreseen else request
-                allot_s = partial(pool.allot_s, item, prepared=bool(pooled.prepared))
-                pooled = replace(pooled, allot_s=allot_s, earlier=earlier)
+                pooled = replace(pooled, allot_s=partial(pool.allot_s, item), earlier=earlier)
                 result, entry = live.measure(ordinal, item, request if tape else pooled, cache, tape)
                 result = _marked(result, pool, settings, earlier_s)
                 live.store(cache, replace(entry, winner=result.winner, elapsed_s=earlier_s + entry.elapsed_s))
@@ -81,10 +93,9 @@ def search_all(
 
     def outcomes() -> Outcomes:
         ordered = in_order(items, pool, settings)
-        searched = [item for item in ordered if item not in known]
         try:
             if is_foreseen:
-                ahead.start(searched[1:], settings, ordinal)
+                ahead.start([item for item in ordered if item not in known][1:], settings, ordinal)
             yield from _each(ordered, tune_item)
         finally:
             ahead.drop(ordinal, [item.problem for item in searched])
@@ -92,11 +103,56 @@ def search_all(
     return outcomes()
 
 
+def _visit_all(
+    items: list[Item],
+    settings: Settings,
+    request: Request,
+    ordinal: int,
+    cached: Callable[[Item], TuneResult | None],
+    unfinished: Callable[[Key], tuple[tuple[Trial, ...], float]],
+) -> Outcomes:
+    """A batch's keys are locked together, in one order in every process."""
+    platform, cache = live.platform_of(ordinal), open_cache(settings)
+    site, deadline_s = LiveSite(ordinal, cache, settings, _clock), _clock() + (settings.total_budget_s or 0.0)
+    keys = {item.problem: Key(item.problem, platform, settings.limits) for item in items}
+    batches = ceil(len(items) / _MOST_LOCKS)
+
+    def visited(batch: list[Item], until_s: float) -> Outcomes:
+        standings: dict[AnyProblem, Standing] = {}
+        for item in batch:
+            if result := cached(item):  # another process has tuned it meanwhile
+                ahead.drop(ordinal, [item.problem])
+                yield result
+            else:
+                standings[item.problem] = Standing(item, *unfinished(keys[item.problem]))
+        for outcome in Visits(site, platform.device, request, until_s).outcomes(standings.values()):
+            if isinstance(outcome, TuneResult):
+                site.store(outcome, standings[outcome.problem].earlier_s)
+            ahead.drop(ordinal, [outcome.problem])
+            yield outcome
+
+    try:
+        for number in range(batches):
+            batch = items[number::batches]
+            if not request.sampler:
+                ahead.start(batch, settings, ordinal)
+            with ExitStack() as locks:
+                with progress.step(settings, "waiting for another process or thread to tune"):
+                    for key in sorted((keys[item.problem] for item in batch), key=attrgetter("digest")):
+                        locks.enter_context(cache.lock(key))
+                yield from visited(batch, _clock() + (deadline_s - _clock()) / (batches - number))
+    finally:
+        ahead.drop(ordinal, keys)
+
+
 def replay_all(recording: Recording, items: list[Item], settings: Settings, request: Request) -> Outcomes:
     """Only a total budget is pooled. It is kept by the recorded costs."""
     if settings.total_budget_s is None:
         return _each(items, lambda item: replay_one(recording, item, settings, request))
     runner = ReplayRunner(recording)
+    if _is_scarce(items, settings) and not (request.exhaustive or request.storage):
+        visits = Visits(RecordedSite(runner), recording.platform.device, request, settings.total_budget_s)
+        return visits.outcomes(map(Standing, items))
     pool = pool_for(items, settings, recording.platform, runner.now_s)
 
     def replay_item(item: Item) -> TuneResult:
@@ -143,6 +199,13 @@ def in_order(items: list[Item], pool: BudgetPool, settings: Settings) -> list[It
     return items if settings.total_budget_s is None else sorted(items, key=pool.floor_us, reverse=True)
 
 
+def _is_scarce(items: list[Item], settings: Settings) -> bool:
+    """Whether a total is too short for these to be searched in turn."""
+    total_s, each_s = settings.total_budget_s, min(settings.budget_s, policy.USUAL_SECONDS)
+    is_distinct = len({item.problem for item in items}) == len(items)
+    return total_s is not None and len(items) > 1 and is_distinct and total_s < each_s * len(items)
+
+
 def _marked(result: TuneResult, pool: BudgetPool, settings: Settings, earlier_s: float = 0.0) -> TuneResult:
     """A search is not cut short if it ended by itself, or has by now had what it would without a total."""
     short = earlier_s + pool.allotted_s < min(pool.usual_s, settings.budget_s)
@@ -156,7 +219,7 @@ def _unfinished(entry: Entry | None) -> tuple[tuple[Trial, ...], float]:
     """The trials to go on from, and the seconds that they took. Only sound ones of our own will do."""
     if entry and is_cut_short(entry.winner) and sum(flaws(entry)) == 1 and not entry.needs_rebuild:
         with suppress(DamagedEntryError):
-            return tuple(trial for trial in entry.trials if trial.outcome in _LASTING), entry.elapsed_s
+            return tuple(entry.trials), entry.elapsed_s
     return (), 0.0
 
 
