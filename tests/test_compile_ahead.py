@@ -4,7 +4,6 @@ import threading
 import time
 
 import pytest
-from msgspec.structs import replace
 
 from tests import deviceless
 from tests.problems import problem
@@ -12,9 +11,11 @@ from tests.programs import run
 from tuner.cache import Cache
 from tuner.graphs.stages import stage_key
 from tuner.knob_spaces.limits import Limits
+from tuner.knob_spaces.trials import Outcome, Trial
 from tuner.measure import gpu_runner
 from tuner.measure.compiling import CompilePool
 from tuner.measure.worker import _running
+from tuner.providers.registry import Providers
 from tuner.search.baseline import listed_candidates
 from tuner.search.budget import Budget
 from tuner.search.request import Request
@@ -85,7 +86,7 @@ def test_later_visits_time_what_was_compiled_ahead_and_compile_nothing_twice(mon
 
     def search_on(ordinal, item, request, tape, real=live.search_on):
         budgets.append(request.budget)
-        result, program = real(ordinal, item, replace(request, allot_s=None), tape)
+        result, program = real(ordinal, item, request, tape)
         winners.update([item.problem] * (program.formulation.name == "depthwise"))
         return result, program
 
@@ -101,6 +102,21 @@ def test_later_visits_time_what_was_compiled_ahead_and_compile_nothing_twice(mon
     assert [each.winner.candidate.formulation for each in Cache(private_cache).entries()] == ["depthwise"] * 2
     assert len(budgets) > 2 and all(each.brief for each in budgets)
     assert len(compiled) == len(set(compiled)) and runner.backlog.held_bytes == 0
+
+
+def test_a_search_that_goes_on_has_its_finalists_compiled_first_and_the_untried_next():
+    forecaster, layer = deviceless.Forecaster(Providers.for_profile("h100").platform, 0), problem(DEPTHWISE)
+    first = forecaster.forecast(layer, Limits(), ())
+    baseline, *others = (candidate for candidate, *_ in first.candidates)
+    best, slow = [each for each in others if each.formulation == "depthwise"][:2]
+    earlier = tuple(
+        Trial(c, Outcome.TIMED, time_us=us) for c, us in ((baseline, 9.0), (best, 2.0), (slow, 5.0))
+    )
+    needed, whole = (
+        {candidate for candidate, *_ in forecaster.forecast(layer, Limits(), (), each, earlier).candidates}
+        for each in (False, True)
+    )
+    assert needed == {baseline, best} < whole and slow not in whole
 
 
 def test_a_program_may_end_in_the_midst_of_it():

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
 import tuner
 from tests.cache.samples import entry, running
@@ -14,7 +15,9 @@ from tuner.cache import Cache, Key, missed_items
 from tuner.cache.format import preamble
 from tuner.cache.vetting import is_cut_short
 from tuner.graphs.workload import Item
+from tuner.knob_spaces.trials import Outcome
 from tuner.measure.recording import write_recording
+from tuner.measure.worker import WorkerStartError
 from tuner.search.request import run_search
 from tuner.settings import resolve
 from tuner.tuning import ahead, live, models, workloads
@@ -134,14 +137,17 @@ def test_a_rank_that_comes_during_the_visits_waits_for_their_last_winners(runner
     assert seen == [cache.get(key).winner] and seen[0].candidate == OPTIMUM
 
 
-@pytest.mark.parametrize(("at", "kept"), [(1, 0), (3, 2), (4, 3)])
-def test_an_interruption_keeps_every_winner_so_far(runner, private_cache, monkeypatch, at, kept):
+@pytest.mark.parametrize(
+    ("at", "kept", "error"),
+    [(1, 0, KeyboardInterrupt), (4, 3, KeyboardInterrupt), (3, 2, WorkerStartError), (4, 3, OSError)],
+)
+def test_an_interruption_keeps_every_winner_so_far(runner, private_cache, monkeypatch, at, kept, error):
     def interrupt(number, *_):
         if number == at:
-            raise KeyboardInterrupt
+            raise error("stop")
 
     watch(monkeypatch, interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(error):
         models.tune_missing(COUNTS, resolve(total_budget=3), 0)
     assert [is_cut_short(each.winner) for each in Cache(private_cache).entries()] == [True] * kept
 
@@ -155,6 +161,25 @@ def test_only_a_first_visit_that_fails_is_a_failure(runner, private_cache, monke
     watch(monkeypatch, fail)
     assert [each.problem for each in models.tune_missing(COUNTS, resolve(total_budget=3), 0)] == failed
     assert {each.key.problem for each in Cache(private_cache).entries()} == COUNTS.keys() - failed
+
+
+def test_a_first_choice_that_does_not_build_is_tried_once(runner, private_cache):
+    runner.faults = {FIRST_CHOICE: Outcome.UNSUPPORTED}
+    models.tune_missing(COUNTS, resolve(total_budget=3), 0)
+    assert len(runner.final_rounds) > len(COUNTS) == runner.ran.count(FIRST_CHOICE)
+
+
+def test_one_noisy_visit_marks_the_winner(runner, private_cache, monkeypatch):
+    finals = runner.finals
+
+    def noisy_at_first(candidates, seed):
+        is_first = not runner.final_rounds
+        return [replace(trial, noisy=is_first) for trial in finals(candidates, seed)]
+
+    monkeypatch.setattr(runner, "finals", noisy_at_first)
+    with pytest.warns(RuntimeWarning, match="other work"):
+        models.tune_missing(COUNTS, resolve(total_budget=3), 0)
+    assert [each.key.problem for each in Cache(private_cache).entries() if each.winner.noisy] == [HEAVY]
 
 
 def test_winners_that_are_not_yet_stored_are_hints(runner, monkeypatch):

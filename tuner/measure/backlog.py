@@ -71,8 +71,13 @@ class Backlog(Generic[_Job]):
             self._stakes[owner] = stake
             self._waiting |= {p: self._value(p) for p in self._waiting if owner in self._owners[p]}
 
+    def expect(self, owner: Hashable) -> None:
+        """Its search will be taken up again, until it is dropped."""
+        with self._lock:
+            self._stakes.setdefault(owner, 1.0)
+
     def keep(self, owner: Hashable, jobs: Mapping[Part, _Job]) -> None:
-        """Take over a search's own compiles, if it has a stake and so may be taken up again."""
+        """Take over a search's own compiles, if it is expected or has a stake."""
         with self._lock:
             for part, job in jobs.items() if owner in self._stakes else ():
                 self._owners.setdefault(part, {}).setdefault(owner, 0.0)

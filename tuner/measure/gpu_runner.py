@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -259,13 +259,13 @@ class _Shared:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held by whoever uses the runner
         self._making = threading.Lock()
-        self._runner: GpuRunner | None = None
+        self.started: GpuRunner | None = None
         self._idle: threading.Timer | None = None
 
     def runner(self, ordinal: int) -> GpuRunner:
         with self._making:
-            self._runner = self._runner or GpuRunner(ordinal)
-            return self._runner
+            self.started = self.started or GpuRunner(ordinal)
+            return self.started
 
     def stop_when_idle(self) -> None:
         if self._idle:
@@ -276,18 +276,18 @@ class _Shared:
             idle.start()
 
     def release_compilers(self, kept: int) -> None:
-        if self._runner and self.lock.acquire(blocking=False):
+        if self.started and self.lock.acquire(blocking=False):
             try:
-                self._runner.release_compilers(kept)
+                self.started.release_compilers(kept)
             finally:
                 self.lock.release()
 
     def _stop_if_idle(self) -> None:
-        if self._runner and self.lock.acquire(blocking=False):
-            if self._runner.backlog.running:
+        if self.started and self.lock.acquire(blocking=False):
+            if self.started.backlog.running:
                 self.stop_when_idle()
             else:
-                self._runner.stop()
+                self.started.stop()
             self.lock.release()
 
 
@@ -314,6 +314,12 @@ def release_compilers(kept: int) -> None:
     """Free the GPU memory of all but `kept` of them, if no search is running: about half a GiB for each."""
     for shared in list(_shared.values()):
         shared.release_compilers(kept)
+
+
+def drop_compiles(ordinal: int, problems: Iterable[AnyProblem]) -> None:
+    """Free what the backlog holds for these. No runner is started for it."""
+    if (shared := _shared.get(ordinal)) and shared.started:
+        shared.started.backlog.drop(*problems)
 
 
 def shared_backlog(ordinal: int) -> Backlog[Any]:

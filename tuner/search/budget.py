@@ -10,7 +10,8 @@ from tuner.search import policy
 class Budget(Struct, frozen=True):
     """Seconds on the runner's clock, final rounds included, and candidates that reach `Runner.run`.
 
-    A `brief` search has no overrun, and starts no compile that it can do without.
+    A `brief` search has no overrun, and starts no compile that it can do without. Its seconds count from when
+    its baseline is known.
     """
 
     seconds: float = inf

@@ -10,6 +10,7 @@ from tuner.graphs.stages import Stage, stage_key
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.space import KnobSpace, needs_compiling
 from tuner.knob_spaces.trials import Candidate
+from tuner.result import time_of
 from tuner.search import policy
 from tuner.search.baseline import Baseline, listed_candidates
 from tuner.search.budget import Budget
@@ -48,9 +49,10 @@ class Forecast(Struct, frozen=True):
 def forecast(
     log: TrialLog, hints: Sequence[Candidate], priors: Priors | None, whole: bool = True
 ) -> Forecast:
-    """Unless `whole`, only the baseline, which takes a fraction of the time."""
+    """Unless `whole`, only what the search cannot end without, which takes a fraction of the time."""
     state = SearchState(log, Budget(), Random(0), None, hints, priors)
-    likely = islice(_likely_candidates(state), None if whole else 1)
+    likely = [(policy.BASELINE_WORTH, each) for each in _needed(log)]
+    likely += _likely_candidates(state) if whole else ()
     compiles: list[Likely] = []
     places: dict[tuple[Stage, EngineConfig], int] = {}
     candidates: dict[Candidate, tuple[Candidate, float, list[int]]] = {}
@@ -69,10 +71,16 @@ def forecast(
     return Forecast(compiles, list(candidates.values()), list(spaces.items()))
 
 
+def _needed(log: TrialLog) -> list[Candidate]:
+    """The baseline, and of a search that goes on from earlier trials, those of its final rounds."""
+    timed = log.timed()
+    close = [t for t in timed[: policy.FINALISTS] if time_of(t) <= time_of(timed[0]) * policy.FINALIST_MARGIN]
+    given = [trial for trial in timed if trial.candidate.formulation == log.as_given][:1]
+    return [*filter(None, [Baseline(log).candidate()]), *(trial.candidate for trial in close + given)]
+
+
 def _likely_candidates(state: SearchState) -> Iterator[tuple[float, Candidate]]:
     log = state.log
-    if baseline := Baseline(log).candidate():
-        yield policy.BASELINE_WORTH, baseline
     rivals = FormulationQueue(state).rivals[: policy.AHEAD_RIVALS]
     for place, name in [(0, log.as_given), *enumerate(rivals)]:
         listed = islice(listed_candidates(log, name, precompiled_first=True), policy.OPENING_TRIES)

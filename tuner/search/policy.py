@@ -6,6 +6,7 @@ from typing import NamedTuple
 USUAL_SECONDS, USUAL_TRIALS = 2.0, 300  # what the numbers below suit; a larger budget raises the effort
 MOST_EFFORT = 10.0
 MOST_BUDGETS = 2  # a slow host may overrun for what PyTorch would time, but the wait must stay bounded
+LEAST_BRIEF_S = 0.005  # less is no time for a trial, so the search ends with its baseline
 NEAR_FLOOR = (0.95, 1.03)  # nothing is left to gain; a time further below shows that the floor does not hold
 FRUITLESS_DRAWS = 500  # in a row, after which a sampler has nothing new that builds
 WAIT_S = 0.25  # for a compile, before the budget is looked at again

@@ -12,7 +12,7 @@ from tuner.graphs.workload import Item
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
-from tuner.knob_spaces.trials import Candidate, Outcome, Trial
+from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.measure.replay import ReplayRunner
 from tuner.measure.runner import Runner
 from tuner.result import Source, TuneResult
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
 
     from tuner.search.storage import StudyStorage
-
-_LASTING = (Outcome.TIMED, Outcome.WRONG, Outcome.CRASHED, Outcome.TIMED_OUT)  # the rest cost little to redo
 
 
 class Request(Struct, frozen=True):
@@ -64,8 +62,7 @@ def run_search(runner: Runner, item: Item, request: Request, source: Source) -> 
         with log.off_the_clock():
             stored = request.storage.restore(log, source == "replayed")
     for trial in request.earlier:
-        if trial.outcome in _LASTING:
-            log.restore(trial)
+        log.take_up(trial)
     if request.config:
         finalists = run_config(log, request.config, request.seed)
     elif request.exhaustive:

@@ -66,6 +66,8 @@ class _Loop:
         prepared: Sequence[Candidate],
     ):
         self._state, self._path, self._allot_s = state, path, allot_s
+        if state.budget.brief and (brief_s := state.budget.seconds) > policy.LEAST_BRIEF_S:
+            self._allot_s = lambda _: state.log.elapsed_s + brief_s
         self._log = log = state.log
         self._baseline, self._queue = Baseline(log), FormulationQueue(state)
         self._policy = PolicySampler(state, self._queue)  # idle if there is another sampler

@@ -18,6 +18,8 @@ from tuner.providers.platform import require_dtypes
 from tuner.result import time_of
 from tuner.search import policy
 
+LASTING = (Outcome.TIMED, Outcome.WRONG, Outcome.CRASHED, Outcome.TIMED_OUT)  # the rest may pass another day
+
 
 def family_of(stage: Stage) -> Hashable:
     """Equal for stages in which an engine's number means the same engine."""
@@ -67,6 +69,13 @@ class TrialLog:
         if fits and whole and candidate not in self.trials and not self.deny(candidate):
             self._add(trial)
             self.restored.add(candidate)
+
+    def take_up(self, trial: Trial) -> None:
+        """`restore`, except that a rejection is only remembered, and not told to a sampler."""
+        if trial.outcome in LASTING:
+            self.restore(trial)
+        else:
+            self.trials.setdefault(trial.candidate, trial)
 
     def spaces(self, formulation: str) -> tuple[KnobSpace, ...]:
         if formulation not in self._spaces:

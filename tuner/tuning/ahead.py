@@ -10,7 +10,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,7 +25,7 @@ from tuner.graphs.stages import Stage
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.floor import floor_us
 from tuner.knob_spaces.space import KnobSpace
-from tuner.knob_spaces.trials import Candidate
+from tuner.knob_spaces.trials import Candidate, Trial
 from tuner.search.importing import import_optuna
 from tuner.search.request import Request
 from tuner.settings import Settings
@@ -50,6 +50,7 @@ _log = logging.getLogger("tuner")
 class _Wish(NamedTuple):
     stake_us: float
     settings: Settings
+    earlier: tuple[Trial, ...]  # that its search goes on from
     whole: bool = False  # whether the baseline has been asked for already
 
 
@@ -187,9 +188,8 @@ class Ahead:
 
         key = Key(problem, live.platform_of(self._ordinal), wish.settings.limits)
         hints = hints_for(open_cache(wish.settings), key)
-        found = forecaster.call(
-            "forecast", problem, key.limits, hints, wish.whole, returns=Forecast, timeout_s=_TIMEOUT_S
-        )
+        asked = problem, key.limits, hints, wish.whole, wish.earlier
+        found = forecaster.call("forecast", *asked, returns=Forecast, timeout_s=_TIMEOUT_S)
         backlog = shared_backlog(self._ordinal)
         with self._changed:
             if latest := self._waiting.pop(problem, None):  # its stake may have been measured meanwhile
@@ -208,11 +208,18 @@ def of(ordinal: int) -> Ahead:
     return _by_ordinal.setdefault(ordinal, Ahead(ordinal))
 
 
-def start(items: Sequence[Item], settings: Settings, ordinal: int) -> None:
+def start(
+    items: Sequence[Item],
+    settings: Settings,
+    ordinal: int,
+    earlier: Callable[[Item], tuple[Trial, ...]] = lambda item: (),
+) -> None:
     """Returns at once. A problem that has been given already is only kept for longer."""
     if items:
         device, tf32 = live.platform_of(ordinal).device, settings.limits.allow_tf32
-        wishes = {i.problem: _Wish(i.count * floor_us(i.problem, device, tf32), settings) for i in items}
+        wishes = {
+            i.problem: _Wish(i.count * floor_us(i.problem, device, tf32), settings, earlier(i)) for i in items
+        }
         of(ordinal).add(wishes)
 
 

@@ -31,9 +31,16 @@ class Forecaster:
         self.platform, self._providers = platform, Providers(platform, ordinal)
 
     def forecast(
-        self, problem: AnyProblem, limits: Limits, hints: tuple[Candidate, ...], whole: bool = True
+        self,
+        problem: AnyProblem,
+        limits: Limits,
+        hints: tuple[Candidate, ...],
+        whole: bool = True,
+        earlier: tuple[Trial, ...] = (),
     ) -> Forecast:
         log = TrialLog(cast(Runner, self), problem, limits)
+        for trial in earlier:
+            log.take_up(trial)
         return forecast(log, hints, priors_for(self.platform), whole)
 
     def open(self, problem: AnyProblem, limits: Limits) -> tuple[Formulation, ...]:

@@ -98,6 +98,8 @@ def search_on(
         if not (tape or request.space):
             request = replace(request, priors=priors_for(runner.platform))
         runner.known_spaces = dict(request.spaces)
+        if request.budget.brief:
+            runner.backlog.expect(item.problem)
         recorder, complete = Recorder(runner), False
         try:
             result = run_search(recorder if tape else runner, item, request, "searched")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
@@ -67,8 +67,9 @@ def tune_missing(counts: Mapping[AnyProblem, int], settings: Settings, ordinal: 
 
     settings, failures = with_default_total(settings), []
     request = Request(settings.limits, Budget(settings.budget_s))
-    with progress.step(settings, problems=len(missing), last=True):
-        for outcome in search_all(missing, settings, request, ordinal, "missing"):
+    outcomes = search_all(missing, settings, request, ordinal, "missing")
+    with progress.step(settings, problems=len(missing), last=True), closing(outcomes):
+        for outcome in outcomes:
             if isinstance(outcome, TuneFailure):
                 if isinstance(outcome.error, WorkerStartError):
                     raise outcome.error

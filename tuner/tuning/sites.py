@@ -1,11 +1,13 @@
 """Where a total's visits take place: on a GPU, or in a recording."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
 from tuner.cache import Cache, Entry, Key
+from tuner.cache.vetting import CUT_SHORT
 from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.trials import Candidate
@@ -41,12 +43,27 @@ class LiveSite:
         return result
 
     def store(self, final: TuneResult, earlier_s: float) -> None:
-        entry = self._entries.pop(final.problem)
-        winner = replace(entry.winner, reason=final.winner.reason)
+        entry = self._entries[final.problem]
+        winner = replace(entry.winner, reason=final.winner.reason, noisy=final.noisy)
         with progress.step(self._settings):
             live.store(self._cache, replace(entry, winner=winner, elapsed_s=earlier_s + final.elapsed_s))
+            del self._entries[final.problem]
             progress.count(final, self._results.pop(final.problem))
         live.warn_of_flaws(final)
+
+    def store_the_rest(self) -> None:
+        """After an error, so that no winner is lost."""
+        while self._entries:
+            _, entry = self._entries.popitem()
+            live.store(
+                self._cache,
+                replace(entry, winner=replace(entry.winner, reason=entry.winner.reason or CUT_SHORT)),
+            )
+
+    def drop(self, *problems: AnyProblem) -> None:
+        self._ahead.drop(problems)
+        if runners := sys.modules.get("tuner.measure.gpu_runner"):
+            runners.drop_compiles(self._ordinal, problems)
 
     def prepared_for(self, item: Item) -> Mapping[Candidate, float] | None:
         return self._ahead.prepared_for(item.problem)

@@ -5,7 +5,7 @@ only once the time was spent. So each problem gets a short look first. After tha
 promises the most for its time, while the compilers work for those that measured furthest above their floors.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
@@ -91,8 +91,12 @@ class Standing:
         return self.gap_us * chance / (self.chance_tried + chance)
 
     def note(self, result: TuneResult, prepared: Mapping[Candidate, float], floor_us: float) -> None:
-        if self.result and not result.winner.reason:  # such as that its compilers failed
-            result = replace(result, winner=replace(result.winner, reason=self.result.winner.reason))
+        if self.result:  # what marred an earlier visit has marred its trials
+            reason, noisy = (
+                result.winner.reason or self.result.winner.reason,
+                result.noisy or self.result.noisy,
+            )
+            result = replace(result, winner=replace(result.winner, reason=reason, noisy=noisy))
         self.result, self.trials = result, result.trials
         self.offered.update(trial.candidate for trial in result.trials)
         self.chance_tried += sum(_chance(worth) for each, worth in prepared.items() if each in self.offered)
@@ -128,7 +132,7 @@ class Visits:
         self._open: list[Standing] = []
         self._unseen: list[Standing] = []
 
-    def outcomes(self, standings: Iterable[Standing]) -> Iterator[TuneResult | TuneFailure]:
+    def outcomes(self, standings: Iterable[Standing]) -> Generator[TuneResult | TuneFailure, None, None]:
         """Each as it becomes final. An interruption is raised after the results so far have been given."""
         self._unseen = sorted(standings, key=lambda each: -self._floor_us(each.item))
         try:
@@ -178,7 +182,12 @@ class Visits:
             return None
         gain_us = standing.expected_gain_us(sum(map(_chance, untried.values())))
         promise = gain_us / (standing.overhead_s + _TRIAL_S * len(untried))
-        return _Visit(promise, standing, Budget(min(left_s, _SEARCH_S), len(untried), brief=True), untried)
+        return _Visit(
+            promise,
+            standing,
+            Budget(min(left_s - standing.overhead_s, _SEARCH_S), len(untried), brief=True),
+            untried,
+        )
 
     def _search(self, standing: Standing, left_s: float, next_compile_us: float) -> _Visit | None:
         """It compiles for itself only if that is worth more than what the compilers would do otherwise."""
@@ -186,7 +195,7 @@ class Visits:
         if left_s > _SEARCH_S and gain_us / _COMPILES_OF_A_SEARCH >= next_compile_us:
             budget = Budget(min(_SEARCH_S, left_s / policy.MOST_BUDGETS))
         elif not standing.needs_compiles and left_s > _BRIEF_SEARCH_S + standing.overhead_s:
-            budget = Budget(_BRIEF_SEARCH_S + standing.overhead_s, brief=True)
+            budget = Budget(_BRIEF_SEARCH_S, brief=True)
         else:
             return None
         prepared = dict(islice(self._untried(standing).items(), policy.PREPARED))
@@ -200,8 +209,11 @@ class Visits:
         standing, item = visit.standing, visit.standing.item
         if is_look := standing in self._unseen:
             self._unseen.remove(standing)
+        request = replace(
+            self._request, budget=visit.budget, prepared=tuple(visit.prepared), earlier=standing.trials
+        )
         try:
-            result = self._site.search(item, self._request_for(visit, is_look))
+            result = self._site.search(item, request)
         except UnavailableError:
             raise
         except TunerError as error:  # at a later visit, as for lack of memory, the earlier winner stands
@@ -214,7 +226,8 @@ class Visits:
         elif visit.budget.trials < inf:
             trials_s = sum(trial.cost_s for trial in result.trials if trial.candidate in visit.prepared)
             standing.overhead_s = max(result.elapsed_s - trials_s, _TRIAL_S)
-            standing.offered.update(visit.prepared)  # those that were turned down too
+            if not any(trial.candidate in visit.prepared for trial in result.trials):
+                standing.offered.update(visit.prepared)  # or they would be collected for ever
         else:
             standing.note_search(visit.budget, result.elapsed_s)
         standing.note(result, visit.prepared, self._floor_us(item))
@@ -222,26 +235,14 @@ class Visits:
         if standing.is_finished or standing.searched_s >= _MOST_BUDGETS * self._request.budget.seconds:
             yield self._closed(standing)
 
-    def _request_for(self, visit: _Visit, is_look: bool) -> Request:
-        began_s, budget = self._site.now_s(), visit.budget
-
-        def after_the_first_choice_s(_: float | None) -> float:
-            return self._site.now_s() - began_s + budget.seconds
-
-        return replace(
-            self._request,
-            budget=budget,
-            prepared=tuple(visit.prepared),
-            earlier=visit.standing.trials,
-            allot_s=after_the_first_choice_s if is_look and budget.seconds > _TRIAL_S else None,
-        )
-
     def _closed(self, standing: Standing) -> TuneResult:
         """It is not cut short if a search ended by itself, or it has had what it would without a total."""
         assert standing.result
         self._open.remove(standing)
         winner = standing.result.winner
-        had_enough = standing.earlier_s + standing.searched_s >= self._request.budget.seconds
+        had_enough = (
+            standing.searched_s and standing.earlier_s + standing.searched_s >= self._request.budget.seconds
+        )
         if not (standing.is_finished or had_enough or winner.reason):
             winner = replace(winner, reason=CUT_SHORT)
         return replace(standing.result, winner=winner, elapsed_s=standing.spent_s)

@@ -4,10 +4,9 @@ Under a total budget the costliest go first, so that their winners are hints for
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from itertools import chain
 from math import ceil, inf
 from operator import attrgetter
 from typing import Literal
@@ -28,13 +27,14 @@ from tuner.measure.replay import ReplayRunner
 from tuner.result import TuneFailure, TuneResult
 from tuner.search import policy
 from tuner.search.request import Request, run_search
+from tuner.search.trial_log import LASTING
 from tuner.settings import Settings
 from tuner.tuning import ahead, live, progress
 from tuner.tuning.pool import BudgetPool
 from tuner.tuning.sites import LiveSite, RecordedSite
 from tuner.tuning.visits import Standing, Visits
 
-Outcomes = Iterator[TuneResult | TuneFailure]
+Outcomes = Generator[TuneResult | TuneFailure, None, None]
 
 _MOST_LOCKS = 200  # at a time, as each holds a file open
 _clock = time.perf_counter
@@ -62,9 +62,8 @@ def search_all(
 
     known = {item: result for item in items if (result := cached(item))}
     searched = [item for item in items if item not in known]
-    if _is_scarce(searched, settings) and not (tape or request.exhaustive or request.storage):
-        visited = _visit_all(searched, settings, request, ordinal, cached, unfinished)
-        return chain((known[item] for item in items if item in known), visited)
+    if _takes_visits(searched, settings, request) and not tape:
+        return _visit_all(searched, known.values(), settings, request, ordinal, cached, unfinished)
     pool = pool_for(searched, settings, platform, _clock)
     # Other searches have the time to compile for themselves, or ask for other things.
     hurried = which == "missing" or settings.total_budget_s is not None
@@ -105,6 +104,7 @@ def search_all(
 
 def _visit_all(
     items: list[Item],
+    known: Iterable[TuneResult],
     settings: Settings,
     request: Request,
     ordinal: int,
@@ -121,28 +121,29 @@ def _visit_all(
         standings: dict[AnyProblem, Standing] = {}
         for item in batch:
             if result := cached(item):  # another process has tuned it meanwhile
-                ahead.drop(ordinal, [item.problem])
+                site.drop(item.problem)
                 yield result
             else:
                 standings[item.problem] = Standing(item, *unfinished(keys[item.problem]))
         for outcome in Visits(site, platform.device, request, until_s).outcomes(standings.values()):
             if isinstance(outcome, TuneResult):
                 site.store(outcome, standings[outcome.problem].earlier_s)
-            ahead.drop(ordinal, [outcome.problem])
+            site.drop(outcome.problem)
             yield outcome
 
+    yield from known
     try:
         for number in range(batches):
             batch = items[number::batches]
-            if not request.sampler:
-                ahead.start(batch, settings, ordinal)
+            ahead.start(batch, settings, ordinal, lambda item: unfinished(keys[item.problem])[0])
             with ExitStack() as locks:
                 with progress.step(settings, "waiting for another process or thread to tune"):
                     for key in sorted((keys[item.problem] for item in batch), key=attrgetter("digest")):
                         locks.enter_context(cache.lock(key))
+                locks.callback(site.store_the_rest)
                 yield from visited(batch, _clock() + (deadline_s - _clock()) / (batches - number))
     finally:
-        ahead.drop(ordinal, keys)
+        site.drop(*keys)
 
 
 def replay_all(recording: Recording, items: list[Item], settings: Settings, request: Request) -> Outcomes:
@@ -150,7 +151,7 @@ def replay_all(recording: Recording, items: list[Item], settings: Settings, requ
     if settings.total_budget_s is None:
         return _each(items, lambda item: replay_one(recording, item, settings, request))
     runner = ReplayRunner(recording)
-    if _is_scarce(items, settings) and not (request.exhaustive or request.storage):
+    if _takes_visits(items, settings, request):
         visits = Visits(RecordedSite(runner), recording.platform.device, request, settings.total_budget_s)
         return visits.outcomes(map(Standing, items))
     pool = pool_for(items, settings, recording.platform, runner.now_s)
@@ -199,8 +200,10 @@ def in_order(items: list[Item], pool: BudgetPool, settings: Settings) -> list[It
     return items if settings.total_budget_s is None else sorted(items, key=pool.floor_us, reverse=True)
 
 
-def _is_scarce(items: list[Item], settings: Settings) -> bool:
-    """Whether a total is too short for these to be searched in turn."""
+def _takes_visits(items: list[Item], settings: Settings, request: Request) -> bool:
+    """Whether a total is too short for these to be searched in turn, and their searches can be taken up."""
+    if request.exhaustive or request.storage or request.sampler:
+        return False
     total_s, each_s = settings.total_budget_s, min(settings.budget_s, policy.USUAL_SECONDS)
     is_distinct = len({item.problem for item in items}) == len(items)
     return total_s is not None and len(items) > 1 and is_distinct and total_s < each_s * len(items)
@@ -219,7 +222,7 @@ def _unfinished(entry: Entry | None) -> tuple[tuple[Trial, ...], float]:
     """The trials to go on from, and the seconds that they took. Only sound ones of our own will do."""
     if entry and is_cut_short(entry.winner) and sum(flaws(entry)) == 1 and not entry.needs_rebuild:
         with suppress(DamagedEntryError):
-            return tuple(entry.trials), entry.elapsed_s
+            return tuple(trial for trial in entry.trials if trial.outcome in LASTING), entry.elapsed_s
     return (), 0.0
 
 
