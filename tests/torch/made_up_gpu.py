@@ -29,8 +29,9 @@ def made_up_gpu(monkeypatch):
     tune_missing, missing, results, deciding = budgets.tune_missing, budgets.missing, [], []
 
     def search_on(ordinal, item, request, tape):
-        gpu.searched.append(item)
-        gpu.clock_s += 1
+        if not request.earlier:  # a later visit finds nothing to try
+            gpu.searched.append(item)
+            gpu.clock_s += 1
         if gpu.error:
             raise gpu.error
         if not results:
@@ -38,6 +39,7 @@ def made_up_gpu(monkeypatch):
                 run_search(SyntheticRunner(), Item("", conv_graph().problem()), request, "searched")
             )
         result = replace(results[0], problem=item.problem, count=item.count, limits=request.limits)
+        result = replace(result, elapsed_s=0.0) if request.earlier else result
         return result, running(entry(), configs=result.winner.candidate.configs).program
 
     class Background:
