@@ -159,7 +159,7 @@ class ComposedRunner:
 
     def finals(self, candidates: Sequence[Candidate], seed: int) -> list[Trial]:
         self._clock_s += self._problem.final_s * len(candidates)
-        return [self._trial(candidate) for candidate in candidates]
+        return [replace(self._trial(candidate), cost_s=self._problem.final_s) for candidate in candidates]
 
     def close(self) -> None:
         pass

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
 from operator import attrgetter
+from statistics import median
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -28,15 +29,15 @@ from tuner.tuning.pool import FIRST_CHOICE_S
 
 _LOOK_S = 0.08  # after the first choice has been timed
 _LOOKS_SHARE = 0.4  # of what is left of the total, at most
-_OVERHEAD_S = 0.1  # of a visit, for its tensors, reference and final rounds, until some have been seen
-_TRIAL_S = 0.012
+_FIRST_VISIT_S = 0.1  # held back for each problem that has had none
+_OVERHEAD_FINALISTS = 5  # a visit's tensors, reference and final rounds, in units of one finalist's cost
+_LEAST_COST_S = 0.001
 _SEARCH_S = 1.0  # enough to compile and time a round of changes
 _BRIEF_SEARCH_S = 0.4
 _MOST_BUDGETS = 4  # for one problem
 _LEAST_GAP = 0.1  # of a problem's time: the floor is an estimate, and times below it occur
 _NEGLIGIBLE = 0.001  # of the model's time; a problem with a smaller gap gets no search after its look
 _FIRST_CHANCE, _SEARCH_CHANCE = 0.5, 2.5  # of the heuristics' entries and of a first search; see `_chance`
-_STEEPNESS = 2
 _COMPILES_OF_A_SEARCH = 12
 
 
@@ -70,7 +71,8 @@ class Standing:
     result: TuneResult | None = None
     spent_s: float = 0.0
     searched_s: float = 0.0  # of that, in visits that could compile
-    overhead_s: float = _OVERHEAD_S
+    overhead_s: float = 0.0  # of a visit
+    trial_s: float = 0.0
     gap_us: float = 0.0
     offered: set[Candidate] = field(default_factory=set)
     chance_tried: float = _FIRST_CHANCE
@@ -92,11 +94,11 @@ class Standing:
 
     def note(self, result: TuneResult, prepared: Mapping[Candidate, float], floor_us: float) -> None:
         if self.result:  # what marred an earlier visit has marred its trials
-            reason, noisy = (
-                result.winner.reason or self.result.winner.reason,
-                result.noisy or self.result.noisy,
-            )
-            result = replace(result, winner=replace(result.winner, reason=reason, noisy=noisy))
+            now, then = result.winner, self.result.winner
+            winner = replace(now, reason=now.reason or then.reason, noisy=now.noisy or then.noisy)
+            result = replace(result, winner=winner)
+        self.overhead_s = max(_OVERHEAD_FINALISTS * result.winner.cost_s, _LEAST_COST_S)
+        self.trial_s = max(median([t.cost_s for t in result.trials if t.time_us] or [0.0]), _LEAST_COST_S)
         self.result, self.trials = result, result.trials
         self.offered.update(trial.candidate for trial in result.trials)
         self.chance_tried += sum(_chance(worth) for each, worth in prepared.items() if each in self.offered)
@@ -114,7 +116,7 @@ class Standing:
 
 def _chance(worth: float) -> float:
     """Of a forecast's candidate, against the others. Those far down its lists seldom win."""
-    return min(worth, 1.0) ** _STEEPNESS
+    return min(worth, 1.0) ** 2
 
 
 class _Visit(NamedTuple):
@@ -147,21 +149,19 @@ class Visits:
         """A look goes before all else, unless its first choice is still compiling and there is time."""
         is_compiling = True
         while True:
-            left_s = self._deadline_s - self._site.now_s() - _OVERHEAD_S * len(self._unseen)
+            left_s = self._deadline_s - self._site.now_s() - _FIRST_VISIT_S * len(self._unseen)
             seen_next = (each for each in self._unseen if self._site.prepared_for(each.item) is not None)
             if standing := next(seen_next, None):
                 return self._look(standing, left_s)
-            if left_s > _OVERHEAD_S and (visit := self._most_promising(left_s)):
+            if left_s > _FIRST_VISIT_S and (visit := self._most_promising(left_s)):
                 return visit
-            if not is_compiling or left_s <= _OVERHEAD_S:
+            if not is_compiling or left_s <= _FIRST_VISIT_S:
                 return self._look(self._unseen[0], left_s) if self._unseen else None
             is_compiling = self._site.wait()
 
     def _look(self, standing: Standing, left_s: float) -> _Visit:
-        seconds = min(_LOOK_S, _LOOKS_SHARE * left_s / len(self._unseen))
-        return _Visit(
-            inf, standing, Budget(max(seconds, FIRST_CHOICE_S), brief=True), self._untried(standing)
-        )
+        seconds = max(min(_LOOK_S, _LOOKS_SHARE * left_s / len(self._unseen)), FIRST_CHOICE_S)
+        return _Visit(inf, standing, Budget(seconds, brief=True), self._untried(standing))
 
     def _most_promising(self, left_s: float) -> _Visit | None:
         best, next_compile_us = None, self._site.next_compile_us()
@@ -177,29 +177,25 @@ class Visits:
 
     def _collection(self, standing: Standing, left_s: float) -> _Visit | None:
         """Times what has been compiled since the last visit."""
-        most = min(policy.PREPARED, int((left_s - standing.overhead_s) / _TRIAL_S))
+        free_s = left_s - standing.overhead_s
+        most = min(policy.PREPARED, int(free_s / standing.trial_s))
         if most < 1 or not (untried := dict(islice(self._untried(standing).items(), most))):
             return None
         gain_us = standing.expected_gain_us(sum(map(_chance, untried.values())))
-        promise = gain_us / (standing.overhead_s + _TRIAL_S * len(untried))
-        return _Visit(
-            promise,
-            standing,
-            Budget(min(left_s - standing.overhead_s, _SEARCH_S), len(untried), brief=True),
-            untried,
-        )
+        promise = gain_us / (standing.overhead_s + standing.trial_s * len(untried))
+        return _Visit(promise, standing, Budget(min(free_s, _SEARCH_S), len(untried), brief=True), untried)
 
     def _search(self, standing: Standing, left_s: float, next_compile_us: float) -> _Visit | None:
         """It compiles for itself only if that is worth more than what the compilers would do otherwise."""
-        gain_us = standing.expected_gain_us(standing.search_chance)
-        if left_s > _SEARCH_S and gain_us / _COMPILES_OF_A_SEARCH >= next_compile_us:
-            budget = Budget(min(_SEARCH_S, left_s / policy.MOST_BUDGETS))
+        gain_us, whole_s = standing.expected_gain_us(standing.search_chance), _SEARCH_S + standing.overhead_s
+        if left_s > whole_s and gain_us / _COMPILES_OF_A_SEARCH >= next_compile_us:
+            budget = Budget(min(whole_s, left_s / policy.MOST_BUDGETS))
         elif not standing.needs_compiles and left_s > _BRIEF_SEARCH_S + standing.overhead_s:
             budget = Budget(_BRIEF_SEARCH_S, brief=True)
         else:
             return None
         prepared = dict(islice(self._untried(standing).items(), policy.PREPARED))
-        return _Visit(gain_us / _SEARCH_S, standing, budget, prepared)
+        return _Visit(gain_us / whole_s, standing, budget, prepared)
 
     def _untried(self, standing: Standing) -> dict[Candidate, float]:
         ready = self._site.prepared_for(standing.item) or {}
@@ -217,15 +213,12 @@ class Visits:
         except UnavailableError:
             raise
         except TunerError as error:  # at a later visit, as for lack of memory, the earlier winner stands
-            yield (
-                TuneFailure(item.name, item.problem, item.count, error) if is_look else self._closed(standing)
-            )
+            failure = TuneFailure(item.name, item.problem, item.count, error)
+            yield failure if is_look else self._closed(standing)
             return
         if is_look:
             self._open.append(standing)
         elif visit.budget.trials < inf:
-            trials_s = sum(trial.cost_s for trial in result.trials if trial.candidate in visit.prepared)
-            standing.overhead_s = max(result.elapsed_s - trials_s, _TRIAL_S)
             if not any(trial.candidate in visit.prepared for trial in result.trials):
                 standing.offered.update(visit.prepared)  # or they would be collected for ever
         else:
@@ -240,9 +233,8 @@ class Visits:
         assert standing.result
         self._open.remove(standing)
         winner = standing.result.winner
-        had_enough = (
-            standing.searched_s and standing.earlier_s + standing.searched_s >= self._request.budget.seconds
-        )
+        so_far_s = standing.searched_s and standing.earlier_s + standing.searched_s
+        had_enough = so_far_s >= self._request.budget.seconds
         if not (standing.is_finished or had_enough or winner.reason):
             winner = replace(winner, reason=CUT_SHORT)
         return replace(standing.result, winner=winner, elapsed_s=standing.spent_s)
