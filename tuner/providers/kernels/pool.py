@@ -52,15 +52,13 @@ def max_pool_source(pooling: MaxPooling) -> KernelSource:
     prelude = [
         f"typedef {source.dtype} Element;",
         _AS_INTEGER if DTYPES[source.dtype].is_integer else _AS_FLOAT,
+        f"#define IN_WORDS {int(source.dtype == 'int8' and vector % 4 == 0)}",
         f"typedef {'i64' if wide else 'int'} Offset;",
         *(f"constexpr Offset {name} = {value};" for name, value in constants.items()),
         "struct Index { Offset n, c, d, h, w; };",
         f"DEVICE Index locate({'u64' if wide else 'u32'} index) {{ return {{{digits}}}; }}",
     ]
-    in_words = source.dtype == "int8" and vector % 4 == 0
-    code = "\n".join(
-        [read_code("common.cuh"), *prelude, read_code("pool_int8.cu" if in_words else "pool.cu")]
-    )
+    code = "\n".join([read_code("common.cuh"), *prelude, read_code("pool.cu")])
     return KernelSource(code, "max_pool", (-(-prod(sizes) // _THREADS), 1, 1), (_THREADS, 1, 1), waits=True)
 
 
