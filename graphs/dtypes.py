@@ -47,6 +47,10 @@ class Dtype(Struct, frozen=True):
         return self.is_8_bit and not self.is_integer
 
     @property
+    def is_signed_byte(self) -> bool:
+        return self.is_8_bit and self.is_integer and self.signed
+
+    @property
     def least(self) -> float:
         return -self.largest - self.is_integer if self.signed else 0
 

@@ -52,7 +52,7 @@ def max_pool_source(pooling: MaxPooling) -> KernelSource:
     prelude = [
         f"typedef {source.dtype} Element;",
         _AS_INTEGER if DTYPES[source.dtype].is_integer else _AS_FLOAT,
-        f"#define IN_WORDS {int(source.dtype == 'int8' and vector % 4 == 0)}",
+        f"#define IN_WORDS {int(DTYPES[source.dtype].is_signed_byte and vector % 4 == 0)}",
         f"typedef {'i64' if wide else 'int'} Offset;",
         *(f"constexpr Offset {name} = {value};" for name, value in constants.items()),
         "struct Index { Offset n, c, d, h, w; };",

@@ -26,6 +26,7 @@ from tuner.providers.triton.tiling import (
     Tiling,
     has_warpgroups,
     power_of_two_above,
+    requantises,
     sums_short,
 )
 
@@ -157,7 +158,7 @@ def _guesses(problem: Problem, device: Device, engine: int) -> tuple[EngineConfi
         if not _misfit(tiling, device):
             cycles[EngineConfig.of(engine, knobs)] = estimated_cycles(problem, traffic_bytes, tiling, device)
     cheapest = dict(sorted(cycles.items(), key=lambda item: item[1])[: 16 * GUESSES])
-    guesses = varied_guesses(cheapest, partial(_handicap, problem.dtype == problem.out.dtype == "int8"))
+    guesses = varied_guesses(cheapest, partial(_handicap, requantises(problem.dtype, problem.out.dtype)))
     if guesses and (plain := _through_l1(problem, device, guesses[0])):
         return tuple(dict.fromkeys((*guesses[:2], plain, *guesses[2:])))[:GUESSES]
     return guesses
@@ -177,8 +178,8 @@ def _through_l1(problem: Problem, device: Device, config: EngineConfig) -> Engin
     return EngineConfig.of(config.engine, knobs) if is_worth_it and not _misfit(tiling, device) else None
 
 
-def _handicap(requantises: bool, same: set[str], differing: int) -> float:
-    handicaps = _LIKENESS_HANDICAPS + (_SAME_LOOP_HANDICAP,) * requantises
+def _handicap(to_int8: bool, same: set[str], differing: int) -> float:
+    handicaps = _LIKENESS_HANDICAPS + (_SAME_LOOP_HANDICAP,) * to_int8
     return prod(handicap for names, handicap in handicaps if same.issuperset(names))
 
 

@@ -100,7 +100,7 @@ class _Kernel:
         """A step's operand, in float32."""
         start = len(self.lines)
         value = self.load(pointer, access, axes, whole=False)
-        if not (self.tiling.requantises and access.dtype == "int8"):
+        if not (self.tiling.requantises and DTYPES[access.dtype].is_signed_byte):
             return f"{value}.to(tl.float32)"
         # Four of its elements share a register, so it can be on its way from memory while the sum is made.
         if self.early_line is not None and vector_width(self.product, access, axes[-1].digits) >= 4:

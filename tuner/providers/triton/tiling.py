@@ -30,6 +30,11 @@ def power_of_two_above(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
+def requantises(operands: str, result: str) -> bool:
+    """Whether a product of these dtypes takes int8 to int8."""
+    return DTYPES[operands].is_signed_byte and result == operands
+
+
 def has_warpgroups(architecture: int) -> bool:
     """Whether the tensor cores can read shared memory themselves, as on Hopper and the large Blackwells."""
     return 90 <= architecture < 120
@@ -49,7 +54,7 @@ class Tiling:
         self.arrangement, self.product, self.engine = arrangement, arrangement.product, engine
         dtype, self.architecture = self.product.accesses[0].dtype, architecture
         self.sum_dtype = DTYPES[dtype].sum_dtype
-        self.requantises = dtype == self.product.accesses[-1].dtype == "int8"
+        self.requantises = requantises(dtype, self.product.accesses[-1].dtype)
         self.promotes = engine == TENSOR_CORE_ENGINE and sums_short(dtype, architecture)
         self.tile: dict[Dimension, int] = {
             "batch": knobs["TILE_BATCH"],
