@@ -41,6 +41,7 @@ from tuner.search.likely import Forecast, forecast
 from tuner.search.priors import Priors
 from tuner.search.request import Request, run_search
 from tuner.search.trial_log import TrialLog
+from tuner.tuning.pool import FIRST_CHOICE_S
 from tuner.tuning.visits import Standing, Visits
 
 COUNTS = (1, 1, 1, 2, 3, 4, 6, 12)
@@ -149,7 +150,7 @@ def tuned(
         return list(visits.outcomes(list(map(Standing, items))))
     results = []
     for done, item in enumerate(items):
-        budget = Budget(max((deadline_s - site.now_s()) / (len(items) - done), 1e-3))
+        budget = Budget(max((deadline_s - site.now_s()) / (len(items) - done), FIRST_CHOICE_S))
         prepared = tuple(site.prepared_for(item) or ())[: policy.PREPARED]
         results.append(site.search(item, replace(request, budget=budget, prepared=prepared)))
         site.backlog.drop(item.problem)

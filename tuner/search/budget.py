@@ -22,6 +22,10 @@ class Budget(Struct, frozen=True):
     def most_s(self) -> float:
         return self.seconds * (1 if self.brief else policy.MOST_BUDGETS)
 
+    def is_used_up(self, elapsed_s: float) -> bool:
+        """False for a search that ended by itself, sooner than its final rounds could be due."""
+        return elapsed_s >= self.seconds * (1 - policy.MOST_FOR_FINALS)
+
     @property
     def effort(self) -> float:
         """How much longer than usual to persist without a gain: a large budget asks for a deep search."""

@@ -47,8 +47,7 @@ def decide(
         )
         margin_us = time_of(timed[0]) * policy.FINALIST_MARGIN
         most = int(min(policy.FINALISTS, 1 + seconds * 1e6 / (policy.FINAL_RUNS * margin_us)))
-        finalists = [trial.candidate for trial in timed[:most] if time_of(trial) <= margin_us]
-        given = [t.candidate for t in timed if t.candidate.formulation == log.as_given][:1]
+        finalists, given = log.entrants(timed, most)
         entrants = list(dict.fromkeys([*finalists, *given, reference]))
         fresh = {trial.candidate: trial for trial in log.finals(entrants, seed)}
         if all(c in fresh for c in (reference, *given)) and any(c in fresh for c in finalists):

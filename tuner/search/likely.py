@@ -10,7 +10,6 @@ from tuner.graphs.stages import Stage, stage_key
 from tuner.knob_spaces.engines import EngineConfig
 from tuner.knob_spaces.space import KnobSpace, needs_compiling
 from tuner.knob_spaces.trials import Candidate
-from tuner.result import time_of
 from tuner.search import policy
 from tuner.search.baseline import Baseline, listed_candidates
 from tuner.search.budget import Budget
@@ -73,10 +72,8 @@ def forecast(
 
 def _needed(log: TrialLog) -> list[Candidate]:
     """The baseline, and of a search that goes on from earlier trials, those of its final rounds."""
-    timed = log.timed()
-    close = [t for t in timed[: policy.FINALISTS] if time_of(t) <= time_of(timed[0]) * policy.FINALIST_MARGIN]
-    given = [trial for trial in timed if trial.candidate.formulation == log.as_given][:1]
-    return [*filter(None, [Baseline(log).candidate()]), *(trial.candidate for trial in close + given)]
+    finalists, given = log.entrants(log.timed(), policy.FINALISTS)
+    return [*filter(None, [Baseline(log).candidate()]), *finalists, *given]
 
 
 def _likely_candidates(state: SearchState) -> Iterator[tuple[float, Candidate]]:

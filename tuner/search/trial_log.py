@@ -137,6 +137,12 @@ class TrialLog:
         """Fastest first."""
         return sorted((t for t in self.trials.values() if t.outcome is Outcome.TIMED), key=time_of)
 
+    def entrants(self, timed: Sequence[Trial], most: int) -> tuple[list[Candidate], list[Candidate]]:
+        """Of these, fastest first: those close to the best, and the best of the graph as given."""
+        close = [t for t in timed[:most] if time_of(t) <= time_of(timed[0]) * policy.FINALIST_MARGIN]
+        given = [t for t in timed if t.candidate.formulation == self.as_given][:1]
+        return [t.candidate for t in close], [t.candidate for t in given]
+
     def failure(self, trials: Sequence[Trial] | None = None) -> NoCandidateError:
         """Why none of `trials`, by default all of them, gave a winner."""
         trials = list(self.trials.values()) if trials is None else trials

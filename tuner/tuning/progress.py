@@ -41,6 +41,12 @@ class _Wait:
     def update_clock(self) -> None:
         self._earlier_s, self._changed_s = self.elapsed_s, time.perf_counter()
 
+    def add(self, result: TuneResult, times: int) -> None:
+        self.done += times
+        self.cut_short += times * is_cut_short(result.winner)
+        self.baseline_us += times * result.count * time_of(result.baseline)
+        self.tuned_us += times * result.count * result.time_us
+
     def tick(self) -> bool:
         with _lock:
             if _wait is self and not self.steps and time.perf_counter() - self._changed_s > _PAUSE_S:
@@ -136,13 +142,9 @@ def tally(result: TuneResult, instead_of: TuneResult | None = None) -> None:
     """Add a problem's winner so far to the wait in progress, in place of its earlier one."""
     with _lock:
         if _wait and _wait.steps:
-            for each, sign in (
-                ((result, 1), (instead_of, -1)) if instead_of and _wait.done else ((result, 1),)
-            ):
-                _wait.done += sign
-                _wait.cut_short += sign * is_cut_short(each.winner)
-                _wait.baseline_us += sign * each.count * time_of(each.baseline)
-                _wait.tuned_us += sign * each.count * each.time_us
+            if instead_of and _wait.done:
+                _wait.add(instead_of, -1)
+            _wait.add(result, 1)
             _wait.latest = label(result.name, result.problem)
             _wait.replayed |= result.source == "replayed"
 

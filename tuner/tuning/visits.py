@@ -108,7 +108,7 @@ class Standing:
     def note_search(self, budget: Budget, elapsed_s: float) -> None:
         self.chance_tried += self.search_chance
         self.searches += 1
-        self.needs_compiles = elapsed_s < budget.seconds * (1 - policy.MOST_FOR_FINALS)  # it ended by itself
+        self.needs_compiles = not budget.is_used_up(elapsed_s)
         if not budget.brief:
             self.searched_s += elapsed_s
             self.is_finished = self.needs_compiles
@@ -169,23 +169,28 @@ class Visits:
         for standing in sorted(self._open, key=lambda each: -each.gap_us):
             if best and best.promise * standing.overhead_s >= standing.gap_us:
                 continue
-            visits = [self._collection(standing, left_s)]
+            untried = dict(islice(self._untried(standing).items(), policy.PREPARED))
+            visits = [self._collection(standing, untried, left_s)]
             if standing.gap_us >= least_gap_us:
-                visits.append(self._search(standing, left_s, next_compile_us))
+                visits.append(self._search(standing, untried, left_s, next_compile_us))
             best = max(filter(None, (best, *visits)), key=attrgetter("promise"), default=None)
         return best
 
-    def _collection(self, standing: Standing, left_s: float) -> _Visit | None:
+    def _collection(
+        self, standing: Standing, untried: Mapping[Candidate, float], left_s: float
+    ) -> _Visit | None:
         """Times what has been compiled since the last visit."""
         free_s = left_s - standing.overhead_s
-        most = min(policy.PREPARED, int(free_s / standing.trial_s))
-        if most < 1 or not (untried := dict(islice(self._untried(standing).items(), most))):
+        most = int(free_s / standing.trial_s)
+        if most < 1 or not (untried := dict(islice(untried.items(), most))):
             return None
         gain_us = standing.expected_gain_us(sum(map(_chance, untried.values())))
         promise = gain_us / (standing.overhead_s + standing.trial_s * len(untried))
         return _Visit(promise, standing, Budget(min(free_s, _SEARCH_S), len(untried), brief=True), untried)
 
-    def _search(self, standing: Standing, left_s: float, next_compile_us: float) -> _Visit | None:
+    def _search(
+        self, standing: Standing, untried: Mapping[Candidate, float], left_s: float, next_compile_us: float
+    ) -> _Visit | None:
         """It compiles for itself only if that is worth more than what the compilers would do otherwise."""
         gain_us, whole_s = standing.expected_gain_us(standing.search_chance), _SEARCH_S + standing.overhead_s
         if left_s > whole_s and gain_us / _COMPILES_OF_A_SEARCH >= next_compile_us:
@@ -194,8 +199,7 @@ class Visits:
             budget = Budget(_BRIEF_SEARCH_S, brief=True)
         else:
             return None
-        prepared = dict(islice(self._untried(standing).items(), policy.PREPARED))
-        return _Visit(gain_us / whole_s, standing, budget, prepared)
+        return _Visit(gain_us / whole_s, standing, budget, untried)
 
     def _untried(self, standing: Standing) -> dict[Candidate, float]:
         ready = self._site.prepared_for(standing.item) or {}

@@ -26,6 +26,7 @@ from tuner.measure.recording import Recording, Tape
 from tuner.measure.replay import ReplayRunner
 from tuner.result import TuneFailure, TuneResult
 from tuner.search import policy
+from tuner.search.budget import Budget
 from tuner.search.request import Request, run_search
 from tuner.search.trial_log import LASTING
 from tuner.settings import Settings
@@ -212,8 +213,7 @@ def _takes_visits(items: list[Item], settings: Settings, request: Request) -> bo
 def _marked(result: TuneResult, pool: BudgetPool, settings: Settings, earlier_s: float = 0.0) -> TuneResult:
     """A search is not cut short if it ended by itself, or has by now had what it would without a total."""
     short = earlier_s + pool.allotted_s < min(pool.usual_s, settings.budget_s)
-    used_up = result.elapsed_s >= pool.allotted_s * (1 - policy.MOST_FOR_FINALS)
-    if short and used_up and not result.winner.reason:
+    if short and Budget(pool.allotted_s).is_used_up(result.elapsed_s) and not result.winner.reason:
         return replace(result, winner=replace(result.winner, reason=CUT_SHORT))
     return result
 

@@ -14,7 +14,7 @@ from tuner.knob_spaces.platform import Device
 from tuner.program import CompiledKernel
 from tuner.providers.triton.arrangement import WARP
 from tuner.providers.triton.source import Source
-from tuner.providers.triton.tiling import REGISTERS
+from tuner.providers.triton.tiling import REGISTERS, programs_in_shared
 
 _CALL = "compiling a Triton kernel"
 _TENSOR_MEMORY_COLUMNS = 512
@@ -62,7 +62,7 @@ def _squeezed(source: Source, compiled: Any, device: Device) -> Any:
     units = REGISTERS // threads // _REGISTER_UNIT
     programs = units // ceil_div(registers, _REGISTER_UNIT) + 1
     most = units // programs * _REGISTER_UNIT
-    fits = programs * (compiled.metadata.shared + 1024) <= device.shared_memory_bytes
+    fits = programs <= programs_in_shared(compiled.metadata.shared, device)
     if not fits or programs > _ENOUGH_RESIDENT or registers > most * _MOST_SQUEEZE:
         return compiled
     smaller = triton_compile(source, device.architecture, most)

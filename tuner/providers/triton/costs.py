@@ -14,6 +14,7 @@ from tuner.providers.triton.tiling import (
     WARPGROUP_ROWS,
     Tiling,
     has_warpgroups,
+    programs_in_shared,
 )
 
 # In cycles.
@@ -123,6 +124,6 @@ def _live_registers(tiling: Tiling) -> int:
 
 
 def _resident_programs(tiling: Tiling, device: Device) -> int:
-    by_shared = device.shared_memory_bytes // (tiling.shared_bytes(device.architecture) + 1024)
+    by_shared = programs_in_shared(tiling.shared_bytes(device.architecture), device)
     by_registers = REGISTERS // (_live_registers(tiling) * tiling.threads)
     return max(1, min(by_shared, by_registers, _THREADS // tiling.threads, _BLOCKS))

@@ -7,6 +7,7 @@ from math import prod
 
 from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.formulations.sketch import ceil_div
+from tuner.knob_spaces.platform import Device
 from tuner.providers.triton.arrangement import WARP, Arrangement, Walk
 from tuner.providers.triton.contraction import Digits, Dimension
 
@@ -21,6 +22,7 @@ WARPGROUP_ROWS = 64  # what one wgmma or tcgen05 instruction takes at least
 REGISTERS = 65536  # of one multiprocessor
 
 _MOST_UNROLLED_LOADS = 100  # of one thread. More of them spill, and are slow to compile
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each program
 _FEW_SUMS = 64  # of one thread
 _TOLERATED_PADDING = 1.07
 
@@ -28,6 +30,11 @@ _TOLERATED_PADDING = 1.07
 def power_of_two_above(value: int) -> int:
     """The least that is not below `value`."""
     return 1 << (value - 1).bit_length()
+
+
+def programs_in_shared(shared_bytes: int, device: Device) -> int:
+    """How many of them one multiprocessor's shared memory holds."""
+    return device.shared_memory_bytes // (shared_bytes + _RESERVED_SHARED_BYTES)
 
 
 def requantises(operands: str, result: str) -> bool:
