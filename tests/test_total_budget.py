@@ -116,6 +116,31 @@ def watch(monkeypatch, before_search):
     monkeypatch.setattr(live, "search_on", watched)
 
 
+def test_the_last_problem_gets_the_most_if_it_measures_far_above_its_floor(
+    runner, private_cache, monkeypatch
+):
+    counts = {conv_graph(batch=batch).problem(): 20 - batch for batch in range(4, 12)}
+    outlier, looked = min(counts, key=counts.get), []
+
+    def slow_for_the_outlier(number, item, request):
+        runner.slowdown = 40 if item.problem == outlier else 1
+        looked.append(item.problem)
+
+    watch(monkeypatch, slow_for_the_outlier)
+    models.tune_missing(counts, resolve(total_budget=3), 0)
+    longest = max(Cache(private_cache).entries(), key=lambda each: each.elapsed_s)
+    assert looked[len(counts) - 1] == looked[len(counts)] == longest.key.problem == outlier
+    assert runner.clock_s <= 3
+
+
+def test_replayed_visits_log_each_problem_once(tmp_path, caplog):
+    write_recording(path := tmp_path / "r.json.gz", record(problems=tuple(COUNTS)))
+    items = [Item(f"layer {number}", problem) for number, problem in enumerate(COUNTS)]
+    with caplog.at_level("INFO", "tuner"):
+        list(tune_all(items, resolve(total_budget=1.5), replay=path))
+    assert [sum(f"replayed {item.name}" in line for line in caplog.messages) for item in items] == [1] * 3
+
+
 def test_a_rank_that_comes_during_the_visits_waits_for_their_last_winners(runner, private_cache, monkeypatch):
     cache, seen = Cache(private_cache), []
     key = Key(HEAVY, PLATFORM, resolve().limits)

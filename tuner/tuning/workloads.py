@@ -154,7 +154,7 @@ def replay_all(recording: Recording, items: list[Item], settings: Settings, requ
     runner = ReplayRunner(recording)
     if _takes_visits(items, settings, request):
         visits = Visits(RecordedSite(runner), recording.platform.device, request, settings.total_budget_s)
-        return visits.outcomes(map(Standing, items))
+        return _counted(visits.outcomes(map(Standing, items)))
     pool = pool_for(items, settings, recording.platform, runner.now_s)
 
     def replay_item(item: Item) -> TuneResult:
@@ -224,6 +224,13 @@ def _unfinished(entry: Entry | None) -> tuple[tuple[Trial, ...], float]:
         with suppress(DamagedEntryError):
             return tuple(trial for trial in entry.trials if trial.outcome in LASTING), entry.elapsed_s
     return (), 0.0
+
+
+def _counted(outcomes: Outcomes) -> Outcomes:
+    for outcome in outcomes:
+        if isinstance(outcome, TuneResult):
+            progress.count(outcome)
+        yield outcome
 
 
 def _each(items: Iterable[Item], tune_item: Callable[[Item], TuneResult]) -> Outcomes:
