@@ -308,6 +308,16 @@ def test_our_compilers_work_while_inductor_compiles_the_first_trial(gpu, compile
     assert gpu.compiles == [2, 0] and gpu.totals_s == [21]
 
 
+def test_a_long_compile_leaves_the_gpu_a_third_of_the_total(gpu, compiled):
+    def slow(module, inputs):
+        gpu.clock_s += 100
+        return module.forward
+
+    gpu.compiler = slow
+    compiled(mlp())(torch.ones(2, 4))
+    assert gpu.totals_s == [pytest.approx(25 / 3)]
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("order", [(3, 2, 4, 5), (3, 5, 2, 4), (4, 3, 2, 5)])
 def test_a_later_process_may_meet_the_shapes_in_any_order(gpu, compiled, dynamic, order, private_cache):

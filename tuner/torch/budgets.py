@@ -22,7 +22,7 @@ from tuner.tuning.models import compile_ahead, stop_compiling_ahead, tune_missin
 Search = tuple[int, Key]  # with the GPU's ordinal
 
 _LEAST_EACH_S = 0.2  # of a default total: what a first visit takes, which a model's later graphs deserve too
-_MOST_AHEAD = 0.4  # of the total: the GPU needs the rest, however long Inductor took
+_MOST_AHEAD = 2 / 3  # of the total. The rest is enough for the GPU to time what has been compiled by then
 
 
 def flags_of(op: AnyOp) -> Flags:

@@ -1,6 +1,5 @@
 """Where a total's visits take place: on a GPU, or in a recording."""
 
-import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -61,9 +60,10 @@ class LiveSite:
             )
 
     def drop(self, *problems: AnyProblem) -> None:
+        from tuner.measure.gpu_runner import drop_compiles  # a replay does without the GPU's libraries
+
         self._ahead.drop(problems)
-        if runners := sys.modules.get("tuner.measure.gpu_runner"):
-            runners.drop_compiles(self._ordinal, problems)
+        drop_compiles(self._ordinal, problems)
 
     def prepared_for(self, item: Item) -> Mapping[Candidate, float] | None:
         return self._ahead.prepared_for(item.problem)
