@@ -4,9 +4,9 @@
     default    ours, with no setting changed but the cache
     tuned      ours with `--budget` for every problem. With `--tuned-cache` a later run need not search again
 
-Each side has a process and empty caches for Inductor and Triton. A line of JSON is printed and appended to
-the output for each side. The comparison takes in the sides that the output already holds, so they may be
-run one at a time.
+Each side has a process and empty caches, but `tuned`, whose wait does not count, has what Inductor and Triton
+compiled for `default`. A line of JSON is printed and appended to the output for each side. The comparison
+takes in the sides that the output already holds, so they may be run one at a time.
 
     python -m bench.models.first_call --model resnet50 --side inductor default --output first_call.jsonl
     python -m bench.models.first_call --model resnet50 --side tuned --output first_call.jsonl
@@ -26,7 +26,9 @@ SIDES = ("inductor", "default", "tuned")
 
 
 def measure(name, side, folder, options, results):
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TRITON_CACHE_DIR=f"{folder}/triton")
+    backend = "inductor" if side == "inductor" else "cudnn_tuner"
+    caches = f"{folder}/{backend}"
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
     import torch
 
     import tuner
@@ -34,11 +36,10 @@ def measure(name, side, folder, options, results):
     from bench.models.compiled import Step
     from bench.models.torch_models_sides import time_ms
 
-    tuner.configure(cache=f"{folder}/tuner")
+    tuner.configure(cache=f"{caches}/{side}")
     if side == "tuned":
-        tuner.configure(cache=options.tuned_cache or f"{folder}/tuner", budget=options.budget)
+        tuner.configure(cache=options.tuned_cache or f"{caches}/{side}", budget=options.budget)
     model, x = build(CASES[name], options.device, options.tiny)
-    backend = "inductor" if side == "inductor" else "cudnn_tuner"
     step = Step(model, x, CASES[name], backend=backend, mode="reduce-overhead")
     began_s = time.perf_counter()
     step().sum().item()
@@ -78,20 +79,21 @@ def main():
     lines, failed = list(map(json.loads, earlier.splitlines())), False
     context = multiprocessing.get_context("spawn")
     for name in options.model:
-        for side in options.side:
-            results = context.SimpleQueue()
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            for side in sorted(options.side, key=SIDES.index):
+                results = context.SimpleQueue()
                 process = context.Process(target=measure, args=(name, side, folder, options, results))
                 process.start()
                 process.join(options.limit)
                 process.kill()
-            failed |= results.empty()
-            lines.append(line := {"model": name, "side": side, **({} if results.empty() else results.get())})
-            line |= compared(name, lines)
-            print(json.dumps(line), flush=True)
-            if options.output:
-                with options.output.open("a") as file:
-                    print(json.dumps(line), file=file)
+                failed |= results.empty()
+                line = {"model": name, "side": side, **({} if results.empty() else results.get())}
+                lines.append(line)
+                line |= compared(name, lines)
+                print(json.dumps(line), flush=True)
+                if options.output:
+                    with options.output.open("a") as file:
+                        print(json.dumps(line), file=file)
     raise SystemExit(failed)
 
 
