@@ -46,6 +46,10 @@ _HOLDERS = re.compile(
     r"aten::(_scaled_dot_product_(?!attention_math).*|_\w+_mm(_v2)?|_cudnn_rnn.*|addmv_?"
     r"|mkldnn_(rnn_layer|convolution).*)|triton_tem.*"
 )
+# What runs while torch.compile compiles is on fake tensors, or is a benchmark.
+_COMPILING = re.compile(r".*(compile_inner|bw_compiler|\._backward_impl) \(dynamo_timed\)")
+# Under vmap an operator shows one item's operands, and calls this one with the whole batch.
+_WHOLE_BATCH = {"aten::addmm": "aten::mm", "aten::mm": "aten::bmm", "aten::baddbmm": "aten::bmm"}
 _DTYPES = {row.torch_code: name for name, row in OPERAND_DTYPES.items() if row.torch_code}
 
 
@@ -89,18 +93,21 @@ def read_trace(text: str, reading: Reading) -> None:
 
 def _counted(events: list[_Event]) -> list[tuple[int, _Event]]:
     """One event for each product, in the order of time: the outermost of those that nest in a thread."""
-    found = [(n, e) for n, e in enumerate(events, start=1) if e.name in _INPUTS or _HOLDERS.fullmatch(e.name)]
+    names = {event.name for event in events}
+    compiling = set(filter(_COMPILING.fullmatch, names))
+    wanted = {*_INPUTS, *filter(_HOLDERS.fullmatch, names), *compiling}
+    found = [(number, event) for number, event in enumerate(events, start=1) if event.name in wanted]
     counted: dict[int, _Event] = {}
     last: dict[object, tuple[int, _Event]] = {}
     for number, event in sorted(found, key=lambda pair: (pair[1].ts, -pair[1].dur)):
         outer_number, outer = last.get(thread := (event.pid, event.tid), (0, None))
         if outer and event.ts < outer.ts + outer.dur:
-            if event.name != outer.name:
+            if outer.name in compiling or event.name not in (outer.name, _WHOLE_BATCH.get(outer.name)):
                 continue
             # Autocast and tensor subclasses call an operator again, with the operands that really run.
             del counted[outer_number]
         counted[number], last[thread] = event, (number, event)
-    return list(counted.items())
+    return [(number, event) for number, event in counted.items() if event.name not in compiling]
 
 
 def _items(event: _Event, name: str, reading: Reading) -> Iterator[Item]:
@@ -142,6 +149,8 @@ class _Call:
         place, arguments = self._places[name], self._arguments
         shape, kind = arguments.dims[place], arguments.types[place]
         check_axes(len(shape))
+        if not kind:
+            raise Unsupported("it has no sizes", NOT_READ, f"nested or symbolic {self.operator}")
         if 0 in shape:
             raise Unsupported("it is empty", "a tensor with no elements", self.operator)
         if arguments.strides and len(arguments.strides[place]) != len(shape):
@@ -175,7 +184,7 @@ def _problem(operator: str, arguments: _Arguments, layout: str) -> tuple[Problem
     call = _Call(operator, arguments)
     if operator in _IN_8_BITS:
         return _in_8_bits(call), ("fprop",)
-    if call.has("a"):
+    if "a" in _INPUTS[operator].split():
         return _matmul(call), ("fprop",)
     problem = _conv(call, None if arguments.strides else layout)
     if call.has("dy"):

@@ -139,3 +139,37 @@ def test_products_that_other_operators_hold_are_counted_and_not_misread(traced):
     items, warnings = read_and_warnings(path)
     assert len(items) == 1
     assert "aten::_scaled_mm_v2" in warnings and "rnn_layer" in warnings
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_torch_compile_traces_does_not_count(traced, dynamic):
+    torch.compiler.reset()
+    layer = torch.compile(nn.Linear(20, 3), backend="aot_eager", dynamic=dynamic)
+    items, warnings = read_and_warnings(traced(lambda: layer(torch.ones(2, 20)).square().sum().backward()))
+    assert [row[1:] for row in rows(items)] == [
+        ("matmul m2 n3 k20 nt fp32 +bias", 1),
+        ("matmul m3 n20 k2 tn fp32", 1),
+    ]
+    assert not warnings
+
+
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (lambda t: torch.vmap(torch.mm)(t(7, 2, 4), t(7, 4, 3)), "m=2 batch=7"),
+        (lambda t: torch.vmap(nn.Linear(4, 3))(t(7, 2, 4)), "m=14 trans_b=1"),
+        (lambda t: torch.vmap(torch.baddbmm)(t(7, 5, 2, 3), t(7, 5, 2, 4), t(7, 5, 4, 3)), "m=2 batch=35"),
+    ],
+)
+def test_a_product_under_vmap_has_the_whole_batch(traced, work, words):
+    [item] = read(traced(lambda: work(torch.ones)))
+    assert ([item.problem], item.count) == (problems(f"matmul n=3 k=4 dtype=fp32 {words}"), 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_product_of_nested_tensors_is_counted_as_skipped(traced):
+    m = torch.ones(2, 2)
+    nested = torch.nested.nested_tensor([m, torch.ones(3, 3)])
+    items, warnings = read_and_warnings(traced(lambda: (m @ m, torch.bmm(nested, nested))))
+    assert [item.count for item in items] == [1]
+    assert "1 nested or symbolic aten::bmm" in warnings
