@@ -36,10 +36,10 @@ _PORTS = {
 }
 _OTHER_KEYS = {"image": "X", "weight": "W", "filter": "W", "loss": "DY", "type": "tag", "dtype": "data_type"}
 _OTHER_KEYS |= {"negative_slope": "relu_lower_clip_slope"}
+_OTHER_KEYS |= {"lower_clip": "relu_lower_clip", "upper_clip": "relu_upper_clip"}
 _STEPS = {name: name for name in ("add", "mul", "relu", "leaky_relu", "gelu", "sigmoid", "tanh", "identity")}
 _STEPS |= {"bias": "add", "scale": "mul", "swish": "silu", "gelu_approx_tanh": "gelu_tanh"}
-# With any other value, the activation is none of ours.
-_PLAIN = {"relu_lower_clip": 0, "lower_clip": 0, "relu_upper_clip": None, "upper_clip": None, "swish_beta": 1}
+_UNBOUNDED = 3.4e38  # float32's largest number stands for no bound
 
 
 class _Value(Struct):
@@ -191,7 +191,7 @@ class _Graph:
         others = [name for name in node.inputs.values() if str(name) != source]
         if not kind or len(node.outputs) != 1 or len(others) != (kind in ("add", "mul")):
             return None
-        if any(_number(options.get(key)) not in (None, plain) for key, plain in _PLAIN.items()):
+        if _number(options.get("swish_beta")) not in (None, 1):
             return None
         if others:
             operand = self._value(others[0])
@@ -202,6 +202,12 @@ class _Graph:
                 return None
             return [Step(kind, with_rank(self._input(others[0]), rank))]
         slope = _number(options.get("relu_lower_clip_slope"))
+        ends = _number(options.get("relu_lower_clip")) or 0, _number(options.get("relu_upper_clip"))
+        low, high = (end if end is not None and abs(end) < _UNBOUNDED else None for end in ends)
+        if (low, high) != (0, None):
+            if kind != "relu" or slope or low is high is None:
+                return None
+            return [Step("relu6") if (low, high) == (0, 6) else Step("clamp", bounds=(low, high))]
         if kind == "leaky_relu" or (kind == "relu" and slope):
             return [Step("leaky_relu", value=DEFAULT_SLOPE if slope is None else slope)]
         return [] if kind == "identity" else [Step(kind)]

@@ -18,6 +18,7 @@ PROBLEMS = [
     f"{CONV} direction=wgrad groups=2 out_dtype=fp32",
     "matmul m=8 n=16 k=32 trans_b=1 ldc=24 residual=1 activation=silu",
     "matmul m=8 n=16 k=32 batch=3 activation=gelu_tanh dtype=fp32",
+    *(f"{CONV} activation={name}" for name in ("relu", "relu6", "clamp:-1:0.5", "clamp::2", "clamp:1:")),
 ]
 BUILD_GRAPHS = """
 import sys
@@ -88,6 +89,14 @@ def test_what_the_python_graph_prints(saved):
         == read(f"{CONV} pad=1 layout=nchw bias=1 activation=leaky_relu slope=0.2")[0].problem
     )
     assert "1 node: no convolution or matmul (1 POINTWISE; node 4 of the graph at line 1)" in warnings
+
+
+def test_a_clipped_relu_that_the_python_graph_prints(saved):
+    cudnn = frontend()
+    graph = cudnn.pygraph(io_data_type=cudnn.data_type.HALF, compute_data_type=cudnn.data_type.FLOAT)
+    y = graph.matmul(graph.tensor([1, 2, 4], [8, 4, 1]), graph.tensor([1, 4, 3], [12, 3, 1]))
+    graph.relu(y, lower_clip=0.0, upper_clip=6.0).set_output(True).set_data_type(cudnn.data_type.FLOAT)
+    assert problems(saved(repr(graph))) == problems("matmul m=2 n=3 k=4 activation=relu6 out_dtype=fp32")
 
 
 def test_a_graph_in_an_error_message_with_nothing_inferred(saved):
