@@ -16,6 +16,7 @@ import onnx.inliner
 from google.protobuf.message import Error as ProtobufError
 
 from tuner.graphs.errors import InputError
+from tuner.graphs.foreign import kind_of_file
 
 MAX_FILE_BYTES = 2**31  # all that protobuf can hold
 MAX_NODES = 1_000_000
@@ -53,6 +54,8 @@ def parse(data: bytes) -> Any:
     except InputError:
         raise
     except ONNX_ERRORS as error:
+        if kind := kind_of_file(data):
+            raise InputError(f"it is {kind}; give an ONNX file") from None
         raise InputError(f"this is not a valid ONNX model ({str(error)[:200]})") from None
 
 

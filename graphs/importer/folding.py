@@ -1,6 +1,7 @@
 """Nodes whose operands are all constants, worked out by ONNX's reference evaluator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,23 @@ _HOLDERS = (AttributeProto.GRAPH, AttributeProto.TENSOR, AttributeProto.SPARSE_T
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 # In their own dtype their sums round differently from batch to batch, so that equal items would differ.
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+
+
+def _old_squeeze(x: np.ndarray, axes: Sequence[int] = ()) -> np.ndarray:
+    return np.squeeze(x, tuple(axes) or None)
+
+
+def _old_hardmax(x: np.ndarray, axis: int = 1) -> np.ndarray:
+    rows = x.reshape(prod(x.shape[:axis]), -1)
+    return np.asarray(np.arange(rows.shape[1]) == rows.argmax(1, keepdims=True), x.dtype).reshape(x.shape)
+
+
+# The evaluator takes several axes one after another, and knows only the newer Hardmax.
+_BEFORE_OPSET_13: dict[str, Callable[..., np.ndarray]] = {
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes)),
+    "Squeeze": _old_squeeze,
+    "Hardmax": _old_hardmax,
+}
 
 
 def can_fold(node: Any, operands: Sequence[Any]) -> bool:
@@ -66,6 +84,9 @@ class Folder:
         return [each.astype(feeds["x0"].dtype) for each in self._run(node, opset, wide)]
 
     def _run(self, node: Any, opset: int, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if opset < 13 and node.op_type in _BEFORE_OPSET_13:
+            attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+            return [_BEFORE_OPSET_13[node.op_type](*feeds.values(), **attributes)]
         form, key = (node.SerializeToString(), opset), None
         if all(each.size <= MAX_SHAPE_ELEMENTS for each in feeds.values()):
             key = form, *((each.shape, each.dtype, each.tobytes()) for each in feeds.values())

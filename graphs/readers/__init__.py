@@ -10,12 +10,12 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from tuner.graphs.errors import InputError
+from tuner.graphs.foreign import refuse_text
 from tuner.graphs.importer import require_onnx
 from tuner.graphs.networks import NETWORKS, network_items
 from tuner.graphs.readers import benchdnn, cublaslt, frontend, miopen, trace, tunableop
 from tuner.graphs.readers.documents import read_json, read_toml
 from tuner.graphs.readers.files import decoded, is_model, read_bytes
-from tuner.graphs.readers.foreign import refuse_text
 from tuner.graphs.readers.line import EXAMPLES, read_line, read_words
 from tuner.graphs.readers.reading import Reading, check_count
 from tuner.graphs.readers.spellings import OPS

@@ -13,7 +13,7 @@ from typing import IO
 from charset_normalizer import from_bytes
 
 from tuner.graphs.errors import InputError
-from tuner.graphs.readers.foreign import HEAD_BYTES, refuse_binary
+from tuner.graphs.foreign import HEAD_BYTES, refuse_binary
 from tuner.graphs.readers.reading import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 
 # A model starts with the tag of its first field, the IR version. As text, that is a backspace.

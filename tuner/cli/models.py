@@ -22,7 +22,7 @@ from tuner.graphs.importer import import_file
 from tuner.graphs.model.schedule import schedule
 from tuner.graphs.problem import AnyProblem
 from tuner.graphs.workload import Defaults
-from tuner.text import format_time
+from tuner.text import counted, format_time
 
 if TYPE_CHECKING:
     from tuner.model.model import Model
@@ -80,7 +80,8 @@ def build(
         schedules = [schedule(graph.with_batch(size)) for size in buckets] or [schedule(graph)]
         problems = Counter(t.work for each in schedules for t in each.tasks if isinstance(t.work, AnyProblem))
         result = _ports(graph) | {"problems": len(problems), "notes": [*imported.notes, *schedules[-1].notes]}
-        return _report(result, json, f"{file} is supported, and has {len(problems)} problems to tune")
+        verdict = f"{file} is supported, and has {counted(len(problems), 'problem')} to tune"
+        return _report(result, json, verdict)
     require_gpu()
     given = limit_options.given() | {"cache": cache, "budget": budget, "total_budget": total_budget}
     with Model._from_imported(imported, buckets=bucket, **given) as model:

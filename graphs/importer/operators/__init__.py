@@ -31,3 +31,5 @@ AS_FUNCTIONS |= {"MeanVarianceNormalization", "CenterCropPad"}
 # Their functions take constants too. They copy nothing, or keep 8 bits, or know the older opsets better.
 NEVER_FOLDED = {"Constant", "ConstantOfShape", "Shape", "Size", "Identity", "Dropout", "Expand"}
 NEVER_FOLDED |= {"DequantizeLinear", "Softmax", "LogSoftmax", "BatchNormalization", "Resize", "Upsample"}
+# ONNX's evaluator misplaces their windows with uneven padding or ceil_mode.
+NEVER_FOLDED |= {"MaxPool", "AveragePool"}

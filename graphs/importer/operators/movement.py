@@ -218,12 +218,20 @@ def _resize(
     steps = g.same(changed, g.shapes_by_batch(x), g.arrays_by_batch(given))
     if not steps:
         return x
-    along, new, factors = zip(*steps, strict=True)
+    parts = {nearest_mode: steps}
     if is_old:
-        coordinate_transformation_mode, nearest_mode = "asymmetric", "floor" if min(factors) > 1 else "ceil"
+        coordinate_transformation_mode = "asymmetric"
+    if is_old and mode == "nearest":  # an axis that shrinks rounds up, and one that grows rounds down
+        parts = {"ceil": [s for s in steps if s[2] < 1], "floor": [s for s in steps if s[2] > 1]}
+    elif is_old:
+        parts = {"floor": steps}
     mode = mode.removeprefix("bi")
     options = cubic_coeff_a, bool(exclude_outside), bool(antialias) and mode != "nearest"
-    return g.resize(x, new, factors, mode, coordinate_transformation_mode, nearest_mode, along, *options)
+    for rounding, part in parts.items():
+        if part:
+            along, new, factors = zip(*part, strict=True)
+            x = g.resize(x, new, factors, mode, coordinate_transformation_mode, rounding, along, *options)
+    return x
 
 
 def _depth_to_space(g: Draft, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:

@@ -291,3 +291,44 @@ def test_nearest_pixels_with_a_scale_that_float32_rounds(net, scale, coordinates
     signature, scales = "(float[1,1,1,60] x) => (float[1,1,1,?] y)", np.float32([1, 1, 1, scale])
     path = net(signature, f'y = Resize<{options}>(x, "", scales)', scales=scales)
     compare(path, import_file(path), 0)
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "shape"),
+    [
+        (9, "Unsqueeze<axes=[2,0]>", (4, 4)),
+        (11, "Unsqueeze<axes=[-2,-1]>", (4,)),
+        (11, "Squeeze<axes=[-2,-1]>", (1, 4, 1, 1)),
+        (11, "Squeeze", (1, 4, 1)),
+        (11, "Hardmax", (2, 3, 4)),
+        (9, "Hardmax<axis=0>", (3, 4)),
+        (10, 'MaxPool<kernel_shape=[2,2],strides=[2,2],auto_pad="SAME_LOWER">', (1, 2, 5, 5)),
+        (10, "MaxPool<kernel_shape=[2,2],pads=[0,1,0,1]>", (1, 2, 5, 5)),
+        (10, "AveragePool<kernel_shape=[2],strides=[2],ceil_mode=1,count_include_pad=1>", (1, 2, 5)),
+    ],
+)
+def test_operators_mean_the_same_for_constants(net, opset, node, shape):
+    path = net("(float[1] x) => (y)", f"c = {node}(w) y = Add(x, c)", opset, w=shape)
+    compare(path, import_file(path))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_an_old_resize_that_grows_one_axis_and_shrinks_another(net, mode):
+    scales = np.float32([1, 1, 1.5, 0.7])
+    path = net("(float[2,3,6,6] x) => (y)", f'y = Resize<mode="{mode}">(x, s)', 10, s=scales)
+    compare(path, import_file(path))
+
+
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [
+        (b"PK\x03\x04" + bytes(26) + b"net/data.pkl", "a file that PyTorch saved"),
+        (b"\x10" + bytes(7) + b'{"w": {}}', "a safetensors file"),
+        (b"cudnn-tuner model\0\0\0", "a saved model"),
+        (b"<!DOCTYPE html>", "a web page"),
+    ],
+)
+def test_a_file_of_another_kind_is_named(tmp_path, data, kind):
+    (path := tmp_path / "net.onnx").write_bytes(data)
+    with pytest.raises(InputError, match=f"it is {kind}.*; give an ONNX file"):
+        import_file(path)

@@ -1,4 +1,4 @@
-"""Files that are given by mistake for a workload: what each is, and what to give in its place."""
+"""Files that are given by mistake for a workload or a model: what each is, and what to give in its place."""
 
 import re
 
@@ -69,3 +69,11 @@ def refuse_text(text: str) -> None:
     for pattern, what, way_out in _TEXT:
         if re.search(pattern, ends):
             raise InputError(f"it is {what}; {way_out}")
+
+
+def kind_of_file(data: bytes) -> str | None:
+    """What it is, if it is any of these."""
+    head = data[:HEAD_BYTES]
+    kinds = [what for pattern, what, _ in _BINARY if re.match(pattern, head, re.DOTALL)]
+    kinds += [what for pattern, what, _ in _TEXT if re.search(pattern, head)]
+    return kinds[0] if kinds else None
