@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tuner.graphs import nodes
+from tuner.graphs.dtypes import DTYPES
 from tuner.graphs.functions import kind_of
 from tuner.graphs.model import convolutions
 from tuner.graphs.model.cropping import Box, cropped, whole
@@ -51,7 +52,7 @@ def simplified(
             values[position] = flow.put(replace(node, operands=tuple(operands)))
     for output in graph.outputs:
         value = values[output.source]
-        flow.outputs[output.name] = flow.put(Apply((value,), "cast", output.dtype or flow.dtype(value)))
+        flow.outputs[output.name] = flow.stored(value, output.dtype or flow.dtype(value))
     return flow
 
 
@@ -106,6 +107,14 @@ class _Simplifier(Flow):
             case nodes.Pad() if not any(node.before + node.after):
                 return x
         return self.add(node)
+
+    def stored(self, value: int, dtype: str) -> int:
+        """An output in its dtype. It is rounded as a problem's result is, where a cast would truncate."""
+        if self.dtype(value) != dtype and DTYPES[dtype].is_signed_byte:
+            return self.put(Apply((value, self.literal(1)), "quantize", dtype))
+        if kind_of(dtype) == "int" and not DTYPES[self.dtype(value)].is_integer:
+            value = self.put(Apply((value,), "round", "float32"))
+        return self.put(Apply((value,), "cast", dtype))
 
     def part(self, value: int, holds: Box, box: Box) -> int:
         starts = tuple(inner.start - outer.start for inner, outer in zip(box, holds, strict=True))

@@ -36,7 +36,7 @@ def evaluate_nodes(graph, arrays, after=None):
 def _stored(array, dtype):
     if kind_of(dtype) == "float":
         return array.astype(np.float64)
-    wraps = DTYPES[dtype].is_integer and array.dtype.kind != "f"
+    wraps = DTYPES[dtype].is_integer and not DTYPES[dtype].is_8_bit and array.dtype.kind != "f"
     return meaning.widened((meaning.converted if wraps else rounded)(array, dtype))
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tuner
+from tuner.graphs.model.schedule import schedule
 
 pytest.importorskip("torch")
 from tests.graphs.meaning import evaluate
@@ -115,3 +116,25 @@ def test_a_scale_that_would_turn_the_order_of_values_round_is_refused():
     g.arrays["x1"] *= -1
     with pytest.raises(tuner.InputError, match=r"x1 is the scale .* above 0"):
         g.results(planned)
+
+
+@pytest.mark.parametrize("source", ["float32", "float16", "float8_e4m3fn"])
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [("int8", [1, -2, 2, 4, 127]), ("uint8", [1, 0, 2, 4, 255]), ("int32", [1, -2, 2, 4, 320])],
+)
+@pytest.mark.parametrize("constant", [False, True])
+def test_an_output_in_an_integer_dtype_is_rounded(source, dtype, expected, constant):
+    g = Net(source)
+    g.output("y", g.flip(g.given(5, constant=constant), 0), dtype=dtype)
+    g.arrays["x0"][::-1] = [0.75, -1.75, 2.5, 3.5, 320]
+    assert g.results(schedule(g))["y"].tolist() == expected
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(None, [3, -7, 127, -128]), (0.25, [1, -2, 75, -75])])
+def test_an_int8_output_of_a_product_is_that_of_its_problem(scale, expected):
+    g = Net("int8")
+    g.output("y", g.matmul(g.given(1, 2), g.weight(2, 4), scale), dtype="int8")
+    g.arrays["x0"][...], g.arrays["x1"][...] = [1, 2], [[1, -1, 100, -100], [1, -3, 100, -100]]
+    planned = schedule(g)
+    assert kinds(planned) == "matmul" and g.results(planned)["y"].tolist() == [expected]
