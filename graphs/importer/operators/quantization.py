@@ -55,13 +55,15 @@ def _dequantize(
     output_dtype: int = 0,
 ) -> Operand:
     dtype = g.dtype(type_name(output_dtype) if output_dtype else str(scale.dtype))
-    is_bias = isinstance(x, np.ndarray) and x.dtype == np.int32
-    if not is_bias and _is_symmetric(g, str(x.dtype), zero, block_size):
+    # A bias is no operand of a product. A single number may be a parameter, such as what a Pad fills with.
+    folds = isinstance(x, np.ndarray) and (x.dtype == np.int32 or x.shape in ((), (1,)))
+    if not folds and _is_symmetric(g, str(x.dtype), zero, block_size):
         x = g.weight(x) if isinstance(x, np.ndarray) and x.size > 1 else g.value(x)
         return g.dequantize(x, _scale(g, scale), dtype, _axis(scale, axis))
     scale, zero = (_spread(g, each, x.shape, axis, block_size) for each in (scale, zero))
     if isinstance(x, np.ndarray) and isinstance(scale, np.ndarray) and isinstance(zero, np.ndarray | None):
-        return np.asarray((x.astype(np.float32) - (0 if zero is None else zero)) * scale).astype(dtype)
+        with np.errstate(over="ignore"):  # a mask's least number may come back as -inf
+            return np.asarray((x.astype(np.float32) - (0 if zero is None else zero)) * scale).astype(dtype)
     y = g.cast(g.value(x), "float32")
     return g.cast(g.mul(y if zero is None else g.sub(y, g.value(zero)), g.value(scale)), dtype)
 

@@ -83,3 +83,22 @@ def test_a_residual_network_as_onnxruntime_quantises_it(tmp_path, form, dtype):
     is_symmetric = form == "symmetric"
     assert [each.dtype for each in problems(imported)] == ["int8" if is_symmetric else dtype or "float32"] * 4
     assert [f"with {form} runs dequantised" in note for note in imported.notes] == [True] * (not is_symmetric)
+
+
+@pytest.mark.parametrize("fill", [0.0, 1.5, np.float32([0])])
+def test_a_pad_whose_fill_the_quantiser_has_quantised(tmp_path, fill):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    body = "a = Conv(x, w) p = Pad(a, pads, fill) y = Conv(p, w)"
+    weights = {"w": (4, 4, 3, 3), "pads": [0, 0, 0, 0, 0, 0, 1, 1], "fill": fill}
+    source = written(tmp_path / "a.onnx", "(float[2,4,8,8] x) => (float[2,4,5,5] y)", body, **weights)
+    samples = iter([{"x": np.random.default_rng(0).uniform(-3, 3, (2, 4, 8, 8)).astype("f")}])
+    quantization.quantize_static(
+        source,
+        path := tmp_path / "quantised.onnx",
+        type("Reader", (), {"get_next": lambda _: next(samples, None)})(),
+        extra_options={"ActivationSymmetric": True},
+    )
+    compare(path, imported := import_file(path), 5e-3)
+    first, second = problems(imported)
+    assert first.dtype == second.dtype == "int8" and not imported.notes
+    assert second.conv.post_padding == ((0, 0) if fill else (1, 1))
