@@ -136,6 +136,8 @@ def _form(
     check_operands(operands := spellings.operand_dtypes(fields.get("dtype", defaults.dtype)))
     dtype = built_as(operands[0])
     plain = _matmul(fields, dtype) if op == "matmul" else _conv(fields, op, dtype, defaults)
+    if op == "matmul" and _is_column_major(fields):
+        operands = operands[::-1]
     has_bias, bias_length = _bias(fields)
     has_residual, activation = fields.flag("residual"), activation_of(fields)
     direction = _stated_direction(fields, op)
@@ -183,16 +185,21 @@ def _matmul(fields: Fields, dtype: str) -> _FromSizes:
             f"batch is {fields['batch']}, but batch_a and batch_b make {products} products; leave it out"
         )
     transposed = fields.flag("trans_a"), fields.flag("trans_b")
-    layout = choice("a matmul's layout", fields.get("layout", "row_major"), ("row_major", "column_major"))
+    is_turned = _is_column_major(fields)
 
     def build(sizes: dict[str, int]) -> Problem:
         m, n, k = sizes["m"], sizes["n"], sizes["k"]
         lda, ldb, ldc = sizes.get("lda"), sizes.get("ldb"), sizes.get("ldc")
-        if layout == "column_major":
+        if is_turned:
             return shapes.product((*b, n, k), (*a, k, m), dtype, transposed[::-1], (ldb, lda, ldc))
         return shapes.product((*a, m, k), (*b, k, n), dtype, transposed, (lda, ldb, ldc))
 
     return build
+
+
+def _is_column_major(fields: Fields) -> bool:
+    layout = choice("a matmul's layout", fields.get("layout", "row_major"), ("row_major", "column_major"))
+    return layout == "column_major"
 
 
 def _batch(fields: Fields, name: str) -> Shape:

@@ -168,8 +168,19 @@ SCALED_GEMM = "ScaledGemmTunableOp_Float8_e4m3fn{}_TN,tn_48_32_64"
             f"{LINEAR} dtype=e4m3:e5m2 out_dtype=fp16",
             "",
         ),
+        (
+            CUTLASS.splitlines()[0]
+            + "\n1,CUTLASS,gemm,x,y,48,32,64,fe4m3:row,fe5m2:column,f16:column,f16:column,0,1,1",
+            f"{LINEAR} dtype=e5m2:e4m3 out_dtype=fp16",
+            "",
+        ),
+        (
+            "matmul m=48 n=32 k=64 trans_a=1 layout=column_major dtype=e4m3:e5m2",
+            f"{LINEAR} dtype=e5m2:e4m3",
+            "",
+        ),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_other_tools(saved, text, words, warning):
     items, warnings = read_and_warnings(saved(text))
