@@ -68,6 +68,15 @@ def test_the_public_function_is_matched_too(monkeypatch):
     assert found == ["matmul+tensor_scale+tensor_scale"]
 
 
+@pytest.mark.parametrize(("shape", "matches"), [((N,), 1), ((1, N), 1), ((N, 1), 0)])
+def test_a_bias_is_never_taken_along_the_rows(monkeypatch, shape, matches):
+    use_oracle(monkeypatch)
+    (x, w), one, bias = operands(torch.float8_e4m3fn, N), torch.ones(()), torch.randn(shape).bfloat16()
+    compiled, found = rewritten(lambda x, w: torch._scaled_mm(x, w.t(), one, one, bias, **BF16))
+    compiled(x, w)
+    assert found == ["matmul+tensor_scale+tensor_scale+bias"] * matches
+
+
 def changed_meanwhile(y, one, rows, columns, bias):
     y = y * columns
     columns.add_(1)

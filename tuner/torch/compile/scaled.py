@@ -93,6 +93,9 @@ def bare_scaled(node: Node) -> ScaledPattern:
         raise InputError("its result needs a gradient")
     if scales and not _are_plain_scales(given, values[3], values[4], values[0]):
         raise InputError("its scales are not float32 numbers, or one for each row and one for each column")
+    # PyTorch's CUDA kernels take any bias of that many elements along the columns, and do not broadcast it.
+    if len(operands) > len(scales) and not same_shape(values[-1].shape[-1:], values[0].shape[-1:]):
+        raise InputError("its bias does not lie along the columns")
     steps = [(kind, 0.0) for kind in ("mul", "mul", "add")[: len(operands)]]
     fast = bool(given.get("use_fast_accum"))
     pattern = ScaledPattern(
