@@ -32,3 +32,8 @@ def test_a_matmul_without_a_driver_is_explained(cli):
     done = cli("engines", "matmul m=256 n=256 k=256", "--device", "h100")
     assert "engines apply" in done.stdout
     assert "few engines or none" in done.stderr
+
+
+def test_a_card_without_the_dtype_says_so(cli):
+    done = cli("engines", "matmul m=64 n=64 k=64 dtype=fp8", "--device", "a100", status=1)
+    assert "cannot multiply float8_e4m3fn" in done.stderr and "engines apply" not in done.stdout

@@ -11,7 +11,7 @@ from tuner.cli import options
 from tuner.cli.gpu import require_gpu
 from tuner.cli.output import Status, note, say, say_json, screen_width
 from tuner.cuda.driver import driver
-from tuner.errors import CudaError, UnavailableError
+from tuner.errors import CudaError, NoCandidateError, UnavailableError
 from tuner.graphs.describe import describe
 from tuner.graphs.formulations import first_formulation
 from tuner.graphs.problem import Problem
@@ -20,7 +20,7 @@ from tuner.knob_spaces.deny import Denials, held_knobs
 from tuner.knob_spaces.engines import Engine
 from tuner.knob_spaces.limits import Limits
 from tuner.knob_spaces.space import KnobSpace
-from tuner.providers.platform import current_ordinal
+from tuner.providers.platform import current_ordinal, require_dtypes
 from tuner.providers.registry import Providers
 from tuner.report.records import config_json, problem_json
 from tuner.text import label, platform_text
@@ -80,8 +80,9 @@ def engines(
 def _offer(item: Item, providers: Providers, limits: Limits) -> _Offer:
     (stage,) = first_formulation(item.problem).stages
     try:
+        require_dtypes(item.problem, providers.platform.device)
         space = providers.space(stage)
-    except CudaError as error:
+    except (CudaError, NoCandidateError) as error:
         note(f"error: {label(item.name, item.problem)}: {error}")
         return _Offer(item, KnobSpace(0, ()), error=str(error))
     return _Offer(item, space, Denials(stage, space, providers.platform, limits).engines)
