@@ -28,11 +28,12 @@ SIGNATURE = re.compile(r"Adesc=\[type=")
 
 # cuBLAS's own functions come through others, such as cublasLtHSHMatmul.
 _CALL = re.compile(r"\[Trace\]\[\w+[mM]atmul\]")
+_RECORD_START = re.compile(r"\[cublasLt\]")  # ranks that share a stream can put several on one line
 _GROUP = re.compile(r"\b([ABCD]|compute)[dD]esc=\[([^][]*)\]")
 # Addresses differ from call to call, and would make every line a new one to parse.
 _ADDRESS = re.compile(r" \w+=0[xX]\w+")
 _SCALE_ADDRESS = re.compile(r"(?<=ScalePointer=)0[xX]0*+\w+")
-_BETA = re.compile(r" beta=(\S+)")
+_BETA = re.compile(r" beta=([^\s[]+)")
 _DTYPES = {row.cuda_name: name for name, row in RESULT_DTYPES.items() if row.cuda_name}
 _ACTIVATIONS = {"RELU": "relu", "GELU": "gelu_tanh"}
 
@@ -40,7 +41,8 @@ _Fields = dict[str, str]
 
 
 def read_cublaslt(text: str, reading: Reading) -> None:
-    lines = [(number, line) for number, line in content_lines(text) if "Adesc=[" in line]
+    records = ((number, each) for number, line in content_lines(text) for each in _RECORD_START.split(line))
+    lines = [(number, line) for number, line in records if "Adesc=[" in line]
     calls = [(number, line) for number, line in lines if _CALL.search(line)]
     if lines and not calls:
         reading.remark("the log has no calls, so its searches for kernels are read; they show no residual")

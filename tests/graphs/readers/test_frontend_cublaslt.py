@@ -154,3 +154,12 @@ def test_a_log_of_both_libraries_says_so(saved):
 def test_bad_records(saved, text, message):
     with pytest.raises(InputError, match=message):
         read(saved(text))
+
+
+def test_calls_that_share_a_line_are_all_read(saved):
+    calls = [
+        CUBLASLT.replace(" outOfPlace=0", ""),
+        CUBLASLT.replace("EPILOGUE_RELU_BIAS", "EPILOGUE_DEFAULT"),
+    ]
+    apart = labels(saved("".join(calls), "apart"))
+    assert labels(saved("".join(map(str.strip, calls)))) == apart and len(apart) == 2
