@@ -152,7 +152,9 @@ def bucket_sizes(batch_sizes: range | None, chosen: Iterable[int] | None = None)
     """The batch sizes to tune, ascending: the largest, and the chosen ones or else the powers of two."""
     if batch_sizes is None:
         if chosen is not None:
-            raise InputError("buckets need a range of batch sizes; declare an input with min_batch")
+            raise InputError(
+                "buckets need a range of batch sizes; give min_batch, or a range as a file's batch"
+            )
         return ()
     least, largest = batch_sizes[0], batch_sizes[-1]
     if chosen is None:
