@@ -4,64 +4,84 @@
     default    ours, with no setting changed but the cache
     tuned      ours with `--budget` for every problem. With `--tuned-cache` a later run need not search again
 
-Each side has a process and empty caches, but `tuned`, whose wait does not count, has what Inductor and Triton
-compiled for `default`. A line of JSON is printed and appended to the output for each side. The comparison
-takes in the sides that the output already holds, so they may be run one at a time.
+Each side has a process and empty caches, but `tuned`, whose wait does not count, has what was compiled for
+`default`. They make their first calls one after another, and are then timed in turns. A line of JSON is
+printed and appended to the output for each first call, and for each model's times.
 
-    python -m bench.models.first_call --model resnet50 --side inductor default --output first_call.jsonl
-    python -m bench.models.first_call --model resnet50 --side tuned --output first_call.jsonl
+    python -m bench.models.first_call --model resnet50 --output first_call.jsonl
 """
 
 import argparse
 import json
-import multiprocessing
-import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-from statistics import median
+from typing import Any
+
+from bench.models.processes import compile_into, remotes
+from bench.models.torch_models_parts import in_turns
+from bench.models.torch_models_sides import time_ms
 
 MODELS = ("efficientnet_b0", "resnet50", "vae_decoder")
 SIDES = ("inductor", "default", "tuned")
+SAMPLE_STEPS = 20
 
 
-def measure(name, side, folder, options, results):
-    backend = "inductor" if side == "inductor" else "cudnn_tuner"
-    caches = f"{folder}/{backend}"
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
-    import torch
+class Side:
+    def __init__(self, name: str, side: str, folder: Path, options: argparse.Namespace) -> None:
+        backend = "inductor" if side == "inductor" else "cudnn_tuner"
+        compile_into(folder / backend)
+        import torch
 
-    import tuner
-    from bench.models.cases import CASES, build
-    from bench.models.compiled import Step
-    from bench.models.torch_models_sides import time_ms
+        import tuner
+        from bench.models.cases import CASES, build
+        from bench.models.compiled import Step
 
-    tuner.configure(cache=f"{caches}/{side}")
-    if side == "tuned":
-        tuner.configure(cache=options.tuned_cache or f"{caches}/{side}", budget=options.budget)
-    model, x = build(CASES[name], options.device, options.tiny)
-    step = Step(model, x, CASES[name], backend=backend, mode="reduce-overhead")
-    began_s = time.perf_counter()
-    step().sum().item()
-    first_call_s = time.perf_counter() - began_s
-    time_ms(step, 8)
-    device = torch.cuda.get_device_name(options.device) if x.is_cuda else options.device
-    step_ms = median(time_ms(step, 10) for _ in range(15))
-    results.put({"device": device, "first_call_s": first_call_s, "ms": step_ms})
+        tuner.configure(cache=folder / side)
+        if side == "tuned":
+            tuner.configure(cache=options.tuned_cache or folder / side, budget=options.budget)
+        model, x = build(CASES[name], options.device, options.tiny)
+        self._step = Step(model, x, CASES[name], backend=backend, mode="reduce-overhead")
+        self._device = torch.cuda.get_device_name(options.device) if x.is_cuda else options.device
 
+    def first_call(self) -> dict[str, Any]:
+        began_s = time.perf_counter()
+        self._step().sum().item()
+        first_call_s = time.perf_counter() - began_s
+        time_ms(self._step, 8)
+        return {"device": self._device, "first_call_s": first_call_s}
 
-def compared(name, lines):
-    """The targets are at most 30 s, and at most 1.03."""
-    sides = {line["side"]: line for line in lines if line["model"] == name and "ms" in line}
-    found = {}
-    if {"default", "inductor"} <= sides.keys():
-        found["extra_first_call_s"] = sides["default"]["first_call_s"] - sides["inductor"]["first_call_s"]
-    if {"default", "tuned"} <= sides.keys():
-        found["time_over_tuned"] = sides["default"]["ms"] / sides["tuned"]["ms"]
-    return found
+    def time_ms(self) -> float:
+        return time_ms(self._step, SAMPLE_STEPS)
 
 
-def main():
+def write(output: Path | None, **line: Any) -> None:
+    print(json.dumps(line), flush=True)
+    if output:
+        with output.open("a") as file:
+            print(json.dumps(line), file=file)
+
+
+def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
+    """The targets are at most 30 s extra, and at most 1.03 times the tuned time."""
+    sides, waits_s = sorted(set(options.side), key=SIDES.index), {}
+    with remotes([partial(Side, name, side, folder, options) for side in sides]) as started:
+        team = dict(zip(sides, started, strict=True))
+        for side, remote in team.items():
+            found = remote.ask("first_call", limit_s=options.limit)
+            waits_s[side] = found["first_call_s"]
+            write(options.output, model=name, side=side, **found)
+        _, times_ms = in_turns({side: partial(remote.ask, "time_ms") for side, remote in team.items()})
+    found = {"ms": times_ms}
+    if {"default", "inductor"} <= team.keys():
+        found["extra_first_call_s"] = waits_s["default"] - waits_s["inductor"]
+    if {"default", "tuned"} <= team.keys():
+        found["time_over_tuned"] = times_ms["default"] / times_ms["tuned"]
+    write(options.output, model=name, **found)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -74,27 +94,9 @@ def main():
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
-
-    earlier = options.output.read_text() if options.output and options.output.exists() else ""
-    lines, failed = list(map(json.loads, earlier.splitlines())), False
-    context = multiprocessing.get_context("spawn")
     for name in options.model:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            for side in sorted(options.side, key=SIDES.index):
-                results = context.SimpleQueue()
-                process = context.Process(target=measure, args=(name, side, folder, options, results))
-                process.start()
-                process.join(options.limit)
-                process.kill()
-                failed |= results.empty()
-                line = {"model": name, "side": side, **({} if results.empty() else results.get())}
-                lines.append(line)
-                line |= compared(name, lines)
-                print(json.dumps(line), flush=True)
-                if options.output:
-                    with options.output.open("a") as file:
-                        print(json.dumps(line), file=file)
-    raise SystemExit(failed)
+            measure(name, Path(folder), options)
 
 
 if __name__ == "__main__":

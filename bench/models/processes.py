@@ -7,9 +7,16 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 _own: Any = None  # this process's object
+
+
+def compile_into(folder: Path) -> None:
+    """Call it before CUDA starts. cuDNN's compiles are kept on disk too, where a later side finds them."""
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"):
+        os.environ[name] = str(folder / name.lower())
 
 
 def _make(make: Callable[[], object]) -> None:

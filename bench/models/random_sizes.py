@@ -3,32 +3,35 @@
     default     ours, with no setting changed but the cache, which starts empty
     pytorch     without `cudnn.benchmark`
     heuristic   ours with `on_miss="heuristic"`
-    tuned       ours with every size searched for `--budget` when it first runs; it goes on in default's cache
+    tuned       ours with every size searched for `--budget` when it first runs
 
-Each side has a process, and they run one after another. Every step waits for the GPU. Device memory is the
-whole GPU's, so nothing else may be using it. The output is written after each side.
+Each side has a process and empty caches. They take turns, a few steps at a time, as the host's speed drifts.
+Where sizes recur, the default side first runs alone for `--limit`, and the turns then show the speed that it
+has reached. Every step waits for the GPU. Device memory is the whole GPU's, so run one side to see its own.
 
     python -m bench.models.random_sizes --model bert --output random_bert.json
     python -m bench.models.random_sizes --model resnet18 --output random_resnet18.json
-    python -m bench.models.random_sizes --model bert --sizes 8 --steps 100000 --side default tuned pytorch
+    python -m bench.models.random_sizes --model bert --sizes 8 --side default tuned pytorch
     python -m bench.models.random_sizes --model bert --sizes 5000 --steps 5000 --side default pytorch
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import cycle, islice, product
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
+from typing import Any
+
+from bench.models.processes import Remote, compile_into, remotes
 
 SIDES = ("default", "pytorch", "heuristic", "tuned")
-SAMPLES = 10  # of memory and of speed, over the steps or the time
-LAST_ROUNDS = 20  # of all the sizes, which give the speed that a side has reached
+SAMPLES = 10  # of memory and of speed
+TURN_STEPS = 5
 
 
 def memory_mib(on_gpu):
@@ -72,7 +75,7 @@ def stepper(side, options):
             "tuned": {"on_miss": "tune", "budget": options.budget},
         }
         total = None if side == "tuned" else options.total_budget
-        tuner.configure(cache=options.cache / side.replace("tuned", "default"), total_budget=total)
+        tuner.configure(cache=options.cache / side / "plans", total_budget=total)
         tuner.configure(**chosen.get(side, {}))
     if options.compile:
         model = torch.compile(model, backend="inductor" if side == "pytorch" else "cudnn_tuner", dynamic=True)
@@ -92,40 +95,66 @@ def stepper(side, options):
     return step
 
 
-def measure(side, options):
-    import torch
+class Side:
+    def __init__(self, side: str, options: argparse.Namespace) -> None:
+        compile_into(options.cache / side)
+        self._step, self._shapes = stepper(side, options), cycle(shapes(options))
+        self._options, self._plans = options, options.cache / side / "plans"
 
-    step, on_gpu = stepper(side, options), options.device != "cpu"
-    times_s, samples, spent_s, sampled = [], [], 0.0, 0
-    for number, shape in enumerate(islice(cycle(shapes(options)), options.steps + 1)):
-        began_s = time.perf_counter()
-        if not step(shape):
-            raise ArithmeticError(f"the result at shape {shape} is not finite")
-        times_s.append(time.perf_counter() - began_s)
-        spent_s += times_s[-1] * (number >= (options.sizes if side == "tuned" else 1))
-        limit_s = options.limit if side == "default" or options.steps <= options.sizes else options.limit / 8
-        if SAMPLES * (done := max(number / options.steps, spent_s / limit_s)) >= len(samples) + 1:
-            samples.append(
-                {"steps": number, "median_step_s": median(times_s[sampled:]), **memory_mib(on_gpu)}
-            )
-            sampled = number
-            print(side, samples[-1], flush=True)
-        if done >= 1:
-            break
-    first_s, *later_s = times_s
-    found = {
-        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-        "first_step_s": first_s,
-        "later_steps": len(later_s),
-        "mean_step_s": sum(later_s) / len(later_s),
-        "longest_step_s": max(later_s),
-        "entries": len(list((options.cache / side.replace("tuned", "default")).rglob("*.entry"))),
-        "samples": samples,
-    }
-    if len(later_s) > 2 * options.sizes:
-        last_s = later_s[options.sizes :][-LAST_ROUNDS * options.sizes :]
-        found["round_at_the_end_s"] = sum(median(last_s[n :: options.sizes]) for n in range(options.sizes))
+    def run(self, count: int) -> list[float]:
+        """The seconds of each of its next steps."""
+        times_s = []
+        for shape in islice(self._shapes, count):
+            began_s = time.perf_counter()
+            if not self._step(shape):
+                raise ArithmeticError(f"the result at shape {shape} is not finite")
+            times_s.append(time.perf_counter() - began_s)
+        return times_s
+
+    def run_rounds(self, seconds: float) -> list[float]:
+        """Of all the sizes, so that the sides stay at the same one."""
+        times_s, until_s = [], time.perf_counter() + seconds
+        while time.perf_counter() < until_s:
+            times_s += self.run(self._options.sizes)
+        return times_s
+
+    def state(self) -> dict[str, Any]:
+        entries = len(list(self._plans.rglob("*.entry")))
+        return {"entries": entries, **memory_mib(self._options.device != "cpu")}
+
+    def device(self) -> str:
+        import torch
+
+        return torch.cuda.get_device_name() if self._options.device != "cpu" else "cpu"
+
+
+def warmed(side: str, remote: Remote, options: argparse.Namespace) -> dict[str, Any]:
+    """All that comes before the turns."""
+    found = {"device": remote.ask("device"), "first_step_s": remote.ask("run", 1)[0]}
+    if options.steps > options.sizes:
+        # Others need only meet every size, and settle their replays.
+        times_s = remote.ask("run", options.sizes)
+        times_s += remote.ask("run_rounds", options.limit if side == "default" else options.limit / 20)
+        found["alone"] = {"steps": len(times_s), "seconds": sum(times_s), "longest_step_s": max(times_s)}
     return found
+
+
+def in_turns(team: dict[str, Remote], options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    times_s: dict[str, list[float]] = {side: [] for side in team}
+    samples: dict[str, list[dict[str, Any]]] = {side: [] for side in team}
+    for start in range(0, options.steps, TURN_STEPS):
+        done = min(start + TURN_STEPS, options.steps)
+        for side in random.sample(list(team), len(team)):
+            times_s[side] += team[side].ask("run", done - start)
+            if SAMPLES * done // options.steps > SAMPLES * start // options.steps:
+                since = samples[side][-1]["steps"] if samples[side] else 0
+                sample = {"steps": done, "median_step_s": median(times_s[side][since:])}
+                samples[side].append(sample | team[side].ask("state"))
+                print(side, samples[side][-1], flush=True)
+    return {
+        side: {"mean_step_s": fmean(own), "longest_step_s": max(own), "samples": samples[side]}
+        for side, own in times_s.items()
+    }
 
 
 def ratios(results):
@@ -134,8 +163,8 @@ def ratios(results):
     found = {}
     if ours and theirs:
         found["time_over_pytorchs"] = ours["mean_step_s"] / theirs["mean_step_s"]
-    if "round_at_the_end_s" in ours.keys() & tuned.keys():
-        found["share_of_tuned_speed"] = tuned["round_at_the_end_s"] / ours["round_at_the_end_s"]
+    if ours and tuned:
+        found["share_of_tuned_speed"] = tuned["mean_step_s"] / ours["mean_step_s"]
     return found
 
 
@@ -146,12 +175,12 @@ def main():
     parser.add_argument("--model", choices=("bert", "resnet18"), default="resnet18")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--sizes", type=int, default=201, help="distinct ones, which take turns")
-    parser.add_argument("--steps", type=int, default=200, help="after the first")
+    parser.add_argument("--steps", type=int, default=200, help="that are taken in turns")
     parser.add_argument(
         "--limit",
         type=float,
         default=40,
-        help="seconds of a side's later steps; rivals need less if sizes recur",
+        help="seconds that the default side has to tune, if sizes recur",
     )
     parser.add_argument("--side", nargs="+", choices=SIDES, default=SIDES[:2])
     parser.add_argument(
@@ -167,15 +196,18 @@ def main():
     results = {
         name: getattr(options, name) for name in ("model", "batch", "sizes", "compile", "total_budget")
     }
-    with tempfile.TemporaryDirectory() as folder:
+    # The default side comes last, or its searches would go on while the others start.
+    sides = sorted(set(options.side), key=SIDES.index, reverse=True)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         options.cache = Path(folder)
-        for side in sorted(options.side, key=SIDES.index):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                results[side] = pool.submit(measure, side, options).result()
-            print(side, {name: each for name, each in results[side].items() if name != "samples"}, flush=True)
-            results |= ratios(results)
-            if options.output:
-                options.output.write_text(json.dumps(results, indent=1) + "\n")
+        with remotes([partial(Side, side, options) for side in sides]) as started:
+            team = dict(zip(sides, started, strict=True))
+            before = {side: warmed(side, remote, options) for side, remote in team.items()}
+            results |= {side: before[side] | found for side, found in in_turns(team, options).items()}
+    for side in sides:
+        print(side, {name: each for name, each in results[side].items() if name != "samples"})
+    if options.output:
+        options.output.write_text(json.dumps(results | ratios(results), indent=1) + "\n")
     print(ratios(results))
 
 
