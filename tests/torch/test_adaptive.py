@@ -175,6 +175,19 @@ def test_no_comparison_waits_for_a_search_that_has_the_gpu(gpu, private_cache):
     assert plans_run(gpu, model, 3) == 2
 
 
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_waiting_norm_keeps_pytorchs_averages_and_refusals(gpu, momentum):
+    plain = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3, momentum=momentum))
+    model = optimize(copy.deepcopy(plain))
+    for side in (4, 5, 6):
+        x = torch.randn(2, 2, side, side)
+        assert torch.equal(model(x), plain(x))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    for shape, message in (((1, 2, 1, 1), "more than 1 value"), ((2, 3, 7), "expected 4D input")):
+        with pytest.raises(ValueError, match=message):
+            model(torch.ones(shape))
+
+
 def test_new_settings_end_a_search(gpu):
     waits_s(gpu, started(gpu), [2] * 100)
     assert gpu.background and not gpu.stopped

@@ -3,8 +3,8 @@
 from math import ceil, inf
 
 # Of the run's time. Together they are the share that the manual states.
-PAUSES_SHARE = 0.04  # searches' turns on the GPU, and comparisons with PyTorch
-LOOKUPS_SHARE = 0.01  # looking in the cache for what it does not hold
+PAUSES_SHARE = 0.045  # searches' turns on the GPU, and comparisons with PyTorch
+LOOKUPS_SHARE = 0.005  # looking in the cache for what it does not hold
 LOOKUPS_BURST_S = 0.01  # so that one layer's miss does not hide the next layer's plan
 
 TURN_S = 0.12  # in which a search may start work on the GPU

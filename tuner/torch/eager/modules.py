@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from tuner.errors import InputError
 from tuner.torch import recording
-from tuner.torch.adaptive import Needs
+from tuner.torch.adaptive import WAITING, Needs
 from tuner.torch.decisions import decide
 from tuner.torch.eager import postponing
 from tuner.torch.eager.norm_layers import NORM_KINDS, norm_forward
@@ -118,10 +118,8 @@ class Tuned:
         table = self.__dict__.get(POLICIES)  # which a new layer that was made from this one's class lacks
         if table is None or type(w) not in PLAIN or type(bias) not in PLAIN:
             return original(self, input)
-        if table.left and table.leaves(input, w):  # having the parameters at hand repays some of that
-            if not is_conv:
-                return functional.linear(input, w, bias)
-            return original(self, input) if self.transposed else self._conv_forward(input, w, bias)
+        if table.left and table.leaves(input, w):
+            return _in_pytorch(self, input, w, bias)
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
         try:
             key = (
@@ -138,6 +136,8 @@ class Tuned:
         if policy is None:
             needs = partial(_needs, self, input, w, bias, dtype)
             policy = table.missed(key, self.original_class, needs)
+            if policy is WAITING:
+                return _in_pytorch(self, input, w, bias)
             if policy is POSTPONED:
                 with benchmarking(False):  # PyTorch keeps its first pick, which will be the plan's rival
                     return original(self, input)
@@ -159,6 +159,13 @@ class Tuned:
         if type(self) is not _tuned_class(self.original_class):  # a copy keeps what was mixed in since
             return super().__reduce_ex__(protocol)
         return _blank, (self.original_class,), self.__getstate__()
+
+
+def _in_pytorch(layer: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Having the parameters at hand repays some of our lookup."""
+    if isinstance(layer, nn.Linear):
+        return functional.linear(x, w, bias)
+    return layer.original_class.forward(layer, x) if layer.transposed else layer._conv_forward(x, w, bias)
 
 
 @cache

@@ -13,7 +13,7 @@ from torch.nn import functional
 from tuner import torch_compat as compat
 from tuner.errors import InputError
 from tuner.torch import recording
-from tuner.torch.adaptive import Needs
+from tuner.torch.adaptive import WAITING, Needs
 from tuner.torch.decisions import decide
 from tuner.torch.eager.norms import Running, layout_of_operand, norm_ops
 from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy
@@ -82,6 +82,8 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         if input.is_cuda and torch.cuda.is_current_stream_capturing():  # the trial run would be captured
             return original(self, input)
         policy = table.missed(key, kind, partial(_needs, self, input, running, count))
+    if policy is WAITING and input.dim() in self.norm_ranks and input.numel() > input.shape[1]:
+        return _in_pytorch(self, input, w, bias, running, count)
     if isinstance(policy, str):
         return original(self, input)
     capturing = (policy.captured or policy.eager) and torch.cuda.is_current_stream_capturing()
