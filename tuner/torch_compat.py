@@ -113,6 +113,11 @@ _find("torch.nn:Conv2d._conv_forward", "a subclass that changes only how it conv
 _abandoned: list[torch.cuda.CUDAGraph] = []
 
 
+def conv_forward(layer: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """What a convolution layer that is not transposed runs, once it has fetched its parameters."""
+    return layer._conv_forward(x, w, bias)
+
+
 def abandon_capture(graph: torch.cuda.CUDAGraph, ordinal: int, pool: Any) -> None:
     """After one that CUDA refused, the allocator takes it to be under way, and never frees memory again."""
     otherwise = "a failed capture keeps its memory"

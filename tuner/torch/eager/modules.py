@@ -21,7 +21,7 @@ from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy, Load
 from tuner.torch.eager.tables import POSTPONED, Memo
 from tuner.torch.flags import benchmarking, makes_gradients, read_flags
 from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
-from tuner.torch_compat import FORWARD_METHODS, PARAMETERS, intercepted
+from tuner.torch_compat import FORWARD_METHODS, PARAMETERS, conv_forward, intercepted
 
 PRODUCT_KINDS = (
     nn.Conv1d,
@@ -165,7 +165,7 @@ def _in_pytorch(layer: Any, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor
     """Having the parameters at hand repays some of our lookup."""
     if isinstance(layer, nn.Linear):
         return functional.linear(x, w, bias)
-    return layer.original_class.forward(layer, x) if layer.transposed else layer._conv_forward(x, w, bias)
+    return layer.original_class.forward(layer, x) if layer.transposed else conv_forward(layer, x, w, bias)
 
 
 @cache
