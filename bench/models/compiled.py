@@ -15,7 +15,6 @@ a time, and none is timed while another compiles. Name those that compile the lo
 
 import argparse
 import copy
-import json
 import os
 import tempfile
 import time
@@ -32,7 +31,7 @@ import tuner.torch
 from bench.models.cases import CASES, build
 from bench.models.exclusive import Exclusive
 from bench.models.processes import Remote, ask_all, groups, remotes
-from bench.models.torch_models_parts import attempt, in_turns
+from bench.models.torch_models_parts import attempt, in_turns, write
 from bench.models.torch_models_sides import kernels, layers, time_ms
 
 # The backend, the mode, and whether it freezes.
@@ -120,13 +119,6 @@ def compared(sides):
         "quartiles_of_speedups": quantiles(each[rival] / each[ours] for each in rounds),
     }
     return {"ms": times_ms, "ours": ours, "rival": rival, **speedups, **errors}
-
-
-def write(options, **line):
-    if options.output:
-        with options.output.open("a") as file:
-            print(json.dumps(line), file=file)
-    print(json.dumps({key: line[key] for key in line if key not in ("layers", "kernels")}), flush=True)
 
 
 class Contest:

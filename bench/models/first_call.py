@@ -12,7 +12,6 @@ printed and appended to the output for each first call, and for each model's tim
 """
 
 import argparse
-import json
 import tempfile
 import time
 from functools import partial
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.models.processes import compile_into, remotes
-from bench.models.torch_models_parts import in_turns
+from bench.models.torch_models_parts import in_turns, write
 from bench.models.torch_models_sides import time_ms
 
 MODELS = ("efficientnet_b0", "resnet50", "vae_decoder")
@@ -56,13 +55,6 @@ class Side:
         return time_ms(self._step, SAMPLE_STEPS)
 
 
-def write(output: Path | None, **line: Any) -> None:
-    print(json.dumps(line), flush=True)
-    if output:
-        with output.open("a") as file:
-            print(json.dumps(line), file=file)
-
-
 def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     """The targets are at most 30 s extra, and at most 1.03 times the tuned time."""
     sides, waits_s = sorted(set(options.side), key=SIDES.index), {}
@@ -71,14 +63,14 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
         for side, remote in team.items():
             found = remote.ask("first_call", limit_s=options.limit)
             waits_s[side] = found["first_call_s"]
-            write(options.output, model=name, side=side, **found)
+            write(options, model=name, side=side, **found)
         _, times_ms = in_turns({side: partial(remote.ask, "time_ms") for side, remote in team.items()})
     found = {"ms": times_ms}
     if {"default", "inductor"} <= team.keys():
         found["extra_first_call_s"] = waits_s["default"] - waits_s["inductor"]
     if {"default", "tuned"} <= team.keys():
         found["time_over_tuned"] = times_ms["default"] / times_ms["tuned"]
-    write(options.output, model=name, **found)
+    write(options, model=name, **found)
 
 
 def main() -> None:

@@ -29,11 +29,11 @@ import torch
 
 import tuner
 from bench.models.cases import vae_decoder, vision
-from bench.models.compiled import SAMPLE_MS, write
+from bench.models.compiled import SAMPLE_MS
 from bench.models.exclusive import Exclusive
 from bench.models.exports import Bert, export, quantise
 from bench.models.processes import Remote, ask_all, groups, remotes
-from bench.models.torch_models_parts import attempt, in_turns
+from bench.models.torch_models_parts import attempt, in_turns, write
 from bench.models.torch_models_sides import kernels, time_ms
 from tuner.model.onnx_check import difference, reference_outputs
 

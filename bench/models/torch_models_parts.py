@@ -1,5 +1,7 @@
 """The measurements of `bench.models.torch_models`: which sides each compares, and how they take turns."""
 
+import argparse
+import json
 import random
 import tempfile
 import traceback
@@ -13,6 +15,13 @@ ROUNDS = 31  # many and short, as the host's speed drifts within seconds
 STEPS = 3
 SETTLING_STEPS = 512  # past the first replays, and the check that they keep serving
 FIRST_STEPS = 3
+
+
+def write(options: argparse.Namespace, **line: object) -> None:
+    if options.output:
+        with options.output.open("a") as file:
+            print(json.dumps(line), file=file)
+    print(json.dumps({key: line[key] for key in line if key not in ("layers", "kernels")}), flush=True)
 
 
 def in_turns(timers: Mapping[str, Callable[[], float]]) -> tuple[list[dict[str, float]], dict[str, float]]:
