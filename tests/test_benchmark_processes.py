@@ -1,6 +1,7 @@
 """The benchmarks of whole models rely on these to keep their figures when one model fails."""
 
 import os
+import subprocess
 import time
 from functools import partial
 
@@ -27,6 +28,10 @@ class Worker:
     def pid(self):
         return os.getpid()
 
+    def start_a_child(self):
+        self.child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        return self.child.pid
+
 
 def test_those_that_fail_are_named_and_cost_the_others_nothing(capsys):
     fates = ["hangs", "crashes", "raises", "is not made", "works"]
@@ -42,3 +47,10 @@ def test_those_that_fail_are_named_and_cost_the_others_nothing(capsys):
     for pid in pids.values():
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+def test_compilers_can_be_left_the_spare_cores_while_their_owner_keeps_its_share():
+    with remotes([partial(Worker, "works")]) as (remote,):
+        pids = remote.ask("pid"), remote.ask("start_a_child")
+        remote.idle_its_children()
+        assert list(map(os.sched_getscheduler, pids)) == [os.sched_getscheduler(0), os.SCHED_IDLE]

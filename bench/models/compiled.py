@@ -3,10 +3,11 @@
 The rivals are reduce-overhead, the same with freezing, and max-autotune. We use freezing where they do.
 Errors are relative distances from the same weights in float32, without TF32. A line of JSON is printed
 and appended to the output for each side once it has compiled, and for each model once its sides have taken
-turns. They do so twice: before max-autotune compiles, which can take ten minutes, and again with it.
+turns.
 
 With `--jobs`, all the models stay on the GPU. So many compile at once and take turns there, a whole search at
-a time, and none is timed while another compiles. Name those that compile the longest first.
+a time, and none is timed while another compiles. max-autotune, which can take ten minutes, comes last and is
+no job: its workers get the cores that are left. Name the models that compile the longest first.
 
     python -m bench.models.compiled --output compiled.jsonl
     python -m bench.models.compiled --model resnet50 convnext_tiny --no-cuda-graphs
@@ -17,6 +18,7 @@ import argparse
 import copy
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -30,9 +32,9 @@ from torch._inductor import config, list_mode_options
 import tuner.torch
 from bench.models.cases import CASES, build
 from bench.models.exclusive import Exclusive
-from bench.models.processes import Remote, ask_all, groups, remotes
+from bench.models.processes import Remote, ask_all, for_all, groups, remotes
 from bench.models.torch_models_parts import attempt, in_turns, write
-from bench.models.torch_models_sides import kernels, layers, time_ms
+from bench.models.torch_models_sides import host_calls, kernels, layers, time_ms
 
 # The backend, the mode, and whether it freezes.
 SIDES = {
@@ -44,6 +46,7 @@ SIDES = {
 }
 SLOW_SIDE = "max-autotune"
 SAMPLE_MS = 20
+LEAST_STEPS = 8  # in a sample, whose first step overlaps with no other
 
 
 class Step:
@@ -105,7 +108,7 @@ def prepared(side, model, x, case, expected, options, gpu):
 
 
 def compared(sides):
-    repeats = max(2, int(SAMPLE_MS / min(each["alone_ms"] for each in sides.values())))
+    repeats = max(LEAST_STEPS, int(SAMPLE_MS / min(each["alone_ms"] for each in sides.values())))
     rounds, times_ms = in_turns({side: partial(time_ms, sides[side]["step"], repeats) for side in sides})
     ours, rival = (
         min((side for side in sides if SIDES[side][0] == backend), key=times_ms.get, default=None)
@@ -156,20 +159,27 @@ class Contest:
         return result.get("speedup"), not missing
 
     def profile(self) -> None:
-        found = {side: kernels(each["step"]) for side, each in self._sides.items()}
-        write(self._options, model=self._name, kernels=found)
+        found = {
+            look.__name__: {side: look(each["step"]) for side, each in self._sides.items()}
+            for look in (kernels, host_calls)
+        }
+        write(self._options, model=self._name, **found)
 
 
 def measure(names: Sequence[str], options: argparse.Namespace, lock: Path) -> dict[Hashable, Any]:
-    """For each model that was timed, what its last timing gave."""
-    quick = [side for side in options.side if side != SLOW_SIDE]
-    outcomes: dict[Hashable, Any] = {}
+    """For each model that was timed, what its timing gave."""
+    jobs = threading.Semaphore(options.jobs)
+
+    def compile_sides(remote: Remote) -> None:
+        with jobs:
+            remote.ask("compile", [side for side in options.side if side != SLOW_SIDE], limit_s=options.limit)
+        remote.idle_its_children()
+        remote.ask("compile", [SLOW_SIDE], limit_s=options.limit)
+
     with remotes([partial(Contest, name, options, lock) for name in names]) as started:
         team: dict[Hashable, Remote] = dict(zip(names, started, strict=True))
-        for sides in filter(None, (quick, [SLOW_SIDE] * (SLOW_SIDE in options.side))):
-            compiled = ask_all(team, "compile", sides, jobs=options.jobs, limit_s=options.limit)
-            team = {name: team[name] for name in compiled}
-            outcomes |= ask_all(team, "time", limit_s=options.limit)
+        team = {name: team[name] for name in for_all(team, compile_sides, "compile", jobs=len(team))}
+        outcomes = ask_all(team, "time", limit_s=options.limit)
         if options.profile:  # last, as the profiler slows every later launch
             ask_all(team, "profile", limit_s=options.limit)
     return outcomes
@@ -187,7 +197,9 @@ def main():
     )
     parser.add_argument("--jobs", type=int, default=1, help="models that compile at a time")
     parser.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--profile", action="store_true", help="add each side's longest kernels")
+    parser.add_argument(
+        "--profile", action="store_true", help="add each side's longest kernels and host calls"
+    )
     parser.add_argument("--tiny", action="store_true", help="small sizes, to see that the code runs")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--output", type=Path)

@@ -6,9 +6,11 @@ import signal
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 _own: Any = None  # this process's object
 
@@ -43,6 +45,13 @@ class Remote:
             if not answer.done():
                 os.kill(self._pid.result(), signal.SIGKILL)
 
+    def idle_its_children(self) -> None:
+        """They, and those that they start, then run only on cores that nothing else wants."""
+        for child in psutil.Process(self._pid.result()).children(recursive=True):
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for thread in child.threads():
+                    os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+
     def close(self) -> None:
         self._pool.shutdown()
 
@@ -62,14 +71,18 @@ def remotes(makers: Sequence[Callable[[], object]]) -> Iterator[list[Remote]]:
 def ask_all(
     team: Mapping[Hashable, Remote], method: str, *arguments: Any, jobs: int = 1, limit_s: float | None = None
 ) -> dict[Hashable, Any]:
-    """So many at a time, in order. One that fails or outlasts the limit is reported, and has no answer."""
+    return for_all(team, lambda each: each.ask(method, *arguments, limit_s=limit_s), method, jobs)
+
+
+def for_all(
+    team: Mapping[Hashable, Remote], work: Callable[[Remote], Any], label: str, jobs: int
+) -> dict[Hashable, Any]:
+    """So many at a time, in order. One that fails or outlasts a limit is reported, and has no answer."""
     with ThreadPoolExecutor(jobs) as pool:
-        asked = {
-            name: pool.submit(each.ask, method, *arguments, limit_s=limit_s) for name, each in team.items()
-        }
+        asked = {name: pool.submit(work, each) for name, each in team.items()}
     for name, answer in asked.items():
         if error := answer.exception():
-            print(f"{name}: {method} failed:", *traceback.format_exception(error, limit=-12), flush=True)
+            print(f"{name}: {label} failed:", *traceback.format_exception(error, limit=-12), flush=True)
     return {name: answer.result() for name, answer in asked.items() if not answer.exception()}
 
 

@@ -15,7 +15,7 @@ import json
 import time
 from pathlib import Path
 
-from bench.models.torch_models_parts import attempt, first_step, training
+from bench.models.torch_models_parts import DETAILS, attempt, first_step, training
 
 MODELS = {
     "training": ("resnet50", "convnext_tiny"),
@@ -33,7 +33,7 @@ def setup(options):
 
 def brief(value):
     if isinstance(value, dict):
-        return {key: brief(each) for key, each in value.items() if key not in ("layers", "kernels")}
+        return {key: brief(each) for key, each in value.items() if key not in DETAILS}
     if isinstance(value, list):
         return list(map(brief, value))
     return float(f"{value:.4g}") if isinstance(value, float) else value
@@ -51,13 +51,15 @@ def main():
     parser.add_argument("--part", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--model", nargs="+", help="torchvision's names; by default each part's own")
     parser.add_argument(
-        "--budget", type=float, default=2.0, help="seconds for each problem that is not cached"
+        "--budget", type=float, help="seconds for each problem, in place of the default total"
     )
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--prepare", action="store_true", help="only tune and compile into the caches")
     parser.add_argument("--shard", default="1/1", help="I/N: prepare one share of a training step's problems")
-    parser.add_argument("--profile", action="store_true", help="add each side's longest kernels")
+    parser.add_argument(
+        "--profile", action="store_true", help="add each side's longest kernels and host calls"
+    )
     parser.add_argument("--merge", nargs="+", type=Path, help="combine these results and measure nothing")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()

@@ -15,13 +15,14 @@ ROUNDS = 31  # many and short, as the host's speed drifts within seconds
 STEPS = 3
 SETTLING_STEPS = 512  # past the first replays, and the check that they keep serving
 FIRST_STEPS = 3
+DETAILS = ("layers", "kernels", "host_calls")  # which are stored and not printed
 
 
 def write(options: argparse.Namespace, **line: object) -> None:
     if options.output:
         with options.output.open("a") as file:
             print(json.dumps(line), file=file)
-    print(json.dumps({key: line[key] for key in line if key not in ("layers", "kernels")}), flush=True)
+    print(json.dumps({key: line[key] for key in line if key not in DETAILS}), flush=True)
 
 
 def in_turns(timers: Mapping[str, Callable[[], float]]) -> tuple[list[dict[str, float]], dict[str, float]]:
@@ -63,8 +64,10 @@ def training(name, options):
             )
         result |= {"eager": compared(timers), "cuda_graphs": attempt(with_graphs)}
         result |= attempt(lambda: ask["tuned"]("layers"))
+        result["runs_beside_a_thread"] = attempt(lambda: ask["tuned_beside_a_thread"]("layers")["runs"])
         if options.profile:
             result["kernels"] = attempt(lambda: {side: ask[side]("kernels") for side in rivals})
+            result["host_calls"] = attempt(lambda: {side: ask[side]("host_calls") for side in sides[:3]})
     return result
 
 

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import contextmanager
 from functools import partial
 
@@ -66,6 +67,16 @@ def kernels(work):
     return [(round(event.device_time_total), event.count, event.key[:100]) for event in events[:80]]
 
 
+def host_calls(work: Callable[[], object], repeats: int = 5) -> list[tuple[int, int, str]]:
+    """The same for the host's calls, each without those that it makes. The profiler slows them all."""
+    import torch
+
+    with torch.profiler.profile() as profile:
+        time_ms(work, repeats - 1)
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_cpu_time_total)
+    return [(round(e.self_cpu_time_total / repeats), e.count // repeats, e.key[:100]) for e in events[:30]]
+
+
 class Trainer:
     """One side's model. Each has a process, since PyTorch keeps the first kernel it picks for a shape."""
 
@@ -99,7 +110,8 @@ class Trainer:
         if self.tuned:
             import tuner.torch
 
-            tuner.configure(budget=self.options.budget)
+            if self.options.budget:
+                tuner.configure(budget=self.options.budget)
             tuner.torch.optimize(self.model)
         loss = self.step().item()
         elapsed_s = time.perf_counter() - began_s
@@ -124,6 +136,9 @@ class Trainer:
 
     def kernels(self):
         return kernels(self.work)
+
+    def host_calls(self):
+        return host_calls(self.step)
 
 
 @contextmanager
