@@ -172,6 +172,21 @@ def test_direct_launches_stop_in_a_model_that_waits_for_the_host(light_layers, p
     assert ("waits for the host" in summary(ours)[0].reason) == (planned_calls == 1)
 
 
+def test_a_layer_whose_launches_stopped_is_not_looked_up_again(monkeypatch):
+    (_, ours, theirs), x = heavy_and_light(monkeypatch, 4), torch.randn(1, 2, 3)
+    table, lookups = vars(ours[0])[modules.POLICIES], []
+    table.get = lambda key: lookups.append(key) or dict.get(table, key)
+    for _ in range(9):
+        assert_same(step(ours, x), step(theirs, x))
+    assert len(lookups) == 2
+    torch.use_deterministic_algorithms(True)
+    try:
+        ours(x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(lookups) == 3 and lookups[2] != lookups[0]
+
+
 def test_they_resume_at_a_size_at_which_it_waits_for_the_gpu(monkeypatch):
     log, ours, _ = heavy_and_light(monkeypatch, 4)
     ours(torch.randn(1, 2, 3))

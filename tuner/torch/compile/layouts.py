@@ -61,12 +61,13 @@ def has_order(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return all(size == 1 or wanted == own for size, wanted, own in triples)
 
 
-def converted(graph: Graph, node: Node, order: Sequence[int]) -> Node:
+def converted(graph: Graph, node: Node, order: Sequence[int], is_input: bool = False) -> Node:
     """An operand in a layer's layout. The gradient of a contiguous input still comes out contiguous."""
     value = value_of(node)
     if has_order(value, order):
         return node
-    if node.op == "placeholder" and value.requires_grad and torch.is_grad_enabled() and value.is_contiguous():
+    is_input = is_input or node.op == "placeholder"
+    if is_input and value.requires_grad and torch.is_grad_enabled() and value.is_contiguous():
         node = emit(graph, "view_as", emit(graph, "flatten", node), node)
     return in_order(graph, node, order)
 

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tuner import torch_compat as compat
+from tuner.torch.compile.conversions import Conversion, convert_together
 from tuner.torch.compile.direct import site_of
 from tuner.torch.compile.layouts import carry, converted, has_order, order_of, reading_any_layout, spread
 from tuner.torch.compile.matching import Pattern
@@ -58,7 +59,7 @@ class _Rewriter:
     ) -> None:
         self._graph, self._known = graph, known
         self._add = partial(reading_any_layout, graph)
-        self._results: dict[Node, Node] = {}  # what took the place of each pattern's last node
+        self._results: dict[Node, Node] = {}  # what stands for each pattern's last node, and for weights
         place = {node: number for number, node in enumerate(graph.nodes)}
         self._patterns = sorted(patterns, key=lambda pattern: place[pattern.nodes[-1]])
 
@@ -69,6 +70,8 @@ class _Rewriter:
             first.prepend(attribute)
         with self._graph.inserting_before(first), torch.no_grad():
             folded = self._folded([pattern for pattern in self._patterns if pattern.norm])
+        with self._graph.inserting_before(first):
+            self._results |= convert_together(self._graph, self._conversions())
         starts = []
         for pattern in self._patterns:
             last = pattern.nodes[-1]
@@ -83,6 +86,18 @@ class _Rewriter:
             for node in reversed(pattern.nodes):
                 self._graph.erase_node(node)
         return starts
+
+    def _conversions(self) -> list[Conversion]:
+        """Of the products' weights and biases, if the graph begins in the gradient mode that they need."""
+        found = []
+        for pattern in self._patterns:
+            is_product = not isinstance(pattern, NormPattern | ScaledPattern)
+            if is_product and not pattern.norm and (torch.is_grad_enabled() or not pattern.trains):
+                op = self._known[pattern].op
+                for node, geometry in ((pattern.w, op.geometry), (pattern.bias, LINEAR)):
+                    if node:
+                        found.append(Conversion(node, op.dtype, geometry.order(value_of(node).dim())))
+        return found
 
     def _call(self, pattern: Pattern, w: Node, bias: Node | None) -> Node:
         op, planned, winner, constant_bytes = self._known[pattern]

@@ -44,7 +44,7 @@ class Memo(memo.Memo):
     _expected: frozenset[Hashable] = frozenset()
 
     def leaves(self, x: torch.Tensor, w: torch.Tensor | None) -> bool:
-        """Whether the call looks like one whose plans lost to PyTorch.
+        """Whether the call looks like one whose plans lost to PyTorch, or were given up.
 
         Such a layer waits for the host, so a whole lookup would slow it. A mistake costs only a plan's gain.
         """
@@ -54,12 +54,16 @@ class Memo(memo.Memo):
             return False
         if policy is None or torch.cuda.is_current_stream_capturing():
             return False
-        policy.load[policy.place] = policy.cost
-        return True
+        if self.has_plans and not _may_change():  # a call that looks alike may have run on one
+            return False
+        if resumes := policy.autograd_now() is not None:
+            self.left = {}
+        return not resumes
 
     def leave(self, x: torch.Tensor, w: torch.Tensor | None, policy: LayerPolicy) -> None:
-        """Not if a call that looks alike may have run on a plan, as a checkpoint could run it again."""
-        if not self.has_plans and policy.lost and len(self.left) < self.most:
+        """For a call that ran in PyTorch. Not if one that looks alike may have a plan that is in use."""
+        is_last = not self.has_plans or not any(getattr(each, "eager", None) for each in list(self.values()))
+        if is_last and (policy.lost or policy.abandoned) and len(self.left) < self.most:
             self.left = {**self.left, _outline(x, w): policy}
 
     def join(self, load: Load) -> None:
