@@ -213,6 +213,20 @@ def test_the_pieces_of_a_distributed_model_are_timed(group, monkeypatch):
     assert {row.runs for row in summary(model)} == {"tuned plan"}
 
 
+def test_pieces_that_begin_by_setting_a_mode(group, monkeypatch):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x)
+
+    log, model, x = use_oracle(monkeypatch), Net(*chain(*[320] * 7)), torch.randn(2, 320)
+    use_timer(monkeypatch, lambda op: -100)
+    expected = step(model, x)
+    y = compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))(x)
+    assert_same([y], expected[:1], 0.02)
+    assert len(summary(model).graphs) > 1 and "fprop" in log
+
+
 @torch.library.custom_op("tests::counted", mutates_args=())
 def counted(x: torch.Tensor) -> torch.Tensor:
     return x.clone()

@@ -136,6 +136,22 @@ def test_a_loss_takes_no_plan_from_a_call_that_looks_alike(monkeypatch):
     assert log == ["fprop"] * 2
 
 
+def test_a_plan_at_another_size_does_not_change_a_checkpoint_that_began_after_a_loss(monkeypatch):
+    use_oracle(monkeypatch, **UNREPLAYED)
+    tuner.configure(on_miss="tune")
+    (ours, theirs), x = pair(lambda: nn.Linear(3, 3)), torch.randn(3, 3, requires_grad=True)
+    ours(x)
+    log = use_oracle(monkeypatch, **GPU_BOUND)
+
+    def gradients(layer):
+        layer.bias.requires_grad_(False)
+        y = checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False)
+        return torch.autograd.grad(y.sum() + layer(torch.ones(9, 3)).sum(), [x, layer.weight])
+
+    assert_same(gradients(ours), gradients(theirs))
+    assert log.count("fprop") == 1
+
+
 def test_a_batch_norm_in_inference_gives_pytorchs_results_and_errors():
     ours, theirs = (each.eval() for each in pair(lambda: randomised(nn.BatchNorm2d(3))))
     x = torch.randn(2, 3, 4, 4)

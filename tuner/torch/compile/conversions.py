@@ -18,7 +18,9 @@ from tuner.torch.compile.layouts import converted, reading_any_layout
 from tuner.torch.compile.nodes import emit, fixed_inputs, value_of
 from tuner.torch.compile.updates import foreach_parts
 
-_MOST_ELEMENTS = 1 << 22  # a larger weight takes several times as long to convert as a kernel does to start
+_MOST_ELEMENTS = (
+    1 << 20
+)  # a larger weight repays a kernel of its own, and its copy then need not live as long
 
 
 class Conversion(NamedTuple):
@@ -42,18 +44,18 @@ class _GradientsTogether(torch.autograd.Function):
 
 # As an operator, it lets PyTorch cache the graph. It is traced through, and is not in the compiled code.
 _library = torch.library.Library("cudnn_tuner", "FRAGMENT")
-_library.define("_gradients_together(Tensor[] tensors) -> Tensor[]")
+_library.define("gradients_together(Tensor[] tensors) -> Tensor[]")
 _library.impl(
-    "_gradients_together",
+    "gradients_together",
     lambda tensors: list(_GradientsTogether.apply(*tensors)),
     "CompositeImplicitAutograd",
 )
-_gradients_together = torch.ops.cudnn_tuner._gradients_together.default
+_gradients_together = torch.ops.cudnn_tuner.gradients_together.default
 
 
 def convert_together(graph: Graph, conversions: Sequence[Conversion]) -> dict[Node, Node]:
     """By source, the results of those that gain by it. Call it to insert at the graph's start."""
-    fixed, groups, results = fixed_inputs(graph), defaultdict(list), {}
+    fixed, groups, results = fixed_inputs(graph), defaultdict(list), dict[Node, Node]()
     for each in conversions:
         value = value_of(each.source)
         # The gradients of a weight that several layers share are to be summed in its own dtype.

@@ -66,8 +66,10 @@ class _Rewriter:
     def run(self) -> list[Node]:
         """Gives the results whose layout is not the model's."""
         first = next(node for node in self._graph.nodes if node.op not in ("placeholder", "get_attr"))
-        for attribute in self._graph.find_nodes(op="get_attr"):  # under freezing, the parameters
-            first.prepend(attribute)
+        # A piece of DistributedDataParallel's may set a mode first. Freezing makes parameters attributes.
+        for kind in ("placeholder", "get_attr"):
+            for given in self._graph.find_nodes(op=kind):
+                first.prepend(given)
         with self._graph.inserting_before(first), torch.no_grad():
             folded = self._folded([pattern for pattern in self._patterns if pattern.norm])
         with self._graph.inserting_before(first):

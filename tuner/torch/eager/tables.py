@@ -54,17 +54,20 @@ class Memo(memo.Memo):
             return False
         if policy is None or torch.cuda.is_current_stream_capturing():
             return False
-        if self.has_plans and not _may_change():  # a call that looks alike may have run on one
+        if policy.lost:
+            policy.load[policy.place] = policy.cost
+            return True
+        if is_deterministic() or compat.has_saved_tensor_hooks():  # it must run as it did before
             return False
         if resumes := policy.autograd_now() is not None:
-            self.left = {}
+            self.left = {outline: each for outline, each in self.left.items() if each is not policy}
         return not resumes
 
     def leave(self, x: torch.Tensor, w: torch.Tensor | None, policy: LayerPolicy) -> None:
-        """For a call that ran in PyTorch. Not if one that looks alike may have a plan that is in use."""
-        is_last = not self.has_plans or not any(getattr(each, "eager", None) for each in list(self.values()))
-        if is_last and (policy.lost or policy.abandoned) and len(self.left) < self.most:
-            self.left = {**self.left, _outline(x, w): policy}
+        """A loss is for good, so it is not noted if a call that looks alike may have run on a plan."""
+        is_left = not self.has_plans if policy.lost else policy.abandoned and policy.lasting
+        if is_left and len(self.left) < self.most:
+            self.left = {_outline(x, w): policy, **self.left}
 
     def join(self, load: Load) -> None:
         self.load = load
