@@ -117,6 +117,18 @@ def test_other_shapes_and_new_winners_are_looked_up_after_a_loss(monkeypatch):
     assert log == ["fprop"] * 2
 
 
+def test_a_layer_that_lost_counts_towards_the_load_at_its_latest_size(monkeypatch):
+    _, ours, _, x = prepared(monkeypatch, costs=UNREPLAYED)
+    tuner.configure(on_miss="tune")
+    monkeypatch.setattr(
+        "tuner.torch.eager.policies.compare_layer",
+        lambda signature, _: LayerComparison(Cost(900, 900), Cost(signature.op.x_shape[0], 200)),
+    )
+    for batch in (1, 1, 1, 2, 1, 2, 2, 2, 1):
+        ours(x.repeat(batch, 1, 1, 1))
+        assert list(vars(ours)[modules.POLICIES].load.values()) == [Cost(batch, 200)]
+
+
 def test_other_gradients_are_looked_up_after_a_loss(monkeypatch):
     _, ours, _, x = prepared(monkeypatch, costs=UNREPLAYED)
     tuner.configure(on_miss="tune")

@@ -103,23 +103,23 @@ class Tuned:
     original_class: Any
 
     def forward(self: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        original = self.original_class.forward
         if torch.compiler.is_compiling() or args or kwargs or type(input) not in PLAIN:
-            return original(self, input, *args, **kwargs)
-        is_conv = not isinstance(self, nn.Linear)
+            return self.original_class.forward(self, input, *args, **kwargs)
         if intercepted():
-            packs = recording.is_active() and not is_conv and input.layout is torch.strided
-            return _packed_linear(self, input) if packs else original(self, input)
+            packs = recording.is_active() and isinstance(self, nn.Linear) and input.layout is torch.strided
+            return _packed_linear(self, input) if packs else self.original_class.forward(self, input)
+        attributes = self.__dict__
         try:  # `Module.__getattr__` is slow
-            parameters = self.__dict__[PARAMETERS]
+            parameters = attributes[PARAMETERS]
             w, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # pruned, parametrized or replicated
             w, bias = self.weight, self.bias
-        table = self.__dict__.get(POLICIES)  # which a new layer that was made from this one's class lacks
+        table = attributes.get(POLICIES)  # which a new layer that was made from this one's class lacks
         if table is None or type(w) not in PLAIN or type(bias) not in PLAIN:
-            return original(self, input)
+            return self.original_class.forward(self, input)
         if table.left and table.leaves(input, w):
             return _in_pytorch(self, input, w, bias)
+        original, is_conv = self.original_class.forward, not isinstance(self, nn.Linear)
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
         try:
             key = (

@@ -103,7 +103,9 @@ def _in_pytorch(
     layer: Any, x: torch.Tensor, w: Any, bias: Any, running: Sequence[Any], count: Any, measures: bool = True
 ) -> torch.Tensor:
     """For an input that passes the layer's own checks. Skipping a batch norm's repays the model's lookups."""
-    if layer.norm_function != "batch_norm" or layer.eps <= 0:
+    if (kind := layer.norm_function) == "group_norm":
+        return functional.group_norm(x, layer.num_groups, w, bias, layer.eps)
+    if kind != "batch_norm" or layer.eps <= 0:
         return layer.original_class.forward(layer, x)
     share = layer.momentum if count is None else _counted(count, layer.momentum)
     mean, variance = running or (None, None)

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
+from torch import is_autocast_enabled, is_grad_enabled
 
 from tuner import memo, settings
 from tuner import torch_compat as compat
@@ -40,6 +41,7 @@ class Memo(memo.Memo):
     load: Load | None = None  # its model's, which a copy does not know either
     postponed: dict[Hashable, Postponed] | None = None  # during its model's first call
     left: Mapping[Hashable, LayerPolicy] = MappingProxyType({})  # by outline, those that need no lookup
+    _last_lost: Hashable = None  # the last call's outline, if its plans lost and the load has its cost
     has_plans = False  # outside captures, for any signature so far
     _expected: frozenset[Hashable] = frozenset()
 
@@ -49,18 +51,21 @@ class Memo(memo.Memo):
         Such a layer waits for the host, so a whole lookup would slow it. A mistake costs only a plan's gain.
         """
         try:
-            policy = self.left.get(_outline(x, w))
+            outline = _outline(x, w)
         except (RuntimeError, AttributeError):  # it is no dense tensor
             return False
+        if outline == self._last_lost:
+            return not torch.cuda.is_current_stream_capturing()
+        policy, self._last_lost = self.left.get(outline), None
         if policy is None or torch.cuda.is_current_stream_capturing():
             return False
         if policy.lost:
-            policy.load[policy.place] = policy.cost
+            policy.load[policy.place], self._last_lost = policy.cost, outline
             return True
         if is_deterministic() or compat.has_saved_tensor_hooks():  # it must run as it did before
             return False
         if resumes := policy.autograd_now() is not None:
-            self.left = {outline: each for outline, each in self.left.items() if each is not policy}
+            self.left = {other: each for other, each in self.left.items() if each is not policy}
         return not resumes
 
     def leave(self, x: torch.Tensor, w: torch.Tensor | None, policy: LayerPolicy) -> None:
@@ -70,7 +75,7 @@ class Memo(memo.Memo):
             self.left = {_outline(x, w): policy, **self.left}
 
     def join(self, load: Load) -> None:
-        self.load = load
+        self.load, self._last_lost = load, None
         for policy in list(self.values()):
             if isinstance(policy, LayerPolicy):
                 policy.join(load, id(self))
@@ -78,7 +83,7 @@ class Memo(memo.Memo):
     def expire(self, source: Hashable) -> list[Any]:
         before = list(self)
         if expired := super().expire(source):
-            self.left = {}
+            self.left, self._last_lost = {}, None
             self.has_plans &= bool(self)
             self.last_expired = [*self.last_expired, *expired]
             self.expect(*(key for key in before if key not in self))
@@ -115,7 +120,7 @@ class Memo(memo.Memo):
 
     def made(self, key: Hashable, needs: Needs) -> LayerPolicy:
         """It is kept if it lasts."""
-        since, self.last_expired = memo.now(), ()
+        since, self.last_expired, self._last_lost = memo.now(), (), None
         policy: LayerPolicy = needs.prepare()
         self.has_plans |= policy.eager is not None
         if self.load is not None:
@@ -136,8 +141,9 @@ class Memo(memo.Memo):
 
 
 def _outline(x: torch.Tensor, w: torch.Tensor | None) -> Hashable:
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return x.shape, x.stride(), x.dtype, x.get_device(), x.requires_grad, w is None or w.requires_grad, modes
+    """Between two layers PyTorch's own code empties the host's caches, so each item costs dearly."""
+    trains = w is None or w.requires_grad
+    return x.shape, x.stride(), x.dtype, x.requires_grad, trains, is_grad_enabled(), is_autocast_enabled()
 
 
 def _may_change() -> bool:
