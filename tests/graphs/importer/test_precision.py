@@ -17,6 +17,15 @@ def problems(imported):
     return [task.work for task in schedule(imported.graph).tasks if isinstance(task.work, Problem)]
 
 
+def quantised(source, sample, **options):
+    """The file as onnxruntime quantises it, calibrated on one input."""
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    samples, path = iter([{"x": sample.astype("f")}]), source.with_name("quantised.onnx")
+    reader = type("Reader", (), {"get_next": lambda _: next(samples, None)})()
+    quantization.quantize_static(source, path, reader, **options)
+    return path
+
+
 @pytest.mark.parametrize(("dtype", "limit"), [("float16", 4e-3), ("bfloat16", 3e-2)])
 @pytest.mark.parametrize(
     "body",
@@ -69,11 +78,9 @@ def test_a_residual_network_as_onnxruntime_quantises_it(tmp_path, form, dtype):
     weights = {"stem": (16, 3, 3, 3), "w": (16, 16, 3, 3), "w2": (16, 16, 1, 1), "head": (16, 16)}
     weights |= dict.fromkeys(("b", "b2", "b3", "b4"), (16,))
     source = written(tmp_path / "a.onnx", "(float[n,3,8,8] x) => (float[n,16] y)", body, **weights)
-    samples = iter([{"x": np.random.default_rng(0).uniform(-3, 4, (8, 3, 8, 8)).astype("f")}])
-    quantization.quantize_static(
+    path = quantised(
         source,
-        path := tmp_path / "quantised.onnx",
-        type("Reader", (), {"get_next": lambda _: next(samples, None)})(),
+        np.random.default_rng(0).uniform(-3, 4, (8, 3, 8, 8)),
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8 if form == "uint8" else quantization.QuantType.QInt8,
         extra_options={"ActivationSymmetric": form == "symmetric"},
@@ -87,17 +94,11 @@ def test_a_residual_network_as_onnxruntime_quantises_it(tmp_path, form, dtype):
 
 @pytest.mark.parametrize("fill", [0.0, 1.5, np.float32([0])])
 def test_a_pad_whose_fill_the_quantiser_has_quantised(tmp_path, fill):
-    quantization = pytest.importorskip("onnxruntime.quantization")
     body = "a = Conv(x, w) p = Pad(a, pads, fill) y = Conv(p, w)"
     weights = {"w": (4, 4, 3, 3), "pads": [0, 0, 0, 0, 0, 0, 1, 1], "fill": fill}
     source = written(tmp_path / "a.onnx", "(float[2,4,8,8] x) => (float[2,4,5,5] y)", body, **weights)
-    samples = iter([{"x": np.random.default_rng(0).uniform(-3, 3, (2, 4, 8, 8)).astype("f")}])
-    quantization.quantize_static(
-        source,
-        path := tmp_path / "quantised.onnx",
-        type("Reader", (), {"get_next": lambda _: next(samples, None)})(),
-        extra_options={"ActivationSymmetric": True},
-    )
+    sample = np.random.default_rng(0).uniform(-3, 3, (2, 4, 8, 8))
+    path = quantised(source, sample, extra_options={"ActivationSymmetric": True})
     compare(path, imported := import_file(path), 5e-3)
     first, second = problems(imported)
     assert first.dtype == second.dtype == "int8" and not imported.notes
