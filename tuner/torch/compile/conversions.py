@@ -18,9 +18,8 @@ from tuner.torch.compile.layouts import converted, reading_any_layout
 from tuner.torch.compile.nodes import emit, fixed_inputs, value_of
 from tuner.torch.compile.updates import foreach_parts
 
-_MOST_ELEMENTS = (
-    1 << 20
-)  # a larger weight repays a kernel of its own, and its copy then need not live as long
+# A larger weight repays a kernel of its own, and its copy then need not live as long.
+_MOST_ELEMENTS = 1 << 20
 
 
 class Conversion(NamedTuple):
