@@ -12,6 +12,7 @@ from statistics import median, quantiles
 from bench.models.torch_models_sides import Trainer, trainers
 
 ROUNDS = 31  # many and short, as the host's speed drifts within seconds
+HOST_ROUNDS = 93  # for steps that wait for the host, whose times scatter by a tenth
 STEPS = 3
 SETTLING_STEPS = 512  # past the first replays, and the check that they keep serving
 FIRST_STEPS = 3
@@ -25,15 +26,17 @@ def write(options: argparse.Namespace, **line: object) -> None:
     print(json.dumps({key: line[key] for key in line if key not in DETAILS}), flush=True)
 
 
-def in_turns(timers: Mapping[str, Callable[[], float]]) -> tuple[list[dict[str, float]], dict[str, float]]:
+def in_turns(
+    timers: Mapping[str, Callable[[], float]], count: int = ROUNDS
+) -> tuple[list[dict[str, float]], dict[str, float]]:
     """Each round's times, and each side's median. The sides take turns, so drifting clocks favour none."""
-    orders = [random.sample(list(timers), len(timers)) for _ in range(ROUNDS)]
+    orders = [random.sample(list(timers), len(timers)) for _ in range(count)]
     rounds = [{side: timers[side]() for side in order} for order in orders]
     return rounds, {side: median(each[side] for each in rounds) for side in timers}
 
 
-def compared(timers):
-    rounds, medians_ms = in_turns(timers)
+def compared(timers, count=ROUNDS):
+    rounds, medians_ms = in_turns(timers, count)
     times = {f"{side}_ms": each for side, each in medians_ms.items()}
     quartiles = {
         side: quantiles(each["baseline"] / each[side] for each in rounds)
@@ -62,7 +65,7 @@ def training(name, options):
             ask[side](
                 "time_ms", SETTLING_STEPS if side == "tuned" or side.endswith("with_replays") else STEPS
             )
-        result |= {"eager": compared(timers), "cuda_graphs": attempt(with_graphs)}
+        result |= {"eager": compared(timers, HOST_ROUNDS), "cuda_graphs": attempt(with_graphs)}
         result |= attempt(lambda: ask["tuned"]("layers"))
         result["runs_beside_a_thread"] = attempt(lambda: ask["tuned_beside_a_thread"]("layers")["runs"])
         if options.profile:
