@@ -1,7 +1,10 @@
 """Searches whose processes do not start or die. The processes are real, and a recording does the timing."""
 
+import subprocess
+import sys
 import time
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -181,3 +184,39 @@ def test_the_runner_asks_each_provider_where_its_traits_say(monkeypatch):
         assert [type(each) for each in runner.program(candidate).binaries] == [type(None), CompiledKernel]
     finally:
         runner.stop()
+
+
+AT_EXIT = """
+import atexit, time
+jobs = []
+
+@atexit.register  # first, so it runs last
+def late():
+    print(jobs[0].done())
+    compiling.Compiler.compile = None
+    print(type(pool.submit(stage, configs[1]).result(100)).__name__)
+
+from tests.problems import problem
+from tuner.graphs.formulations import formulations
+from tuner.measure import compiling
+from tuner.providers.registry import Providers
+
+providers, compile = Providers.for_profile("h100"), compiling.Compiler.compile
+layer = problem("conv n=8 c=64 h=28 w=28 k=64 r=3 s=3 pad=1 groups=64")
+stages = [stage for each in formulations(layer) for stage in each.stages]
+stage = next(each for each in stages if each.traits.title == "Our depthwise kernel")
+configs, began = providers.space(stage).heuristics, []
+compiling.Compiler.compile = lambda *given: began.append(1) or time.sleep(0.5) or compile(*given)
+pool = compiling.CompilePool(0, providers.platform, 0)
+jobs.append(pool.submit(stage, configs[0]))
+while not began:
+    time.sleep(0.005)
+"""
+
+
+def test_no_compile_is_left_running_in_a_thread_at_exit():
+    root = Path(__file__).parents[2]
+    ended = subprocess.run(
+        [sys.executable, "-c", AT_EXIT], cwd=root, capture_output=True, text=True, timeout=200
+    )
+    assert (ended.returncode, ended.stdout.split()) == (0, ["True", "CompiledKernel"]), ended.stderr

@@ -1,11 +1,12 @@
 """Compiling stages side by side on the CPU, while the worker goes on timing."""
 
+import atexit
 import os
 import queue
 import threading
-from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -47,6 +48,26 @@ class _Job(Future[Compiled]):
 
 
 _tallies: dict[int, _Tally] = {}  # by ordinal: one search runs on a GPU at a time
+_in_threads: set[_Job] = set()
+_exiting = threading.Event()
+os.register_at_fork(after_in_child=_in_threads.clear)
+
+
+@atexit.register
+def _await_threads() -> None:
+    """NVRTC crashes if it is running while its library is unloaded. Later compiles go to processes."""
+    _exiting.set()
+    wait(_in_threads.copy(), _TIMEOUT_S)
+
+
+@contextmanager
+def _awaited_at_exit(job: _Job) -> Iterator[bool]:
+    """False if it is too late for that."""
+    _in_threads.add(job)
+    try:
+        yield not _exiting.is_set()
+    finally:
+        _in_threads.discard(job)
 
 
 def why_no_compilers(ordinal: int) -> str:
@@ -99,7 +120,7 @@ def _in_background(work: Callable[..., None], *arguments: object) -> None:
 class CompilePool:
     """Each provider has a queue and compilers of its own, so that a quick one never waits for a slow one.
 
-    Its threads are daemons, so a program never waits at exit for a compile that nobody needs.
+    Its threads are daemons, so at exit a program waits only for the compiles that are running in them.
     """
 
     def __init__(self, ordinal: int, platform: Platform, free_bytes: int) -> None:
@@ -203,13 +224,16 @@ class CompilePool:
         slot = idle.pop()  # there is one for each thread
         try:
             with slot.lock:
-                return self._compile(job.stage, job.config, job.tally, slot.worker)
+                return self._compile(job, slot.worker)
         finally:
             idle.append(slot)
 
-    def _compile(self, stage: Stage, config: EngineConfig, tally: _Tally, worker: Worker) -> Compiled:
+    def _compile(self, job: _Job, worker: Worker) -> Compiled:
+        stage, config, tally = job.stage, job.config, job.tally
         if stage.traits.compiles == "in_thread":
-            return Compiler(stage, self._platform, None).compile(stage, config)
+            with _awaited_at_exit(job) as is_awaited:
+                if is_awaited:
+                    return Compiler(stage, self._platform, None).compile(stage, config)
         try:
             compiled: Compiled = worker.call("compile", stage, config, returns=Compiled, timeout_s=_TIMEOUT_S)
         except TunerError as error:

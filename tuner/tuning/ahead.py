@@ -11,7 +11,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,7 +41,6 @@ _FORECASTER = "tuner.tuning.forecaster:Forecaster"
 _TIMEOUT_S = 60.0
 _IDLE_S = 60.0
 _KEPT_S = 900.0  # for a search that never comes; a large model can take minutes to compile
-_EXIT_S = 3.0  # for compiles in threads, as NVRTC must not be running when its library is unloaded
 
 _log = logging.getLogger("tuner")
 
@@ -128,8 +126,6 @@ class Ahead:
         self.drop(None)
         if self._backlog:
             self._backlog.cancel()
-            running = self._backlog.running.items()
-            wait([job for job, (stage, _) in running if stage.traits.compiles == "in_thread"], _EXIT_S)
 
     def _serve(self) -> None:
         forecaster = None
