@@ -21,8 +21,10 @@ from tuner.torch import optimize, summary
 from tuner.torch.comparisons import Comparison, LayerComparison
 from tuner.torch.compile import direct, kernels
 from tuner.torch.compile.operators import fprop
+from tuner.torch.eager import rests
 from tuner.torch.eager.modules import POLICIES
-from tuner.torch.eager.policies import REVIEW_CALLS
+from tuner.torch.eager.policies import REVIEW_CALLS, LayerPolicy, Load
+from tuner.torch.launches import LaunchSequence
 from tuner.torch.ops import conv_geometry
 from tuner.tuning import pacing
 
@@ -177,6 +179,33 @@ def test_a_layer_goes_back_to_pytorch_only_if_its_addresses_do_not_repeat(monkey
         kept = [scattered(x) for _ in range(REVIEW_CALLS + 1)]
         assert_same(kept, [theirs(x)] * len(kept), 1e-2)
     assert [row.runs for layer in (steady, scattered) for row in summary(layer)] == ["tuned plan", "PyTorch"]
+
+
+@pytest.mark.parametrize("plans_are_slow", [True, False])
+def test_a_models_own_steps_decide_whether_its_plans_run(plans_are_slow, monkeypatch):
+    monkeypatch.setattr(Comparison, "may_serve", lambda *_, **__: True)
+    monkeypatch.setattr(LayerComparison, "wins_directly", lambda _: True)
+    monkeypatch.setattr(LayerPolicy, "_follow_the_load", lambda _: None)
+    monkeypatch.setattr(Load, "waits_for_the_host", lambda _: True)
+    tuner.configure(budget=0.05)
+    layers = (nn.Linear(64, 64, bias=False) for _ in range(rests.LEAST_LAYERS))
+    theirs, x = nn.Sequential(*layers).cuda().half(), torch.randn(128, 64).cuda().half()
+    launches, run, graph = [], LaunchSequence.run, torch.cuda.CUDAGraph()
+    monkeypatch.setattr(LaunchSequence, "run", lambda *given: launches.append(1) or run(*given))
+    with torch.no_grad():
+        ours, expected = optimize(copy.deepcopy(theirs), x), theirs(x)
+        for _ in range(rests.SETTLING_STEPS + 48):
+            launches.clear()
+            assert_same([ours(x)], [expected], 1e-2)
+            time.sleep(0.05 * (bool(launches) == plans_are_slow))
+        assert {row.runs for row in summary(ours)} == {"PyTorch" if plans_are_slow else "tuned plan"}
+        pooled, launches = LaunchSequence.run_pooled, []
+        monkeypatch.setattr(LaunchSequence, "run_pooled", lambda *given: launches.append(1) or pooled(*given))
+        with torch.cuda.graph(graph):
+            captured = ours(x)
+    graph.replay()
+    assert_same([captured], [expected], 1e-2)
+    assert len(launches) == rests.LEAST_LAYERS
 
 
 def test_worker_threads_get_replays_when_asked(monkeypatch):

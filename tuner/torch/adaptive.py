@@ -102,7 +102,7 @@ class _Scheduler:
         self._may_search, self._has_warned, self._wants_comparing = True, False, False
         self._notes = 0
 
-    def is_ready(self, key: Hashable, needs: Asking, at_once: bool, name: _Name) -> bool:
+    def is_ready(self, key: Hashable, needs: Asking, at_once: bool, name: _Name, calls: int) -> bool:
         if (shape := self._shapes.get(key)) is None:
             self._shapes.keep(key, shape := _Shape())
             if is_deterministic():
@@ -111,7 +111,7 @@ class _Scheduler:
                 self._look_now(shape, needs)
         elif shape.is_ready:
             return True
-        shape.calls += 1
+        shape.calls += calls if shape.calls else 1
         if shape.calls >= shape.next_calls and (work := self._work(shape, needs)):
             self._if_free(work, shape)
         # A checkpoint's second run must save the same tensors as its first.
@@ -124,6 +124,10 @@ class _Scheduler:
             shape.checkpoints = shape.checkpoints or WeakSet()
             shape.checkpoints.add(keeper)
         return False
+
+    @property
+    def needs_pauses(self) -> bool:
+        return self._may_search and bool(self._searching or self._due or self._wants_comparing)
 
     def _look_now(self, shape: _Shape, needs: Asking) -> None:
         with self._lock:
@@ -320,15 +324,21 @@ class _Scheduler:
 _schedulers = memo.Memo(1)  # until the settings change
 
 
-def is_ready(key: Hashable, needs: Asking, at_once: bool = False, name: _Name = None) -> bool:
+def is_ready(key: Hashable, needs: Asking, at_once: bool = False, name: _Name = None, calls: int = 1) -> bool:
     """Count a call of a shape, and say whether it can be decided with no wait. If not, run it in PyTorch.
 
     `at_once` waits for comparisons, but for no search.
     `name` gives what `deferred` knows the shape by, if not by its key.
+    `calls` are those that this one stands for, if the others went uncounted.
     """
     if (scheduler := _schedulers.get(None)) is None:
         _schedulers.keep(None, scheduler := _Scheduler(), memo.now())
-    return scheduler.is_ready(key, needs, at_once, name)
+    return scheduler.is_ready(key, needs, at_once, name, calls)
+
+
+def needs_pauses() -> bool:
+    """Whether a search or a comparison is held up until a shape is counted again."""
+    return (scheduler := _schedulers.get(None)) is not None and scheduler.needs_pauses
 
 
 def becomes_idle(device: torch.device) -> bool:

@@ -165,7 +165,7 @@ def _eager_rows(policy: LayerPolicy | str) -> Iterator[Row]:
         return
     for decision in policy.decisions:
         direction, rival = decision.op.direction, decision.comparison.pytorch if decision.comparison else None
-        planned = direction in policy.eager_directions
+        planned = direction in policy.eager_directions and not policy.losing_steps_ms
         row = row_of(decision, planned, rival, "PyTorch's kernel", _eager_reason(policy, decision))
         if (layer_times := policy.comparison) and rival:
             ours = layer_times.plan if policy.abandoned else layer_times.replayed or layer_times.plan
@@ -178,6 +178,12 @@ def _eager_reason(policy: LayerPolicy, decision: OpDecision) -> str:
     direction, comparison = decision.op.direction, decision.comparison
     if policy.trouble:
         return f"the layer could not be set up or compared: {policy.trouble}"
+    if policy.losing_steps_ms and direction in policy.eager_directions:
+        ours_ms, theirs_ms = policy.losing_steps_ms
+        return (
+            f"the model's steps gained nothing clear from its plans: {ours_ms:.3g} ms with them, "
+            f"{theirs_ms:.3g} ms without; CUDA graphs still use them"
+        )
     if policy.abandoned and direction in policy.abandoned.plans:
         if policy.comparison and policy.comparison.replayed is None:
             return (

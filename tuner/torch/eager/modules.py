@@ -18,6 +18,7 @@ from tuner.torch.decisions import decide
 from tuner.torch.eager import postponing
 from tuner.torch.eager.norm_layers import NORM_KINDS, norm_forward
 from tuner.torch.eager.policies import PLAIN, POLICIES, LayerPolicy, Load
+from tuner.torch.eager.rests import LEAST_LAYERS, Rests
 from tuner.torch.eager.tables import POSTPONED, Memo
 from tuner.torch.flags import benchmarking, makes_gradients, read_flags
 from tuner.torch.ops import DTYPES, LINEAR, LayerOp, Signature, conv_geometry
@@ -59,9 +60,10 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
     postponing.unhook(model)
     tables = [each.__dict__[POLICIES] for each in model.modules() if isinstance(each, Tuned)]
     load = Load()
+    rests = Rests(load, len(tables)) if len(tables) >= LEAST_LAYERS else None
     for place, table in enumerate(tables):
         table.layers_left = len(tables) - place
-        table.join(load)
+        table.join(load, rests)
     rehearse = partial(_rehearse, model, example_inputs)
     if example_inputs is None or not postponing.run_as_first_call(rehearse, tables):
         postponing.hook_first_call(model, tables)
@@ -105,16 +107,20 @@ class Tuned:
     def forward(self: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if torch.compiler.is_compiling() or args or kwargs or type(input) not in PLAIN:
             return self.original_class.forward(self, input, *args, **kwargs)
-        if intercepted():
+        attributes = self.__dict__
+        table = attributes.get(POLICIES)  # which a new layer that was made from this one's class lacks
+        rests = None if table is None else table.rests
+        passes = rests and rests.passes(table.layers_left, input)
+        if not passes and intercepted():
             packs = recording.is_active() and isinstance(self, nn.Linear) and input.layout is torch.strided
             return _packed_linear(self, input) if packs else self.original_class.forward(self, input)
-        attributes = self.__dict__
         try:  # `Module.__getattr__` is slow
             parameters = attributes[PARAMETERS]
             w, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # pruned, parametrized or replicated
             w, bias = self.weight, self.bias
-        table = attributes.get(POLICIES)  # which a new layer that was made from this one's class lacks
+        if passes:
+            return _in_pytorch(self, input, w, bias)
         if table is None or type(w) not in PLAIN or type(bias) not in PLAIN:
             return self.original_class.forward(self, input)
         if table.left and table.leaves(input, w):
@@ -150,6 +156,8 @@ class Tuned:
             policy.prime(input.device, forward=True)
         elif not (autograd or capturing):
             table.leave(input, w, policy)
+        if autograd and rests:
+            rests.ran(policy)
         y = autograd(input, w, bias) if autograd else original(self, input)
         if primes and policy.unprimed:
             y.register_hook(lambda _: policy.prime(w.device, forward=False))  # on autograd's own thread

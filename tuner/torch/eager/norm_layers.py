@@ -62,6 +62,12 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         if input is None or input.dim() not in self.norm_ranks:
             return original(self, input)
         return _in_pytorch(self, input, w, bias, (mean, variance), None, measures=False)
+    if (rests := table.rests) and rests.passes(table.layers_left, input):
+        return (
+            _in_pytorch(self, input, w, bias, running, count)
+            if _is_sound(self, input)
+            else original(self, input)
+        )
     if table.left and table.leaves(input, w):
         return _in_pytorch(self, input, w, bias, running, count)
     try:
@@ -82,7 +88,7 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         if input.is_cuda and torch.cuda.is_current_stream_capturing():  # the trial run would be captured
             return original(self, input)
         policy = table.missed(key, kind, partial(_needs, self, input, running, count))
-    if policy is WAITING and input.dim() in self.norm_ranks and input.numel() > input.shape[1]:
+    if policy is WAITING and _is_sound(self, input):
         return _in_pytorch(self, input, w, bias, running, count)
     if isinstance(policy, str):
         return original(self, input)
@@ -92,6 +98,8 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
         if not capturing:
             table.leave(input, w, policy)
         return _in_pytorch(self, input, w, bias, running, count)
+    if rests:
+        rests.ran(policy)
     share = 0.0 if kind == "group_norm" else self.momentum
     if count is not None and share is None:
         share, count = _counted(count, share), None
@@ -99,10 +107,15 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     return autograd(inputs, Running(running, share or 0.0, count))
 
 
+def _is_sound(layer: Any, x: torch.Tensor) -> bool:
+    """Whether it passes the layer's own checks."""
+    return x.dim() in layer.norm_ranks and x.numel() > x.shape[1]
+
+
 def _in_pytorch(
     layer: Any, x: torch.Tensor, w: Any, bias: Any, running: Sequence[Any], count: Any, measures: bool = True
 ) -> torch.Tensor:
-    """For an input that passes the layer's own checks. Skipping a batch norm's repays the model's lookups."""
+    """For a sound input. Skipping a batch norm's own checks repays the model's lookups."""
     if (kind := layer.norm_function) == "group_norm":
         return functional.group_norm(x, layer.num_groups, w, bias, layer.eps)
     if kind != "batch_norm" or layer.eps <= 0:

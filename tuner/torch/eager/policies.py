@@ -32,6 +32,10 @@ def planned(decisions: Sequence[OpDecision], host_counts: bool) -> set[str]:
     }
 
 
+def _is_compared_conv(decision: OpDecision) -> bool:
+    return bool(decision.comparison and decision.op.geometry.stride)
+
+
 class Load(dict[int, Cost]):
     """What a model's layers would take in PyTorch, each at a recent shape."""
 
@@ -49,6 +53,7 @@ class LayerPolicy:
         self.eager = self.captured = None
         # What ran until it proved to be seldom replayed, or needless.
         self.abandoned: TunedAutograd | None = None
+        self.losing_steps_ms: tuple[float, float] | None = None  # its model's, with plans and without
         self.trouble = ""
         try:
             # A CUDA graph replays kernels without the host, so there only GPU time counts.
@@ -61,7 +66,7 @@ class LayerPolicy:
         self.lost = compared and self.lasting and self.eager is None
         self.captured_directions = set(self.captured.plans if self.captured else ())
         # Another kernel rounds differently, so a deterministic layer keeps the one it began with.
-        may_change = not any(
+        self.may_change = may_change = not any(
             decision.stored[0].limits.deterministic for decision in decisions if decision.stored
         )
         self._watched = bool(
@@ -103,6 +108,12 @@ class LayerPolicy:
     def wants_priming(self) -> bool:
         return compat.cudnn_benchmark() or bool(self._unwarmed)
 
+    def prime_all(self) -> None:
+        """At its next call, as PyTorch is about to run the directions that have plans too."""
+        self.unprimed = [
+            each.op for each in self.decisions if each.op in self.unprimed or _is_compared_conv(each)
+        ]
+
     def prime(self, device: torch.device, forward: bool) -> None:
         """Run the directions left to PyTorch once, without the search that `cudnn.benchmark` would start.
 
@@ -143,11 +154,7 @@ class LayerPolicy:
             decision.op
             for decision in self.decisions
             if decision.op.direction in self._unwarmed
-            or (
-                decision.comparison
-                and decision.op.geometry.stride
-                and decision.op.direction not in self.eager_directions
-            )
+            or (_is_compared_conv(decision) and decision.op.direction not in self.eager_directions)
         ]
 
     def _autograd(self, signature: Signature, host_counts: bool) -> TunedAutograd | None:

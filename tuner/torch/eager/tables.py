@@ -15,6 +15,7 @@ from tuner.torch import adaptive, budgets, deferred
 from tuner.torch.adaptive import WAITING, Needs
 from tuner.torch.budgets import Search
 from tuner.torch.eager.policies import LayerPolicy, Load
+from tuner.torch.eager.rests import Rests
 from tuner.torch.first_calls import first_call, is_under_way
 from tuner.torch.flags import Flags, is_deterministic
 
@@ -39,6 +40,7 @@ class Memo(memo.Memo):
     has_run = False  # on a GPU: the layer itself, or the model that it is part of
     layers_left = 24  # in its model, from this one on. A copy does not know
     load: Load | None = None  # its model's, which a copy does not know either
+    rests: Rests | None = None  # the same
     postponed: dict[Hashable, Postponed] | None = None  # during its model's first call
     left: Mapping[Hashable, LayerPolicy] = MappingProxyType({})  # by outline, those that need no lookup
     _last_lost: Hashable = None  # the last call's outline, if its plans lost and the load has its cost
@@ -74,14 +76,17 @@ class Memo(memo.Memo):
         if is_left and len(self.left) < self.most:
             self.left = {_outline(x, w): policy, **self.left}
 
-    def join(self, load: Load) -> None:
-        self.load, self._last_lost = load, None
+    def join(self, load: Load, rests: Rests | None) -> None:
+        self.load, self.rests, self._last_lost = load, rests, None
         for policy in list(self.values()):
             if isinstance(policy, LayerPolicy):
+                policy.losing_steps_ms = None
                 policy.join(load, id(self))
 
     def expire(self, source: Hashable) -> list[Any]:
         before = list(self)
+        if self.rests:
+            self.rests.forget()
         if expired := super().expire(source):
             self.left, self._last_lost = {}, None
             self.has_plans &= bool(self)
@@ -98,8 +103,11 @@ class Memo(memo.Memo):
         is_later = self.has_run and self.postponed is None
         if is_later and settings.current().on_miss_in_pytorch == "adaptive":
             at_once = bool(self._expected) and key in self._expected
-            if not adaptive.is_ready((kind, key), needs, at_once):
+            rests = self.rests
+            if not adaptive.is_ready((kind, key), needs, at_once, calls=rests.weight if rests else 1):
                 self.has_waited = True
+                if rests:
+                    rests.has_waiting = True
                 return WAITING
         elif self.postponed and key in self.postponed and _may_change():
             self.postponed[key].calls += 1
@@ -112,7 +120,7 @@ class Memo(memo.Memo):
                 return self.made(key, found)
             return self._first(key, found)
         except CacheMissError:
-            if not deferred.holds((kind, key)):
+            if not (deferred.holds((kind, key)) or (self.rests and self.rests.has_rested())):
                 raise
             self.has_run = True
             self.keep(key, WAITING, memo.now())
