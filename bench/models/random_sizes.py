@@ -7,7 +7,8 @@
 
 Each side has a process and empty caches. They take turns, a few steps at a time, as the host's speed drifts.
 Where sizes recur, the default side first runs alone for `--limit`, and the turns then show the speed that it
-has reached. Every step waits for the GPU. Device memory is the whole GPU's, so run one side to see its own.
+has reached, by each size's median. Its pauses are taken from its time alone, as it would count the others'
+turns as its own run. Every step waits for the GPU. Device memory is the whole GPU's, so run one side for it.
 
     python -m bench.models.random_sizes --model bert --output random_bert.json
     python -m bench.models.random_sizes --model resnet18 --output random_resnet18.json
@@ -32,6 +33,7 @@ from bench.models.processes import Remote, compile_into, remotes
 SIDES = ("default", "pytorch", "heuristic", "tuned")
 SAMPLES = 10  # of memory and of speed
 TURN_STEPS = 5
+PAUSE_S = 0.02  # beyond a size's median
 
 
 def memory_mib(on_gpu):
@@ -128,14 +130,24 @@ class Side:
         return torch.cuda.get_device_name() if self._options.device != "cpu" else "cpu"
 
 
+def medians_s(times_s: list[float], sizes: int) -> list[float]:
+    return [median(times_s[first::sizes]) for first in range(min(sizes, len(times_s)))]
+
+
+def pauses_share(times_s: list[float], sizes: int) -> float:
+    extras_s = (each - usual for each, usual in zip(times_s, cycle(medians_s(times_s, sizes))))
+    return sum(each for each in extras_s if each > PAUSE_S) / sum(times_s)
+
+
 def warmed(side: str, remote: Remote, options: argparse.Namespace) -> dict[str, Any]:
     """All that comes before the turns."""
     found = {"device": remote.ask("device"), "first_step_s": remote.ask("run", 1)[0]}
     if options.steps > options.sizes:
-        # Others need only meet every size, and settle their replays.
-        times_s = remote.ask("run", options.sizes)
-        times_s += remote.ask("run_rounds", options.limit if side == "default" else options.limit / 20)
+        # Others need only meet every size, and settle their replays and trials.
+        remote.ask("run", options.sizes)
+        times_s = remote.ask("run_rounds", options.limit * {"default": 1, "tuned": 0.2}.get(side, 0.05))
         found["alone"] = {"steps": len(times_s), "seconds": sum(times_s), "longest_step_s": max(times_s)}
+        found["alone"]["pauses_share"] = pauses_share(times_s, options.sizes)
     return found
 
 
@@ -152,19 +164,27 @@ def in_turns(team: dict[str, Remote], options: argparse.Namespace) -> dict[str, 
                 samples[side].append(sample | team[side].ask("state"))
                 print(side, samples[side][-1], flush=True)
     return {
-        side: {"mean_step_s": fmean(own), "longest_step_s": max(own), "samples": samples[side]}
+        side: {
+            "mean_step_s": fmean(own),
+            "usual_step_s": fmean(medians_s(own, options.sizes)),
+            "longest_step_s": max(own),
+            "samples": samples[side],
+        }
         for side, own in times_s.items()
     }
 
 
 def ratios(results):
-    """Of the default side: the targets are at most 1.05, and at least 0.95."""
+    """Of the default side: the targets are at most 1.05, and at least 0.95.
+
+    Where no size recurs, the usual step is the mean one.
+    """
     ours, theirs, tuned = (results.get(side, {}) for side in ("default", "pytorch", "tuned"))
     found = {}
     if ours and theirs:
-        found["time_over_pytorchs"] = ours["mean_step_s"] / theirs["mean_step_s"]
+        found["time_over_pytorchs"] = ours["usual_step_s"] / theirs["usual_step_s"]
     if ours and tuned:
-        found["share_of_tuned_speed"] = tuned["mean_step_s"] / ours["mean_step_s"]
+        found["share_of_tuned_speed"] = tuned["usual_step_s"] / ours["usual_step_s"]
     return found
 
 
