@@ -190,17 +190,18 @@ def test_a_models_own_steps_decide_whether_its_plans_run(plans_are_slow, monkeyp
     tuner.configure(budget=0.05)
     layers = (nn.Linear(64, 64, bias=False) for _ in range(rests.LEAST_LAYERS))
     theirs, x = nn.Sequential(*layers).cuda().half(), torch.randn(128, 64).cuda().half()
-    launches, run, graph = [], LaunchSequence.run, torch.cuda.CUDAGraph()
+    launches, graph = [], torch.cuda.CUDAGraph()
+    run, pooled = LaunchSequence.run, LaunchSequence.run_pooled
+    monkeypatch.setattr(LaunchSequence, "run_pooled", lambda *given: launches.append(1) or pooled(*given))
     monkeypatch.setattr(LaunchSequence, "run", lambda *given: launches.append(1) or run(*given))
     with torch.no_grad():
         ours, expected = optimize(copy.deepcopy(theirs), x), theirs(x)
         for _ in range(rests.SETTLING_STEPS + 48):
             launches.clear()
             assert_same([ours(x)], [expected], 1e-2)
-            time.sleep(0.05 * (bool(launches) == plans_are_slow))
+            time.sleep(0.1 * (bool(launches) == plans_are_slow))
         assert {row.runs for row in summary(ours)} == {"PyTorch" if plans_are_slow else "tuned plan"}
-        pooled, launches = LaunchSequence.run_pooled, []
-        monkeypatch.setattr(LaunchSequence, "run_pooled", lambda *given: launches.append(1) or pooled(*given))
+        launches.clear()
         with torch.cuda.graph(graph):
             captured = ours(x)
     graph.replay()

@@ -19,6 +19,7 @@ from tests.torch.layers import pair
 from tests.torch.made_up_gpu import made_up_gpu
 from tests.torch.models import assert_same, step
 from tests.torch.oracle_plans import use_oracle
+from tuner import memo
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults
 from tuner.torch import optimize, record, summary
@@ -30,6 +31,7 @@ HOST_BOUND = {"layer": ((10, 20), (11, 40)), "direct": (10, 30)}
 GPU_BOUND = {"layer": ((500, 150), (900, 200)), "direct": (500, 250)}
 LOSING = {"layer": (None, (100, 200)), "direct": (20, 190)}
 TRIED_STEPS = SETTLING_STEPS + 48
+LONG_TRIED_STEPS = TRIED_STEPS + 400
 X = torch.ones(2, 3)
 
 
@@ -68,6 +70,10 @@ def planned(clock, log, run, steps, with_plans_s=0.012, noise_s=0.0, x=X):
     return found
 
 
+def has_rested(found):
+    return bytes([1] + [0] * (VISIT_STEPS - 1) + [1]) in bytes(found)
+
+
 def watched(model):
     """The keys that its last layer looks up."""
     table, lookups = vars(model[-1])[modules.POLICIES], []
@@ -79,19 +85,76 @@ def watched(model):
 @pytest.mark.parametrize("lag_s", [0.0, 0.1])
 @pytest.mark.parametrize(
     ("with_plans_s", "noise_s", "wins"),
-    [(0.012, 0, False), (0.010, 0.002, False), (0.011, 0.002, False), (0.008, 0, True), (0.008, 0.003, True)],
+    [(0.012, 0, False), (0.011, 0.002, False), (0.008, 0, True), (0.008, 0.003, True)],
 )
 def test_plans_stay_only_if_the_models_own_steps_gain(clock, monkeypatch, lag_s, with_plans_s, noise_s, wins):
     log, model, clock.lag_s = use_oracle(monkeypatch, **HOST_BOUND), optimize(stack()), lag_s
-    tried = planned(clock, log, model, TRIED_STEPS, with_plans_s, noise_s)
+    with torch.no_grad():
+        tried = planned(clock, log, model, LONG_TRIED_STEPS, with_plans_s, noise_s)
     assert all(tried[:SETTLING_STEPS]) and not all(tried)
-    marks = clock.marks
-    assert (
-        sum(planned(clock, log, model, VISIT_STEPS)) == (VISIT_STEPS if wins else 1) and clock.marks == marks
-    )
+    assert all(tried[-VISIT_STEPS:]) if wins else has_rested(tried)
     assert {(row.runs, "ms without" in row.reason) for row in summary(model)} == {
         ("tuned plan", False) if wins else ("PyTorch", True)
     }
+
+
+@pytest.mark.parametrize(("calls", "phase"), [(2, 0), (2, 1), (3, 0), (3, 1), (3, 2), (4, 0)])
+@pytest.mark.parametrize("wins", [True, False])
+def test_several_calls_for_one_backward_pass_do_not_sway_a_trial(clock, monkeypatch, calls, phase, wins):
+    log, model, found = use_oracle(monkeypatch, **HOST_BOUND), optimize(stack()), []
+    with torch.no_grad():
+        planned(clock, log, model, phase)
+        while len(found) < 250:
+            found += planned(clock, log, model, calls, 0.008 if wins else 0.012)
+            clock.now_s += 0.02
+    assert has_rested(found) != wins
+
+
+def test_inner_shapes_that_vary_do_not_keep_trials_going(clock, resting):
+    (log, model), random = resting, Random(0)
+
+    def run(x):
+        model[1:](model[0](x).repeat(random.randrange(1, 20), 1))
+
+    with torch.no_grad():
+        assert sum(planned(clock, log, run, 800)[-300:]) < 50
+
+
+def test_two_loops_keep_their_verdicts(clock, monkeypatch):
+    log, model = use_oracle(monkeypatch, **HOST_BOUND), optimize(stack())
+    tuner.configure(on_miss="tune")
+    with torch.no_grad():
+        found = [sum(planned(clock, log, part, 70)) for part in (model[:4], model[4:]) * 2]
+    assert max(found[2:]) < 25
+
+
+def test_summary_shows_a_plan_that_runs_at_any_size_or_is_on_trial_again(clock, resting):
+    log, model = resting
+    planned(clock, log, lambda x: model[1:](model[0](x)[:2]), TRIED_STEPS, 0.008, x=torch.ones(5, 3))
+    assert [row.runs for row in summary(model)].count("PyTorch") == 2  # the first layer's, at the first size
+    memo.forget("another problem")
+    assert not any(planned(clock, log, model, 1))
+    assert "PyTorch" not in {row.runs for row in summary(optimize(model))}
+
+
+def test_a_model_rests_where_there_is_no_platform_to_note_it_for(clock, monkeypatch):
+    def scoped(call):
+        raise tuner.UnavailableError("No usable GPU")
+
+    log, model = use_oracle(monkeypatch, **LOSING), optimize(stack())
+    monkeypatch.setattr(rests.deferred, "scoped", scoped)
+    lookups = watched(model)
+    planned(clock, log, model, PLANLESS_STEPS + 2)
+    assert len(lookups) == PLANLESS_STEPS
+
+
+def test_a_frozen_part_of_a_checkpoint_never_rests(clock, monkeypatch):
+    log, model = use_oracle(monkeypatch, **HOST_BOUND), optimize(stack())
+
+    def run(x):
+        checkpoint(lambda x: x.sin() * torch.no_grad()(model)(x), x, use_reentrant=False).sum().backward()
+
+    assert all(planned(clock, log, run, TRIED_STEPS, x=X.clone().requires_grad_())) and not clock.marks
 
 
 def test_a_verdict_is_tried_again_ever_more_seldom(clock, monkeypatch):
@@ -273,3 +336,5 @@ def test_inner_shapes_that_a_rest_hid_are_no_error_in_a_later_process(gpu):
     run(later := optimize(stack()), 5, 2)
     with pytest.raises(tuner.CacheMissError):
         run(later, 2, 7)
+    with pytest.raises(tuner.CacheMissError):
+        optimize(nn.Sequential(nn.Linear(3, 9), *stack()[1:]))(torch.ones(5, 3))

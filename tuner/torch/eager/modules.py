@@ -58,9 +58,10 @@ def optimize(model: _Model, example_inputs: Any = None) -> _Model:
         if isinstance(module, Tuned):
             module.__dict__.setdefault(POLICIES, Memo(_MOST_SIGNATURES))
     postponing.unhook(model)
-    tables = [each.__dict__[POLICIES] for each in model.modules() if isinstance(each, Tuned)]
+    layers: list[nn.Module] = [each for each in model.modules() if isinstance(each, Tuned)]
+    tables = [each.__dict__[POLICIES] for each in layers]
     load = Load()
-    rests = Rests(load, len(tables)) if len(tables) >= LEAST_LAYERS else None
+    rests = Rests(load, layers) if len(layers) >= LEAST_LAYERS else None
     for place, table in enumerate(tables):
         table.layers_left = len(tables) - place
         table.join(load, rests)

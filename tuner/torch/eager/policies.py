@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -53,7 +54,8 @@ class LayerPolicy:
         self.eager = self.captured = None
         # What ran until it proved to be seldom replayed, or needless.
         self.abandoned: TunedAutograd | None = None
-        self.losing_steps_ms: tuple[float, float] | None = None  # its model's, with plans and without
+        # For each size of its model, a step's time with plans and without, or None if they stay.
+        self.verdicts: WeakKeyDictionary[object, tuple[float, float] | None] = WeakKeyDictionary()
         self.trouble = ""
         try:
             # A CUDA graph replays kernels without the host, so there only GPU time counts.
@@ -83,6 +85,12 @@ class LayerPolicy:
     @property
     def eager_directions(self) -> set[str]:
         return set(self.eager.plans if self.eager else ())
+
+    @property
+    def losing_steps_ms(self) -> tuple[float, float] | None:
+        """The latest such times, if its model rests at every size that it is part of."""
+        verdicts = list(self.verdicts.values())
+        return verdicts[-1] if verdicts and all(verdicts) else None
 
     def join(self, load: Load, place: int) -> None:
         """Count towards a model's load, as its layer at that place."""

@@ -6,17 +6,20 @@ that waits for the host can lose on plans that each won alone, and even on looki
 
 import threading
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from math import inf
 from statistics import median
 from time import perf_counter as now_s
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import is_autocast_enabled, is_grad_enabled
+from torch import is_autocast_enabled, is_grad_enabled, nn
 
 from tuner import memo, settings
 from tuner import torch_compat as compat
+from tuner.errors import TunerError
 from tuner.torch import adaptive, deferred
 from tuner.torch.eager.policies import LayerPolicy, Load
 from tuner.torch.flags import is_deterministic
@@ -28,13 +31,14 @@ SETTLING_STEPS = 16  # on plans before a trial, in which their replays are made
 VISIT_STEPS = 32  # of a resting size, of which one has lookups
 _VISIT_S = 1.0  # between those at most, while a search needs their pauses
 _TRIAL_GROWTH = 8  # of a size's steps, from one trial to the next
-_MOST_PAIRS, _WINNING_LEAD, _LOSING_LEAD = 16, 6, -4  # plans must win clearly, as hosts are noisy
+_MOST_PAIRS, _CLEAR_LEAD = 16, 6  # plans must win clearly, as hosts are noisy
+_LONG_TURN_STEPS = 12  # evens out noise, and a model's several calls for one backward pass
 _MOST_CALLS = 8  # for each layer in a step, beyond which another layer marks the steps
 _MOST_SIZES = 1024
 
 
 def _is_timeable(x: torch.Tensor | None) -> bool:
-    return x is not None and x.is_cuda
+    return x is not None and x.is_cuda and torch.version.cuda is not None
 
 
 def _mark(device: torch.device) -> Any:
@@ -46,24 +50,32 @@ def _mark(device: torch.device) -> Any:
 class _Trial:
     """The program's own steps, with plans and without in turn. It never waits for the GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, turn_steps: int) -> None:
+        self.turn_steps, self.steps = turn_steps, 0
         self.spans: deque[tuple[bool, Any, Any]] = deque()
-        self.times_ms: dict[bool, list[float]] = {True: [], False: []}
-        self.steps = 0
+        self._times_ms: dict[bool, list[float]] = {True: [], False: []}
 
     def takes_plans(self) -> bool:
-        """The turns have no period, so they cannot fall in with one of the program's."""
-        self.steps += 1
-        return not (self.steps - 1).bit_count() % 2
+        """Each pair of turns has both sides, in an order that cancels drift."""
+        turn, self.steps = self.steps // self.turn_steps, self.steps + 1
+        return not turn.bit_count() % 2
 
-    def plans_win(self) -> bool | None:
+    def lead(self) -> int | None:
+        """The pairs of turns that plans won, less those that they lost. None while more are needed."""
         while self.spans and all(mark.query() for mark in self.spans[0][1:]):
             has_plans, start, end = self.spans.popleft()
-            self.times_ms[has_plans].append(start.elapsed_time(end))
-        pairs = list(zip(self.times_ms[True], self.times_ms[False], strict=False))
+            self._times_ms[has_plans].append(start.elapsed_time(end))
+        pairs = list(zip(self._turns_ms(True), self._turns_ms(False), strict=False))
         lead = sum(1 if ours < theirs else -1 for ours, theirs in pairs)
-        is_open = _LOSING_LEAD < lead < _WINNING_LEAD and len(pairs) < _MOST_PAIRS
-        return None if is_open else lead >= _WINNING_LEAD
+        return lead if abs(lead) >= _CLEAR_LEAD or len(pairs) >= _MOST_PAIRS else None
+
+    def steps_ms(self) -> tuple[float, float]:
+        """With plans and without."""
+        return median(self._turns_ms(True)), median(self._turns_ms(False))
+
+    def _turns_ms(self, has_plans: bool) -> list[float]:
+        times_ms, count = self._times_ms[has_plans], self.turn_steps
+        return [sum(times_ms[end - count : end]) / count for end in range(count, len(times_ms) + 1, count)]
 
 
 class _Size:
@@ -74,7 +86,7 @@ class _Size:
         self.trial: _Trial | None = None
         self.calls = self.skipped = 0  # the layers' calls in its last step with lookups, and its steps since
         self.has_waiting = False  # whether that step had a shape that is still to be tuned
-        self._planned: set[LayerPolicy] = set()  # those whose plans the verdict or the trial is about
+        self._planned: WeakSet[LayerPolicy] = WeakSet()  # whose plans the verdict or the trial is about
         self._steps = self._planless_steps = 0
         self._settles_at = inf  # the step at which the next trial's plans begin to settle
         self._has_lost = self._is_noted = False
@@ -84,15 +96,15 @@ class _Size:
         self.calls, self.skipped, self.has_waiting = calls, 0, has_waiting
         self._planless_steps = 0 if planned else self._planless_steps + 1
         if self._planless_steps >= PLANLESS_STEPS:
-            self._planned, self.trial = set(), None
-        elif self.trial:
-            self._planned.update(planned)
+            self._planned.clear()
+            self.trial = None
         elif not self._planned.issuperset(planned):
-            self._planned, self._settles_at = set(planned), 0
+            self._planned.update(planned)
+            self._settles_at = self._settles_at if self.trial else 0
 
     def rests_now(self, load: Load, is_visited: bool) -> bool:
         self._steps += 1
-        if self._planned and self._steps >= self._settles_at:
+        if (self.trial or self._planned) and self._steps >= self._settles_at:
             self._go_on(load)
         if self.trial:
             return self._steps >= self._settles_at + SETTLING_STEPS and not self.trial.takes_plans()
@@ -103,14 +115,18 @@ class _Size:
         """Inner layers may meet new shapes unseen, which must be no error for a later process."""
         if not self._is_noted and settings.current().on_miss_in_pytorch == "adaptive":
             self._is_noted = True
-            deferred.note(self.name)
+            with suppress(TunerError):  # without a usable platform nothing misses the cache
+                deferred.note(self.name)
 
     def _go_on(self, load: Load) -> None:
         if trial := self.trial:
-            if (wins := trial.plans_win()) is not None:
-                self._settle(None if wins else (median(trial.times_ms[True]), median(trial.times_ms[False])))
+            if (lead := trial.lead()) is not None:
+                if abs(lead) < _CLEAR_LEAD and trial.turn_steps == 1:
+                    self.trial = _Trial(_LONG_TURN_STEPS)
+                else:
+                    self._settle(None if lead >= _CLEAR_LEAD else trial.steps_ms())
         elif (self.has_waiting or load.waits_for_the_host()) and all(e.may_change for e in self._planned):
-            self.trial, self._settles_at = _Trial(), self._steps
+            self.trial, self._settles_at = _Trial(turn_steps=1), self._steps
         else:
             self._settle(None)
         if self.trial and self._steps == self._settles_at + SETTLING_STEPS - 1:
@@ -121,16 +137,17 @@ class _Size:
         self._has_lost, self.trial = losing_ms is not None, None
         self._settles_at = _TRIAL_GROWTH * max(self._steps, SETTLING_STEPS)
         for policy in self._planned:
-            policy.losing_steps_ms = losing_ms
+            policy.verdicts[self] = losing_ms
 
 
 class Rests:
     """A model's. A step lasts from one call of its leading layer to the next, the backward pass included."""
 
-    def __init__(self, load: Load, layers: int) -> None:
+    def __init__(self, load: Load, layers: Sequence[nn.Module]) -> None:
         self.has_waiting = False  # in this step, as its layers tell
         self.weight = 1  # the steps that this one stands for
-        self._load, self._layers = load, layers
+        self._load, self._layers = load, len(layers)
+        self._model = deferred.digest([[w.shape for w in each.parameters(recurse=False)] for each in layers])
         self._lock = threading.Lock()
         self._sizes: memo.Recent[_Size] = memo.Recent(_MOST_SIZES)
         self._leader: int | None = None
@@ -145,7 +162,7 @@ class Rests:
 
     def passes(self, layer: int, x: torch.Tensor) -> bool:
         """Whether the call goes to PyTorch with no lookup. The layers are numbered from the model's end."""
-        if is_grad_enabled() and compat.has_saved_tensor_hooks():  # a checkpoint must run the same way twice
+        if compat.has_saved_tensor_hooks():  # a checkpoint must run the same way twice
             return False
         if layer == self._leader:
             self._begin(x)
@@ -166,7 +183,7 @@ class Rests:
 
     def ran(self, policy: LayerPolicy) -> None:
         """On its plans."""
-        if self._size and not (is_grad_enabled() and compat.has_saved_tensor_hooks()):
+        if self._size and not compat.has_saved_tensor_hooks():
             self._planned.append(policy)
 
     def has_rested(self) -> bool:
@@ -174,8 +191,7 @@ class Rests:
         return (size := self._size) is not None and deferred.holds(size.name)
 
     def _lead(self, layer: int, x: torch.Tensor) -> None:
-        self._leader = layer
-        self.forget()
+        self._leader, self._size = layer, None
         self._begin(x)
 
     def _begin(self, x: torch.Tensor) -> None:
@@ -200,7 +216,7 @@ class Rests:
         self._calls, self._passes, self.weight, self._planned, self.has_waiting = 0, 0, 1, [], False
 
     def _choose(self, x: torch.Tensor) -> None:
-        name = self._layers, x.shape, x.dtype, x.device, is_grad_enabled(), is_autocast_enabled()
+        name = self._model, self._leader, x.shape, x.dtype, x.device, is_grad_enabled(), is_autocast_enabled()
         if (size := self._sizes.get(name)) is None:
             self._sizes.keep(name, size := _Size(name, x.device))
         is_visited = size.has_waiting and now_s() > self._visited_s + _VISIT_S and adaptive.needs_pauses()

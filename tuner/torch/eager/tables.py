@@ -80,14 +80,14 @@ class Memo(memo.Memo):
         self.load, self.rests, self._last_lost = load, rests, None
         for policy in list(self.values()):
             if isinstance(policy, LayerPolicy):
-                policy.losing_steps_ms = None
                 policy.join(load, id(self))
 
     def expire(self, source: Hashable) -> list[Any]:
         before = list(self)
-        if self.rests:
+        expired = super().expire(source)
+        if self.rests and (expired or self.has_waited):
             self.rests.forget()
-        if expired := super().expire(source):
+        if expired:
             self.left, self._last_lost = {}, None
             self.has_plans &= bool(self)
             self.last_expired = [*self.last_expired, *expired]
