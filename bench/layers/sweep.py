@@ -67,7 +67,8 @@ class TimedPool(CompilePool):
         self.slots = len(os.sched_getaffinity(0))
         self.seconds: dict[tuple[Stage, EngineConfig], float] = {}
 
-    def _compile(self, stage: Stage, config: EngineConfig, tally: Any, worker: Any) -> Compiled:
+    def _compile(self, job: Any, worker: Any) -> Compiled:
+        stage, config = job.stage, job.config
         with suppress(OSError):  # of this thread, whose process inherits it
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
         worker.start()
