@@ -325,6 +325,46 @@ def test_a_resting_size_is_tuned_about_as_soon_as_any(gpu):
     assert steps < steps_until_tuned(gpu, copy.deepcopy(model), 6) + 2 * VISIT_STEPS
 
 
+def test_a_stream_of_new_sizes_is_seldom_looked_at_but_serves_a_later_process(gpu):
+    (model := optimize(stack()))(X)
+    lookups, sizes = watched(model), range(3, 3 + PLANLESS_STEPS + 2 * VISIT_STEPS)
+    for rows in sizes:
+        model(torch.ones(rows, 3))
+    assert len(lookups) == PLANLESS_STEPS + 2
+    tuner.configure(on_miss="error")
+    for rows in sizes:
+        model(torch.ones(rows, 3))
+    with pytest.raises(tuner.CacheMissError):
+        model(torch.ones(sizes.stop, 3))
+
+
+def test_among_new_sizes_a_cached_one_runs_on_its_plans_from_its_second_step(gpu):
+    optimize(stack(), cached := torch.ones(99, 3))
+    (model := optimize(stack()))(X)
+    for rows in range(3, 9):
+        model(torch.ones(rows, 3))
+    assert planned(SimpleNamespace(now_s=0), gpu.log, model, 2, x=cached) == [False, True]
+
+
+def test_new_sizes_do_not_hide_a_tuned_part_whose_shapes_are_fixed(gpu):
+    def run(x):
+        model[1:](model[0](x)[:2])
+
+    (model := optimize(stack()))(X)
+    assert all(
+        planned(SimpleNamespace(now_s=0), gpu.log, run, 1, x=torch.ones(n, 3))[0] for n in range(3, 12)
+    )
+
+
+def test_an_inner_shape_that_recurs_among_new_sizes_is_tuned(gpu):
+    (model := optimize(stack()))(X)
+    gpu.log.clear()
+    for rows in range(5, 600):
+        model[1:](model[0](torch.ones(rows, 3))[:4])
+        gpu.clock_s += 0.2
+    assert len(gpu.log) > 100 * (LEAST_LAYERS - 1)
+
+
 def test_inner_shapes_that_a_rest_hid_are_no_error_in_a_later_process(gpu):
     def run(model, rows, repeats):
         model[1:](model[0](torch.ones(rows, 3)).repeat(repeats, 1))

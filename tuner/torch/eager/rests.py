@@ -35,6 +35,7 @@ _MOST_PAIRS, _CLEAR_LEAD = 16, 6  # plans must win clearly, as hosts are noisy
 _LONG_TURN_STEPS = 12  # evens out noise, and a model's several calls for one backward pass
 _MOST_CALLS = 8  # for each layer in a step, beyond which another layer marks the steps
 _MOST_SIZES = 1024
+_LOOKUP_US = 10.0  # at the least, between other layers
 
 
 def _is_timeable(x: torch.Tensor | None) -> bool:
@@ -87,7 +88,7 @@ class _Size:
         self.calls = self.skipped = 0  # the layers' calls in its last step with lookups, and its steps since
         self.has_waiting = False  # whether that step had a shape that is still to be tuned
         self._planned: WeakSet[LayerPolicy] = WeakSet()  # whose plans the verdict or the trial is about
-        self._steps = self._planless_steps = 0
+        self.steps = self._planless_steps = 0
         self._settles_at = inf  # the step at which the next trial's plans begin to settle
         self._has_lost = self._is_noted = False
 
@@ -103,11 +104,11 @@ class _Size:
             self._settles_at = self._settles_at if self.trial else 0
 
     def rests_now(self, load: Load, is_visited: bool) -> bool:
-        self._steps += 1
-        if (self.trial or self._planned) and self._steps >= self._settles_at:
+        self.steps += 1
+        if (self.trial or self._planned) and self.steps >= self._settles_at:
             self._go_on(load)
         if self.trial:
-            return self._steps >= self._settles_at + SETTLING_STEPS and not self.trial.takes_plans()
+            return self.steps >= self._settles_at + SETTLING_STEPS and not self.trial.takes_plans()
         is_idle = self._has_lost if self._planned else self._planless_steps >= PLANLESS_STEPS
         return is_idle and not is_visited and self.skipped + 1 < VISIT_STEPS
 
@@ -126,18 +127,34 @@ class _Size:
                 else:
                     self._settle(None if lead >= _CLEAR_LEAD else trial.steps_ms())
         elif (self.has_waiting or load.waits_for_the_host()) and all(e.may_change for e in self._planned):
-            self.trial, self._settles_at = _Trial(turn_steps=1), self._steps
+            self.trial, self._settles_at = _Trial(turn_steps=1), self.steps
         else:
             self._settle(None)
-        if self.trial and self._steps == self._settles_at + SETTLING_STEPS - 1:
+        if self.trial and self.steps == self._settles_at + SETTLING_STEPS - 1:
             for policy in self._planned:
                 policy.prime_all()
 
     def _settle(self, losing_ms: tuple[float, float] | None) -> None:
         self._has_lost, self.trial = losing_ms is not None, None
-        self._settles_at = _TRIAL_GROWTH * max(self._steps, SETTLING_STEPS)
+        self._settles_at = _TRIAL_GROWTH * max(self.steps, SETTLING_STEPS)
         for policy in self._planned:
             policy.verdicts[self] = losing_ms
+
+
+class _NewSizes:
+    """Their first steps, which rest once several in a row found next to nothing in the cache."""
+
+    def __init__(self) -> None:
+        self.calls = self.skipped = self._misses = 0
+
+    def learn(self, calls: int, planned: list[LayerPolicy], has_waiting: bool) -> None:
+        is_miss = has_waiting and sum(each.cost.gpu_us for each in planned) < calls * _LOOKUP_US
+        self.calls, self.skipped, self._misses = calls, 0, self._misses + 1 if is_miss else 0
+
+    def rests_now(self, is_visited: bool) -> bool:
+        rests = self._misses >= PLANLESS_STEPS and not is_visited and self.skipped + 1 < VISIT_STEPS
+        self.skipped += rests
+        return rests
 
 
 class Rests:
@@ -156,9 +173,10 @@ class Rests:
         self._start: Any = None
         self._calls = self._passes = self._challenges = 0
         self._is_resting, self._visited_s = False, 0.0
+        self._new = _NewSizes()
 
     def forget(self) -> None:
-        self._sizes, self._size, self._passes = memo.Recent(_MOST_SIZES), None, 0
+        self._sizes, self._size, self._passes, self._new = memo.Recent(_MOST_SIZES), None, 0, _NewSizes()
 
     def passes(self, layer: int, x: torch.Tensor) -> bool:
         """Whether the call goes to PyTorch with no lookup. The layers are numbered from the model's end."""
@@ -190,6 +208,9 @@ class Rests:
         """In an earlier process, at this step's size."""
         return (size := self._size) is not None and deferred.holds(size.name)
 
+    def _is_overdue(self) -> bool:
+        return now_s() > self._visited_s + _VISIT_S and adaptive.needs_pauses()
+
     def _lead(self, layer: int, x: torch.Tensor) -> None:
         self._leader, self._size = layer, None
         self._begin(x)
@@ -212,6 +233,8 @@ class Rests:
                 size.skipped += 1
             else:
                 size.learn(self._calls, self._planned, self.has_waiting)
+                if size.steps == 1:
+                    self._new.learn(self._calls, self._planned, self.has_waiting)
         self._size, self._start, self._is_resting = None, None, False
         self._calls, self._passes, self.weight, self._planned, self.has_waiting = 0, 0, 1, [], False
 
@@ -219,12 +242,16 @@ class Rests:
         name = self._model, self._leader, x.shape, x.dtype, x.device, is_grad_enabled(), is_autocast_enabled()
         if (size := self._sizes.get(name)) is None:
             self._sizes.keep(name, size := _Size(name, x.device))
-        is_visited = size.has_waiting and now_s() > self._visited_s + _VISIT_S and adaptive.needs_pauses()
+        is_visited = size.has_waiting and self._is_overdue()
         self._size, self._is_resting = size, size.rests_now(self._load, is_visited)
+        calls, skipped = size.calls, size.skipped
+        if size.steps == 1:
+            calls, skipped = self._new.calls, self._new.skipped
+            self._is_resting = self._new.rests_now(self._is_overdue())
         if self._is_resting:
-            self._passes = size.calls
+            self._passes = calls
             size.note()
         else:
-            self.weight, self._visited_s = size.skipped + 1, now_s()
+            self.weight, self._visited_s = skipped + 1, now_s()
         if size.trial and size.trial.steps:
             self._start = _mark(size.device)
