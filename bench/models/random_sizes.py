@@ -3,7 +3,7 @@
     default     ours, with no setting changed but the cache, which starts empty
     pytorch     without `cudnn.benchmark`
     heuristic   ours with `on_miss="heuristic"`
-    tuned       ours with every size searched for `--budget` when it first runs
+    tuned       ours with a first call for every size, each with a total of `--tuned-total`
 
 Each side has a process and empty caches. They take turns, a few steps at a time, as the host's speed drifts.
 Where sizes recur, the default side first runs alone for `--limit`, and the turns then show the speed that it
@@ -72,19 +72,20 @@ def stepper(side, options):
     if side != "pytorch":
         import tuner.torch
 
-        chosen = {
-            "heuristic": {"on_miss": "heuristic"},
-            "tuned": {"on_miss": "tune", "budget": options.budget},
-        }
-        total = None if side == "tuned" else options.total_budget
+        chosen = {"heuristic": {"on_miss": "heuristic"}, "tuned": {"on_miss": "tune"}}
+        total = options.tuned_total if side == "tuned" else options.total_budget
         tuner.configure(cache=options.cache / side / "plans", total_budget=total)
         tuner.configure(**chosen.get(side, {}))
     if options.compile:
         model = torch.compile(model, backend="inductor" if side == "pytorch" else "cudnn_tuner", dynamic=True)
     elif side != "pytorch":
         tuner.torch.optimize(model)
+    untuned = set(shapes(options)[1:] if side == "tuned" and not options.compile else ())
 
     def step(shape):
+        if shape in untuned:
+            untuned.remove(shape)
+            tuner.torch.optimize(model)
         if options.model == "bert":
             with torch.no_grad():
                 return model(torch.randint(100, shape, device=device))[:, 0].float().mean().isfinite().item()
@@ -203,9 +204,7 @@ def main():
         help="seconds that the default side has to tune, if sizes recur",
     )
     parser.add_argument("--side", nargs="+", choices=SIDES, default=SIDES[:2])
-    parser.add_argument(
-        "--budget", type=float, default=0.5, help="seconds for each problem of the tuned side"
-    )
+    parser.add_argument("--tuned-total", type=float, help="seconds for each size of the tuned side")
     parser.add_argument("--total-budget", type=float, help="to shorten the default side's first call")
     parser.add_argument("--compile", action="store_true", help="with dynamic shapes, against Inductor")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to see that the code runs")
@@ -213,9 +212,8 @@ def main():
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
 
-    results = {
-        name: getattr(options, name) for name in ("model", "batch", "sizes", "compile", "total_budget")
-    }
+    conditions = ("model", "batch", "sizes", "compile", "total_budget", "tuned_total")
+    results = {name: getattr(options, name) for name in conditions}
     # The default side comes last, or its searches would go on while the others start.
     sides = sorted(set(options.side), key=SIDES.index, reverse=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

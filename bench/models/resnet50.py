@@ -1,7 +1,5 @@
 """ResNet-50 as a tuner.Model: against PyTorch in a CUDA graph, under many threads, and from a saved file.
 
-python -m bench.models.resnet50 --tune-only --batch 1 &
-python -m bench.models.resnet50 --tune-only --batch 32; wait
 python -m bench.models.resnet50 --output model.json
 """
 
@@ -187,7 +185,7 @@ def main():
     )
     parser.add_argument("--batch", type=int, action="append", help="may be repeated; by default 1 and 32")
     parser.add_argument(
-        "--budget", type=float, default=2.0, help="seconds for each problem that is not cached"
+        "--budget", type=float, help="seconds for each problem, in place of the default total"
     )
     parser.add_argument("--runs", type=int, default=10_000, help="under threads, at the smallest batch")
     parser.add_argument("--tune-only", action="store_true", help="fill the cache, and measure nothing")

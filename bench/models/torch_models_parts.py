@@ -100,13 +100,12 @@ def first_step(name, options):
     from tuner.settings import current
 
     sides = ["tuned", "baseline", "tuned_with_benchmark", "baseline_without_benchmark"]
-    for _ in range(2):
+    with trainers(name, ["tuned", *sides * FIRST_STEPS], options) as (fill_the_cache, *asks):
+        fill_the_cache("first_step")
         before = set(current().cache.rglob("*"))
-        with trainers(name, sides * FIRST_STEPS, options) as asks:
-            taken = [ask("first_step")["seconds"] for ask in asks]
+        taken = [ask("first_step")["seconds"] for ask in asks]
         # A cache that gained a file was not warm, and the time includes tuning or comparing.
-        if warm := set(current().cache.rglob("*")) == before:
-            break
+        warm = set(current().cache.rglob("*")) == before
     samples = {side: taken[n :: len(sides)] for n, side in enumerate(sides)}
     seconds = {f"{side}_s": median(each) for side, each in samples.items()}
     speedup = seconds["baseline_s"] / seconds["tuned_s"]
