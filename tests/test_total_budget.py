@@ -16,7 +16,7 @@ from tuner.cache.format import preamble
 from tuner.cache.vetting import is_cut_short
 from tuner.graphs.workload import Item
 from tuner.knob_spaces.trials import Outcome
-from tuner.measure.recording import write_recording
+from tuner.measure.recording import SHIPPED_RECORDING, read_recording, write_recording
 from tuner.measure.worker import WorkerStartError
 from tuner.search.request import run_search
 from tuner.settings import resolve
@@ -263,3 +263,8 @@ def test_a_model_that_was_cut_short_starts_warm_and_is_finished_later(private_ca
     assert short.winner.noisy or {t.candidate for t in short.trials if t.time_us} <= {
         t.candidate for t in result.trials
     }
+
+
+def test_a_replay_ends_though_its_seconds_run_out_during_a_compile(cli):
+    printed = cli.json("tune", "--replay", SHIPPED_RECORDING, "--total-budget", 3, "--sampler", "random")
+    assert len(printed["results"]) == len(read_recording(SHIPPED_RECORDING).problems)

@@ -10,6 +10,7 @@ LEAST_BRIEF_S = 0.005  # less is no time for a trial, so the search ends with it
 NEAR_FLOOR = (0.95, 1.03)  # nothing is left to gain; a time further below shows that the floor does not hold
 FRUITLESS_DRAWS = 500  # in a row, after which a sampler has nothing new that builds
 WAIT_S = 0.25  # for a compile, before the budget is looked at again
+LEAST_WAIT_S = 1e-4  # a wait of nothing would spin, and never move a replay's clock
 LAST_COMPILE_S = 0.25  # before the end; a later move would only hold up the next search's compiles
 LAST_RUNS = 3  # of what has compiled by the end, out of the final rounds' time
 POLL_EVERY = 3  # trials, as asking which compiles have ended costs a tenth of one

@@ -101,7 +101,9 @@ class _Loop:
             elif not (first and state.budget.trials < inf) and self._ask():
                 ready = [] if next(polls) else log.runner.ready(list(self._compiling))
             elif self._compiling:
-                wait_s = policy.WAIT_S if first else min(policy.WAIT_S, max(state.left_s, 0.0))
+                wait_s = (
+                    policy.WAIT_S if first else min(policy.WAIT_S, max(state.left_s, policy.LEAST_WAIT_S))
+                )
                 ready = log.runner.ready(list(self._compiling), wait_s)
             else:
                 break
