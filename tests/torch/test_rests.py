@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice, pairwise
 from random import Random
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ from tests.torch.oracle_plans import use_oracle
 from tuner import memo
 from tuner.graphs.readers import read_workloads
 from tuner.graphs.workload import Defaults
-from tuner.torch import optimize, record, summary
+from tuner.torch import adaptive, optimize, record, summary
 from tuner.torch.eager import modules, rests
 from tuner.torch.eager.rests import LEAST_LAYERS, PLANLESS_STEPS, SETTLING_STEPS, VISIT_STEPS
 from tuner.tuning import pacing
@@ -336,6 +337,62 @@ def test_a_stream_of_new_sizes_is_seldom_looked_at_but_serves_a_later_process(gp
         model(torch.ones(rows, 3))
     with pytest.raises(tuner.CacheMissError):
         model(torch.ones(sizes.stop, 3))
+
+
+def beside_another_threads_step(model):
+    def other_step(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.no_grad()(model), X).result()
+
+    hook = model[1].register_forward_hook(other_step)
+    return model
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: model[1:],
+        lambda model: torch.enable_grad()(lambda x: checkpoint(model, x, use_reentrant=False)),
+        beside_another_threads_step,
+    ],
+    ids=["loaded", "part", "checkpoint", "threads"],
+)
+def test_rested_new_sizes_are_no_error_however_a_later_process_runs_them(gpu, use):
+    (model := optimize(stack()))(X)
+    lookups = watched(model)
+    for rows in range(3, 21):
+        model(torch.ones(rows, 3))
+    assert len(lookups) == PLANLESS_STEPS
+    tuner.configure(on_miss="error")
+    (later := optimize(stack()))(X)
+    (run := use(later))(torch.ones(20, 3))
+    with pytest.raises(tuner.CacheMissError):
+        run(torch.ones(21, 3))
+
+
+def test_many_like_layers_do_not_make_a_size_seem_to_recur(gpu, monkeypatch):
+    monkeypatch.setattr(pacing.Payoff, "calls_to_repay", lambda *_: 2 * LEAST_LAYERS)
+    (model := optimize(stack()))(X)
+    for rows in range(3, 3 + 4 * VISIT_STEPS):
+        model(torch.ones(rows, 3))
+        gpu.clock_s += 0.2
+    assert not (gpu.background or adaptive.needs_pauses())
+
+
+def test_a_tuned_size_between_resting_ones_does_not_keep_their_searches_from_pauses(gpu, monkeypatch):
+    monkeypatch.setattr(pacing.Payoff, "calls_to_repay", lambda *_: 10**9)
+    monkeypatch.setattr(adaptive, "needs_pauses", lambda: True)
+    monkeypatch.setattr(rests.Load, "waits_for_the_host", lambda _: False)
+    (model := optimize(stack()))(X)
+    lookups, counted_s = watched(model), []
+    for rows in islice(cycle([len(X), 3, 4, 5]), 200):
+        lookups.clear()
+        model(torch.ones(rows, 3))
+        counted_s += [gpu.clock_s] if lookups and rows != len(X) else []
+        gpu.clock_s += 0.1
+    assert 1 < max(b - a for a, b in pairwise(counted_s)) < 1.5
 
 
 def test_among_new_sizes_a_cached_one_runs_on_its_plans_from_its_second_step(gpu):

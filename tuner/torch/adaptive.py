@@ -62,6 +62,15 @@ class Needs(NamedTuple):
 Asking = Callable[[], Needs | str]  # or why no plan could serve the shape
 
 
+class Step:
+    """One pass through a model."""
+
+    weight = 1  # the steps that it stands for, if the others went uncounted
+
+
+_ALONE = Step()
+
+
 class _State(Enum):
     NEW = auto()
     UNTUNED = auto()
@@ -74,6 +83,7 @@ class _State(Enum):
 class _Shape:
     state = _State.NEW
     calls = 0
+    first_step: Step | None = None  # which stands for no other, as they may have lacked the shape
     is_ready = False
     next_calls: float = 0  # before which its calls have nothing to do
     look_calls: float = 0
@@ -102,16 +112,17 @@ class _Scheduler:
         self._may_search, self._has_warned, self._wants_comparing = True, False, False
         self._notes = 0
 
-    def is_ready(self, key: Hashable, needs: Asking, at_once: bool, name: _Name, calls: int) -> bool:
+    def is_ready(self, key: Hashable, needs: Asking, at_once: bool, name: _Name, step: Step) -> bool:
         if (shape := self._shapes.get(key)) is None:
             self._shapes.keep(key, shape := _Shape())
+            shape.first_step = step
             if is_deterministic():
                 self._settle_for_good(shape, needs, hash(key))
             elif at_once:
                 self._look_now(shape, needs)
         elif shape.is_ready:
             return True
-        shape.calls += calls if shape.calls else 1
+        shape.calls += 1 if step is shape.first_step else step.weight
         if shape.calls >= shape.next_calls and (work := self._work(shape, needs)):
             self._if_free(work, shape)
         # A checkpoint's second run must save the same tensors as its first.
@@ -324,16 +335,17 @@ class _Scheduler:
 _schedulers = memo.Memo(1)  # until the settings change
 
 
-def is_ready(key: Hashable, needs: Asking, at_once: bool = False, name: _Name = None, calls: int = 1) -> bool:
+def is_ready(
+    key: Hashable, needs: Asking, at_once: bool = False, name: _Name = None, step: Step | None = None
+) -> bool:
     """Count a call of a shape, and say whether it can be decided with no wait. If not, run it in PyTorch.
 
     `at_once` waits for comparisons, but for no search.
     `name` gives what `deferred` knows the shape by, if not by its key.
-    `calls` are those that this one stands for, if the others went uncounted.
     """
     if (scheduler := _schedulers.get(None)) is None:
         _schedulers.keep(None, scheduler := _Scheduler(), memo.now())
-    return scheduler.is_ready(key, needs, at_once, name, calls)
+    return scheduler.is_ready(key, needs, at_once, name, step or _ALONE)
 
 
 def needs_pauses() -> bool:

@@ -142,7 +142,7 @@ class Tuned:
             return original(self, input)
         if policy is None:
             needs = partial(_needs, self, input, w, bias, dtype)
-            policy = table.missed(key, self.original_class, needs)
+            policy = table.missed(self, input, key, self.original_class, needs)
             if policy is WAITING:
                 return _in_pytorch(self, input, w, bias)
             if policy is POSTPONED:

@@ -87,7 +87,7 @@ def norm_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
     if policy is None:
         if input.is_cuda and torch.cuda.is_current_stream_capturing():  # the trial run would be captured
             return original(self, input)
-        policy = table.missed(key, kind, partial(_needs, self, input, running, count))
+        policy = table.missed(self, input, key, kind, partial(_needs, self, input, running, count))
     if policy is WAITING and _is_sound(self, input):
         return _in_pytorch(self, input, w, bias, running, count)
     if isinstance(policy, str):

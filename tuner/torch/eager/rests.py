@@ -48,6 +48,15 @@ def _mark(device: torch.device) -> Any:
     return event
 
 
+def _weight_shapes(layer: nn.Module) -> tuple[torch.Size, ...]:
+    return tuple(each.shape for each in layer.parameters(recurse=False))
+
+
+def was_passed(layer: nn.Module, x: torch.Tensor) -> bool:
+    """Whether a process passed a like call on to PyTorch in the first step of a size."""
+    return deferred.holds((_weight_shapes(layer), x.shape, x.dtype))
+
+
 class _Trial:
     """The program's own steps, with plans and without in turn. It never waits for the GPU."""
 
@@ -162,9 +171,11 @@ class Rests:
 
     def __init__(self, load: Load, layers: Sequence[nn.Module]) -> None:
         self.has_waiting = False  # in this step, as its layers tell
-        self.weight = 1  # the steps that this one stands for
+        self.step = adaptive.Step()
         self._load, self._layers = load, len(layers)
-        self._model = deferred.digest([[w.shape for w in each.parameters(recurse=False)] for each in layers])
+        self._weights = list(map(_weight_shapes, layers))
+        self._model = deferred.digest(self._weights)
+        self._passed: set[Hashable] | None = None  # the calls of this step, if it is a size's first and rests
         self._lock = threading.Lock()
         self._sizes: memo.Recent[_Size] = memo.Recent(_MOST_SIZES)
         self._leader: int | None = None
@@ -186,6 +197,8 @@ class Rests:
             self._begin(x)
         if self._passes > 0:  # no more than a step has, as the leader may never come back
             self._passes -= 1
+            if self._passed is not None:
+                self._note(self._passed, layer, x)
             return True
         if self._leader is None:
             self._lead(layer, x)
@@ -207,6 +220,16 @@ class Rests:
     def has_rested(self) -> bool:
         """In an earlier process, at this step's size."""
         return (size := self._size) is not None and deferred.holds(size.name)
+
+    def _note(self, passed: set[Hashable], layer: int, x: torch.Tensor) -> None:
+        """A later process may meet the call where it cannot tell the step: in a copy, a part or a thread."""
+        try:
+            call = self._weights[-layer], x.shape, x.dtype
+        except (RuntimeError, AttributeError):  # it is no dense tensor
+            return
+        if call not in passed:
+            passed.add(call)
+            deferred.note(call)
 
     def _is_overdue(self) -> bool:
         return now_s() > self._visited_s + _VISIT_S and adaptive.needs_pauses()
@@ -235,8 +258,11 @@ class Rests:
                 size.learn(self._calls, self._planned, self.has_waiting)
                 if size.steps == 1:
                     self._new.learn(self._calls, self._planned, self.has_waiting)
-        self._size, self._start, self._is_resting = None, None, False
-        self._calls, self._passes, self.weight, self._planned, self.has_waiting = 0, 0, 1, [], False
+        if self.has_waiting:  # so a search could have had its pause
+            self._visited_s = now_s()
+        self._size, self._start, self._passed, self._is_resting = None, None, None, False
+        self._calls, self._passes, self._planned, self.has_waiting = 0, 0, [], False
+        self.step = adaptive.Step()
 
     def _choose(self, x: torch.Tensor) -> None:
         name = self._model, self._leader, x.shape, x.dtype, x.device, is_grad_enabled(), is_autocast_enabled()
@@ -249,9 +275,9 @@ class Rests:
             calls, skipped = self._new.calls, self._new.skipped
             self._is_resting = self._new.rests_now(self._is_overdue())
         if self._is_resting:
-            self._passes = calls
+            self._passes, self._passed = calls, set() if size.steps == 1 else None
             size.note()
         else:
-            self.weight, self._visited_s = skipped + 1, now_s()
+            self.step.weight = skipped + 1
         if size.trial and size.trial.steps:
             self._start = _mark(size.device)

@@ -1,12 +1,12 @@
 """A layer's policies, and what it does about a call that has none: wait for one, or run in PyTorch."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import is_autocast_enabled, is_grad_enabled
+from torch import is_autocast_enabled, is_grad_enabled, nn
 
 from tuner import memo, settings
 from tuner import torch_compat as compat
@@ -15,7 +15,7 @@ from tuner.torch import adaptive, budgets, deferred
 from tuner.torch.adaptive import WAITING, Needs
 from tuner.torch.budgets import Search
 from tuner.torch.eager.policies import LayerPolicy, Load
-from tuner.torch.eager.rests import Rests
+from tuner.torch.eager.rests import Rests, was_passed
 from tuner.torch.first_calls import first_call, is_under_way
 from tuner.torch.flags import Flags, is_deterministic
 
@@ -98,13 +98,15 @@ class Memo(memo.Memo):
         """These are no new shapes, so their next calls wait until their cached plans are compared."""
         self._expected = frozenset([*self._expected, *keys][-self.most :])
 
-    def missed(self, key: Hashable, kind: Hashable, needs: Callable[[], Needs | str]) -> LayerPolicy | str:
+    def missed(
+        self, layer: nn.Module, x: torch.Tensor, key: Hashable, kind: Hashable, needs: adaptive.Asking
+    ) -> LayerPolicy | str:
         """A new policy, or why there is none. `kind` is what else tells layers with this key apart."""
         is_later = self.has_run and self.postponed is None
         if is_later and settings.current().on_miss_in_pytorch == "adaptive":
             at_once = bool(self._expected) and key in self._expected
             rests = self.rests
-            if not adaptive.is_ready((kind, key), needs, at_once, calls=rests.weight if rests else 1):
+            if not adaptive.is_ready((kind, key), needs, at_once, step=rests.step if rests else None):
                 self.has_waited = True
                 if rests:
                     rests.has_waiting = True
@@ -120,7 +122,8 @@ class Memo(memo.Memo):
                 return self.made(key, found)
             return self._first(key, found)
         except CacheMissError:
-            if not (deferred.holds((kind, key)) or (self.rests and self.rests.has_rested())):
+            was_seen = deferred.holds((kind, key)) or was_passed(layer, x)
+            if not (was_seen or (self.rests and self.rests.has_rested())):
                 raise
             self.has_run = True
             self.keep(key, WAITING, memo.now())
