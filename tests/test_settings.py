@@ -99,7 +99,7 @@ def test_the_users_cache_directory_is_the_last_resort(tmp_path, defaults):
     [
         *(("cache", value) for value in ("", 3, b"plans", "a\0b", __file__)),
         *(("on_miss", value) for value in ("search", None, ["tune"])),
-        *(("budget", value) for value in (0, -1, float("nan"), float("inf"), "2", True, None)),
+        *(("budget", value) for value in (0, -1, float("nan"), float("inf"), 2**1024, "2", True, None)),
         *(("max_workspace", value) for value in (-1, "lots", 1.5, True)),
         ("max_shared_memory", "96 kilos"),
         ("deterministic", "no"),

@@ -2,10 +2,10 @@
 
 import functools
 import inspect
-import math
 import numbers
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Container, Mapping, Sequence
 from fractions import Fraction
@@ -208,7 +208,7 @@ def _checked(given: Mapping[str, Any], chosen: Container[str]) -> Settings:
 
 
 def _seconds(name: str, value: Any) -> float:
-    if not _is_number(value) or not 0 < value < math.inf:
+    if not _is_number(value) or not 0 < value <= sys.float_info.max:
         raise InputError(f"{name} must be a finite number of seconds above 0, not {value!r}")
     return float(value)
 

@@ -52,7 +52,7 @@ def _read_tasks(model: Any, interpreter: Interpreter, reading: Reading) -> bool:
             "it is listed layer by layer, as `cudnn-tuner build --check` finds that it cannot be built"
         )
         return False
-    reading.unit = "task"
+    reading.unit = "step"
     for number, task in enumerate(planned.tasks, start=1):
         if isinstance(task.work, AnyProblem):
             weights = (name for at in task.locations if not isinstance(at, int) for name in at.names)

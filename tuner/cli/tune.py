@@ -80,7 +80,9 @@ def tune(
     ] = None,
     missed: Annotated[
         bool,
-        _search_option("--missed", help="Add the problems that ran untuned, did not build or are noisy."),
+        _search_option(
+            "--missed", help="Add those that ran untuned, did not build, are noisy or were cut short."
+        ),
     ] = False,
     stale: Annotated[
         bool, _search_option("--stale", help="Add those cached only for other cards or libraries.")
